@@ -1,0 +1,163 @@
+"""Starts real jobs, and reads what they leave behind."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from collections import defaultdict
+from pathlib import Path
+
+import psutil
+import pytest
+
+from titan_elastic.events import read_events
+
+ROOT = Path(__file__).parents[1]
+JOBS = ROOT / "tests" / "jobs"
+SHARED = ROOT.parent / "shared" / "torchtitan-0.2.2"
+# Only ever reached by a test that has failed; nothing is asserted about speed.
+PATIENCE = 240
+
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"{SHARED} is absent")
+
+DETERMINISTIC = {"debug.deterministic": True, "debug.seed": 7}
+
+
+def flags(settings):
+    """`{"a.b": 1}` as TorchTitan flags. A key with no section is in `fault_tolerance`."""
+    result = []
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        section = section or "fault_tolerance"
+        if isinstance(value, bool):
+            result.append(f"--{section}.{'' if value else 'no-'}{name}")
+        else:
+            result += [
+                f"--{section}.{name}",
+                ",".join(value) if type(value) is list else str(value),
+            ]
+    return result
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+class Job:
+    """One launch. Its processes are known by a tag that only they have in their environment."""
+
+    def __init__(self, folder, settings=None, toml=JOBS / "probe.toml", command=None, env=None):
+        self.folder = Path(folder)
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        self._tag = uuid.uuid4().hex
+        self._console = self.folder.parent / f"console-{self._tag}.txt"
+        self._events_before = len(self._all_events())
+        command = command or [sys.executable, "-m", "titan_elastic", "run"]
+        arguments = flags({"job.dump_folder": self.folder, **(settings or {})})
+        environment = {
+            **os.environ,
+            "PYTHONPATH": str(JOBS),
+            "HF_HOME": str(self.folder.parent / "hf"),
+            "HF_HUB_OFFLINE": "1",
+            "TITAN_ELASTIC_TEST_TAG": self._tag,
+            **(env or {}),
+        }
+        with self._console.open("w") as console:
+            self.process = subprocess.Popen(
+                [*map(str, command), *([str(toml)] if toml else []), *arguments],
+                env=environment,
+                cwd=self.folder.parent,
+                stdout=console,
+                stderr=console,
+                start_new_session=True,
+            )
+
+    @property
+    def console(self):
+        return self._console.read_text()
+
+    def wait(self, code=0):
+        try:
+            self.process.wait(PATIENCE)
+        finally:
+            print(self.console)
+        assert self.process.returncode == code
+        return self
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TITAN_ELASTIC_TEST_TAG") == self._tag:
+                    found.append(process)
+        return found
+
+    def kill_all(self):
+        """As a power cut would: no process gets to react to the death of another."""
+        while processes := self.processes():
+            for number in signal.SIGSTOP, signal.SIGKILL:
+                for process in processes:
+                    with contextlib.suppress(psutil.Error):
+                        process.send_signal(number)
+        self.process.wait()
+
+    def _all_events(self):
+        return list(read_events(self.folder)) if (self.folder / "events.jsonl").exists() else []
+
+    def events(self, type):
+        return [e for e in self._all_events()[self._events_before :] if e["type"] == type]
+
+    def wait_for(self, type, condition=lambda event: True):
+        def found():
+            running = self.process.poll() is None
+            event = next(filter(condition, self.events(type)), None)
+            assert event or running, self.console
+            return event
+
+        return wait_until(found, f"a {type} event")
+
+    def wait_for_step(self, step):
+        return self.wait_for("step", lambda event: event["step"] >= step)
+
+    def pids(self, replica):
+        return [e["pids"] for e in self.events("replica_started") if e["replica"] == replica][-1]
+
+    def faults(self):
+        return [(event["replica"], event["kind"]) for event in self.events("fault")]
+
+    def audit(self):
+        """What the model itself recorded at each optimizer step, over all launches."""
+        files = (self.folder / "audit").glob("*.jsonl")
+        return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+
+    def states(self):
+        """Each rank's state at each step, having checked that all replicas agree on it."""
+        digests = defaultdict(set)
+        for entry in self.audit():
+            digests[entry["step"], entry["rank"]].add(entry["digest"])
+        assert [key for key, seen in digests.items() if len(seen) > 1] == []
+        return {key: seen.pop() for key, seen in digests.items()}
+
+    def final_state(self):
+        entries = self.audit()
+        last = max(entry["step"] for entry in entries)
+        return sorted({(last, e["rank"], e["digest"]) for e in entries if e["step"] == last})
+
+    def rows(self):
+        return {entry["step"]: entry["rows"] for entry in self.audit()}
+
+
+def scalars(folder, tag):
+    """A TensorBoard curve as (step, value) pairs, having checked that there is just one run."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    [run] = {file.parent for file in Path(folder).rglob("events.out.tfevents.*")}
+    return [(point.step, point.value) for point in EventAccumulator(str(run)).Reload().Scalars(tag)]

@@ -1,0 +1,226 @@
+"""A user's own TrainSpec: a tiny Llama that records what it trains on and what it becomes.
+
+It knows nothing of titan-elastic's inner workings, so it audits plain TorchTitan just the same.
+Rows are numbered, and the flavor "ledger" has a parameter whose gradient counts the rows in it.
+"""
+
+import hashlib
+import json
+import os
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from datasets import Dataset
+from torch.distributed.tensor import DTensor
+from torchtitan.components.dataloader import BaseDataLoader
+from torchtitan.hf_datasets import DatasetConfig
+from torchtitan.hf_datasets.text_datasets import DATASETS, build_text_dataloader
+from torchtitan.models import llama3, llama4
+from torchtitan.models.moe import MoEArgs
+from torchtitan.protocols.train_spec import register_train_spec
+
+from titan_elastic.titan.demo import ByteTokenizer, paragraphs
+
+DIGITS = 5
+job = SimpleNamespace(config=None, schedulers=None, pause=0.0)
+
+
+def row_numbers(tokens):
+    return ((tokens[:, :DIGITS] - ord("0")) * 10 ** torch.arange(DIGITS).flip(0).to(tokens)).sum(1)
+
+
+def numbered_rows(path):
+    if path != "numbered":
+        raise FileNotFoundError(f"no data at {path}")
+    text = " ".join(" ".join(paragraphs()[:400]).split()).encode("ascii", "ignore").decode()
+    width, probe = job.config.training.seq_len - DIGITS, job.config.probe
+    rows = [f"{n:0{DIGITS}}{text[n * 7 % 9000 :][:width]}" for n in range(probe.rows)]
+    data = Dataset.from_dict({"text": rows})
+    return data.to_iterable_dataset(num_shards=12) if probe.streaming else data
+
+
+def checked_text(sample):
+    if int(sample["text"][:DIGITS]) == job.config.probe.failing_row:
+        raise ValueError("this row cannot be read")
+    return sample["text"]
+
+
+def mask_spaces(samples):
+    """Gives each batch its own count of valid tokens."""
+    inputs, labels = torch.utils.data.default_collate(samples)
+    return inputs, labels.masked_fill(labels == ord(" "), -100)
+
+
+class CountingLoader(BaseDataLoader):
+    """A loader whose state has nothing in common with TorchTitan's."""
+
+    def __init__(self, dp_rank, shape):
+        self.dp_rank, self.shape, self.served = dp_rank, shape, 0
+
+    def __iter__(self):
+        while True:
+            self.served += 1
+            dice = torch.Generator().manual_seed(self.served * 100 + self.dp_rank)
+            tokens = torch.randint(256, self.shape, generator=dice)
+            yield {"input": tokens}, tokens.roll(1)
+
+    def state_dict(self):
+        return {"served": self.served}
+
+    def load_state_dict(self, state_dict):
+        self.served = state_dict["served"]
+
+
+def build_tokenizer(config):
+    job.config = config
+    if config.debug.seed is None:
+        torch.manual_seed(os.getpid() if torch.distributed.get_world_size() == 1 else 0)
+    return ByteTokenizer()
+
+
+def build_loader(dp_world_size, dp_rank, tokenizer, job_config):
+    time.sleep(job_config.probe.first_batch_seconds)
+    if job_config.probe.own_loader:
+        training = job_config.training
+        return CountingLoader(dp_rank, (training.local_batch_size, training.seq_len))
+    infinite = not job_config.probe.finite
+    loader = build_text_dataloader(dp_world_size, dp_rank, tokenizer, job_config, infinite)
+    loader.collate_fn = mask_spaces
+    return loader
+
+
+class CountRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits, ledger, rows):
+        ctx.counts = torch.bincount(rows, minlength=len(ledger)).to(ledger)
+        return logits.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, ctx.counts * 1e-6, None
+
+
+@dataclass
+class Args(llama3.TransformerModelArgs):
+    ledger: bool = False
+
+
+class Llama(llama3.Transformer):
+    def __init__(self, args):
+        super().__init__(args)
+        probe = job.config.probe
+        self.ledger = torch.nn.Parameter(torch.zeros(probe.rows)) if args.ledger else None
+        if probe.dropout:
+            for layer in self.layers.values():
+                layer.feed_forward.register_forward_hook(
+                    lambda module, _, out: torch.dropout(out, probe.dropout, module.training)
+                )
+        if probe.tie_and_freeze:
+            self.layers["0"].attention_norm.weight.requires_grad_(False)
+        if probe.batch_norm:
+            self.register_buffer("running_mean", torch.zeros(()))
+
+    def init_weights(self, buffer_device=None):
+        if job.config.probe.tie_and_freeze:
+            self.output.weight = self.tok_embeddings.weight
+        super().init_weights(buffer_device=buffer_device)
+        if self.ledger is not None:
+            self.ledger.zero_()
+        if job.config.probe.batch_norm:
+            self.running_mean.zero_()
+
+    def forward(self, tokens, *args, **kwargs):
+        logits, probe = super().forward(tokens, *args, **kwargs), job.config.probe
+        if not self.training:
+            time.sleep(probe.validation_seconds)
+        if probe.batch_norm:
+            self.running_mean.add_(logits.detach().mean())
+        if probe.poisoned_row >= 0 and probe.poisoned_row in row_numbers(tokens):
+            logits = logits * torch.inf
+        if self.ledger is None:
+            return logits
+        return CountRows.apply(logits, self.ledger, row_numbers(tokens))
+
+
+def state_digest(parts, optimizers):
+    digest = hashlib.sha256()
+    moments = [o.state[p] for o in optimizers for p in o.param_groups[0]["params"]]
+    tensors = [t for part in parts for t in (*part.parameters(), *part.buffers())]
+    for tensor in tensors + [value for state in moments for _, value in sorted(state.items())]:
+        tensor = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        plain = getattr(tensor, "_tensor", tensor).detach().cpu()
+        digest.update(plain.reshape(-1).view(torch.uint8).numpy())
+    digest.update(repr([o.param_groups[0]["lr"] for o in optimizers]).encode())
+    return digest.hexdigest()
+
+
+def somebody_is_out(folder):
+    lines = (folder / "events.jsonl").read_bytes()[-8000:].splitlines()[1:-1]
+    steps = [json.loads(line) for line in lines if b'"type": "step"' in line]
+    return bool(steps) and len(steps[-1]["replicas"]) < job.config.fault_tolerance.group_size
+
+
+def audited(build_optimizers):
+    def build(parts, *args):
+        optimizers = build_optimizers(parts, *args)
+        folder = Path(job.config.job.dump_folder)
+        (folder / "audit").mkdir(parents=True, exist_ok=True)
+
+        def record(*_):
+            entry = {
+                "step": job.schedulers.schedulers[0].last_epoch + 1,
+                "replica": job.config.fault_tolerance.replica_id,
+                "rank": torch.distributed.get_rank(),
+                "pid": os.getpid(),
+                "digest": state_digest(parts, optimizers),
+            }
+            if (ledger := getattr(parts[0], "ledger", None)) is not None:
+                counts = ledger.grad
+                counts = counts.full_tensor() if isinstance(counts, DTensor) else counts
+                counts = (counts / counts[counts > 0].min()).round().long().cpu()
+                entry["rows"] = torch.arange(len(counts)).repeat_interleave(counts).tolist()
+            with open(folder / "audit" / f"{os.getpid()}.jsonl", "a") as file:
+                print(json.dumps(entry), file=file)
+            # Steps of a tiny model are so short that the job could end before a replica is back.
+            is_out = (folder / "events.jsonl").exists() and somebody_is_out(folder)
+            job.pause = min(1.0, 2 * job.pause + 0.02) if is_out else 0.0
+            time.sleep(max(job.pause, job.config.probe.step_seconds))
+
+        optimizers.register_step_post_hook(record)
+        return optimizers
+
+    return build
+
+
+def register(name, spec, **changes):
+    def build_schedulers(*args):
+        job.schedulers = spec.build_lr_schedulers_fn(*args)
+        return job.schedulers
+
+    audited_spec = replace(
+        spec,
+        build_tokenizer_fn=build_tokenizer,
+        build_dataloader_fn=build_loader,
+        build_optimizers_fn=audited(spec.build_optimizers_fn),
+        build_lr_schedulers_fn=build_schedulers,
+        **changes,
+    )
+    register_train_spec(name, audited_spec)
+
+
+SIZE = {"dim": 32, "n_layers": 2, "n_heads": 2, "vocab_size": 256, "multiple_of": 32}
+DATASETS["numbered"] = DatasetConfig("numbered", numbered_rows, checked_text)
+register(
+    "probe",
+    llama3.get_train_spec(),
+    model_cls=Llama,
+    model_args={"tiny": Args(**SIZE), "ledger": Args(**SIZE, ledger=True)},
+)
+register(
+    "probe_moe",
+    llama4.get_train_spec(),
+    model_args={"tiny": llama4.TransformerModelArgs(**SIZE, moe_args=MoEArgs(num_experts=4))},
+)

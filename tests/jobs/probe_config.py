@@ -1,0 +1,24 @@
+"""The `[probe]` section, added through `job.custom_config_module`."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Probe:
+    rows: int = 4800
+    finite: bool = False
+    streaming: bool = False
+    own_loader: bool = False
+    dropout: float = 0.0
+    tie_and_freeze: bool = False
+    batch_norm: bool = False
+    step_seconds: float = 0.0
+    first_batch_seconds: float = 0.0
+    validation_seconds: float = 0.0
+    poisoned_row: int = -1
+    failing_row: int = -1
+
+
+@dataclass
+class JobConfig:
+    probe: Probe = field(default_factory=Probe)

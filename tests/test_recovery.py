@@ -1,0 +1,121 @@
+"""Killed replicas, on real processes. The probe model audits each step from the outside."""
+
+import os
+import signal
+from collections import defaultdict
+
+import pytest
+from harness import DETERMINISTIC, ROOT, SHARED, needs_shared, scalars
+
+LOSS = "loss_metrics/global_avg_loss"
+
+
+@pytest.mark.parametrize(("replicas", "ranks"), [(3, 1), (2, 2)], ids=["3x1", "2x2 FSDP"])
+def test_a_replica_killed_in_warm_up_rejoins_and_the_run_matches_plain_torchtitan(
+    start, tmp_path, replicas, ranks
+):
+    """Promises 1, 3 and 4."""
+    common = {"model.flavor": "ledger", "metrics.enable_tensorboard": True}
+    if ranks == 1:
+        # TorchTitan's DDP averages gradients that are already divided by the global token count.
+        # Adam does not see that factor, as long as clipping and epsilon do not.
+        common |= {"training.max_norm": 1e9, "optimizer.eps": 1e-20}
+    seed = {"checkpoint.enable": True, "checkpoint.create_seed_checkpoint": True}
+    start(common | seed, name="seed").wait()
+    common |= {
+        "checkpoint.enable": True,
+        "checkpoint.load_only": True,
+        "checkpoint.initial_load_path": tmp_path / "seed" / "checkpoint" / "step-0",
+    }
+    degrees = {
+        "parallelism.data_parallel_replicate_degree": replicas,
+        "parallelism.data_parallel_shard_degree": ranks,
+    }
+    plain = start(common | degrees | {"enable": False}, name="plain")
+    kill = f"kill:step=4:replica=0:rank={ranks - 1}"
+    job = start(common | {"group_size": replicas, "ranks_per_replica": ranks, "inject": [kill]})
+    job.wait()
+    plain.wait()
+
+    assert job.faults() == [(0, "signal")]
+    assert job.events("fault")[0]["rank"] == ranks - 1
+    assert [e["replica"] for e in job.events("replica_started")] == [*range(replicas), 0]
+    assert [event["replica"] for event in job.events("rejoined")] == [0]
+    steps = job.events("step")
+    assert [event["step"] for event in steps] == list(range(1, 31))
+    assert steps[3]["replicas"] == list(range(1, replicas))
+    assert steps[-1]["replicas"] == list(range(replicas))
+    assert set(job.states()) == {(step, rank) for step in range(1, 31) for rank in range(ranks)}
+
+    assert job.rows() == plain.rows()
+    ours, theirs = scalars(job.folder, LOSS), scalars(plain.folder, LOSS)
+    assert [step for step, _ in ours] == list(range(1, 31))
+    assert dict(ours) == pytest.approx(dict(theirs), abs=1e-4)
+    assert scalars(job.folder, "n_tokens_seen") == scalars(plain.folder, "n_tokens_seen")
+    assert job.processes() == []
+
+
+def test_shrink_skips_and_repeats_no_sample_and_unseeded_replicas_start_alike(start):
+    """Promises 1 and 3."""
+    kills = ["kill:step=6:replica=1", "kill:step=15:replica=0:phase=exchange"]
+    job = start(
+        {
+            "group_size": 3,
+            "batch_policy": "shrink",
+            "model.flavor": "ledger",
+            "training.steps": 50,
+            "inject": [*kills, *(f"kill:step=23:replica=2:phase={p}" for p in ("load", "heal"))],
+        }
+    ).wait()
+
+    assert len(job.states()) == 50
+    by_slot = defaultdict(list)
+    for _, rows in sorted(job.rows().items()):
+        for row in rows:
+            by_slot[row // 1600].append(row % 1600)
+    assert sorted(by_slot) == [0, 1, 2]
+    for rows in by_slot.values():
+        assert rows == list(range(len(rows)))
+    sizes = {len(rows) for rows in job.rows().values()}
+    assert 6 in sizes and min(sizes) < 6
+
+
+def test_deaths_during_a_heal_and_in_the_last_step_leave_no_trace(start):
+    settings = DETERMINISTIC | {"group_size": 3, "training.steps": 40}
+    clean = start(settings, name="clean")
+    faults = [
+        "kill:step=3:replica=2",
+        "kill:step=3:replica=0:phase=donate",
+        "kill:step=3:replica=2:phase=heal",
+        "kill:step=40:replica=1:phase=exchange",
+    ]
+    job = start(settings | {"inject": faults}).wait()
+
+    assert len(job.events("injected")) == 4
+    assert sorted(job.faults()) == [(0, "signal"), (1, "signal"), (2, "signal"), (2, "signal")]
+    assert job.states() == clean.wait().states()
+    assert job.events("job_ended")[0]["checksum"] == clean.events("job_ended")[0]["checksum"]
+
+
+def test_below_min_replica_size_training_waits_and_says_so(start):
+    job = start({"min_replica_size": 2, "probe.first_batch_seconds": 2, "probe.step_seconds": 0.05})
+    job.wait_for_step(3)
+    os.kill(job.pids(1)[0], signal.SIGKILL)
+    job.wait()
+
+    assert all(event["replicas"] == [0, 1] for event in job.events("step"))
+    assert "waiting: only 1 of the 2 replicas that min_replica_size asks for" in job.console
+
+
+@needs_shared
+def test_torchtitans_debug_config_learns_real_text_through_a_kill(start, tmp_path, real_text):
+    toml = tmp_path / "job.toml"
+    stock = (SHARED / "configs" / "llama3_debug.toml").read_text()
+    toml.write_text(stock + '\n[fault_tolerance]\ninject = ["kill:step=3"]\n')
+    paths = {"model.hf_assets_path": SHARED / "tokenizer", "training.dataset_path": real_text}
+    command = [ROOT / "scripts" / "run_elastic.sh"]
+    job = start(paths | {"training.seq_len": 16}, toml=toml, command=command).wait()
+
+    losses = [event["loss"] for event in job.events("step")]
+    assert job.faults() == [(1, "signal")]
+    assert len(losses) == 10 and losses[-1] < losses[0] - 1

@@ -1,0 +1,5 @@
+import sys
+
+from titan_elastic.cli import main
+
+sys.exit(main())

@@ -1,0 +1,80 @@
+"""Private. The `titan-elastic` command, and what `launch` shares with it."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from titan_elastic.config import ConfigError, FaultTolerance
+from titan_elastic.job_file import JobFile
+
+STOCK_TRAINER = "torchtitan.train:Trainer"
+
+_RUN_HELP = """\
+Trains a TorchTitan job in replica groups that survive each other's failures.
+
+Any TorchTitan flag overrides the file: --training.steps 100. To list them all, put --help after
+the file. Without a file, CONFIG_FILE names it."""
+
+
+@dataclass
+class _Section:
+    fault_tolerance: FaultTolerance
+
+
+def split_job(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
+    """The TOML comes first, or as TorchTitan's own flag, or from CONFIG_FILE."""
+    if arguments and not arguments[0].startswith("-"):
+        return arguments[0], list(arguments[1:])
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--job.config_file", "--job.config-file", dest="path")
+    known, flags = parser.parse_known_args(arguments)
+    return known.path or os.environ.get("CONFIG_FILE"), flags
+
+
+def with_job(arguments: Sequence[str], action: Callable[[JobFile], int]) -> int:
+    path, flags = split_job(arguments)
+    try:
+        if not path:
+            raise ConfigError("name the job's TOML file, first or in CONFIG_FILE")
+        return action(JobFile.read(path, flags))
+    except ConfigError as error:
+        print(f"titan-elastic: {f'{path}: ' if path else ''}{error}", file=sys.stderr)
+        return 2
+
+
+def run(arguments: Sequence[str], trainer: str = STOCK_TRAINER) -> int:
+    dry_run = "--dry-run" in arguments
+    arguments = [argument for argument in arguments if argument != "--dry-run"]
+    if arguments[:1] in (["-h"], ["--help"]):
+        import tyro
+
+        prog = "titan-elastic run JOB.toml [--dry-run]"
+        description = f"{_RUN_HELP} --dry-run prints the layout and starts nothing."
+        tyro.cli(
+            _Section, args=["--help"], prog=prog, description=description, use_underscores=True
+        )
+
+    def start(job: JobFile) -> int:
+        from titan_elastic.controller.launch import launch
+
+        return launch(job, trainer, dry_run)
+
+    return with_job(arguments, start)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="titan-elastic", description="Drop-in fault tolerance for TorchTitan."
+    )
+    parser.add_argument("--version", action="version", version=version("titan-elastic"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("run", help="train a TorchTitan TOML; see run --help", add_help=False)
+    commands.add_parser("demo", help="train a small Llama, kill a replica and watch it come back")
+    chosen, rest = parser.parse_known_args()
+    if chosen.command == "demo":
+        return run([str(Path(__file__).with_name("demo.toml")), *rest])
+    return run(rest)

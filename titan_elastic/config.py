@@ -1,0 +1,75 @@
+"""The `[fault_tolerance]` section of a TorchTitan TOML."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+__all__ = ["FaultTolerance"]
+
+
+class ConfigError(Exception):
+    """Something that the user must fix. It is shown without a traceback."""
+
+
+@dataclass
+class FaultTolerance:
+    """Trains in replica groups that survive each other's failures."""
+
+    enable: bool = True
+    """False runs plain TorchTitan."""
+
+    group_size: int = 0
+    """The number of replicas, and so of slots in the global batch. 0 means 2."""
+
+    ranks_per_replica: int = 0
+    """Processes in a replica. 0 shares the GPUs evenly; on a CPU it is the fewest that the
+    [parallelism] degrees need."""
+
+    min_replica_size: int = 1
+    """With fewer replicas than this, training waits and says so."""
+
+    batch_policy: Literal["constant", "shrink"] = "constant"
+    """While a replica is out, "constant" has the others compute its slot, so the result does not
+    change; "shrink" trains on a smaller batch, so steps take no longer."""
+
+    process_group: Literal["auto", "nccl", "rccl", "gloo"] = "auto"
+    """The backend between replicas. "auto" is NCCL or RCCL on GPUs and gloo on a CPU."""
+
+    process_group_timeout_ms: int = 10000
+    """How long one transfer between replicas may take before they regroup. It doubles each time
+    that it runs out."""
+
+    replica_id: int = 0
+    """Which replica this is, under plain torchrun. The launcher sets it itself."""
+
+    hang_timeout_seconds: float = 0.0
+    """How long a replica may stand still before it is replaced. 0 adapts to the job: five times
+    the longest recent phase of a step, and at least 10 s."""
+
+    checksum_interval: int = 0
+    """Replicas compare a checksum of their state every this many steps. 0 means every step with
+    debug.deterministic, and otherwise every 20."""
+
+    inject: list[str] = field(default_factory=list)
+    """Faults to inject for a drill, such as "kill:step=20:replica=1" or
+    "random:count=10:seed=1"."""
+
+    semi_sync_method: Literal["diloco", "local_sgd"] | None = None
+    """Lets replicas train apart and sync every sync_steps steps."""
+
+    sync_steps: int = 5
+    """Semi-synchronous training: steps between two syncs of a fragment."""
+
+    num_fragments: int = 1
+    """DiLoCo: how many fragments of the model take turns to sync."""
+
+    module_fqns_per_model_fragment: list[list[str]] = field(default_factory=list)
+    """DiLoCo: the modules of each fragment, in place of num_fragments."""
+
+    fragment_sync_delay: int = 0
+    """DiLoCo: steps between taking a fragment's change and applying the average."""
+
+    fragment_update_alpha: float = 0.0
+    """DiLoCo: the share of a replica's own weights that it keeps at a sync."""
+
+    should_quantize: bool = False
+    """DiLoCo: send a fragment's change as FP8."""

@@ -1,0 +1,5 @@
+"""As `experimental.custom_import`, adds the demo's model `demo_llama` and data `python_help`."""
+
+from titan_elastic.titan.demo import register as _register
+
+_register()

@@ -1,0 +1,102 @@
+"""Private. Reads the schedule of faults in `fault_tolerance.inject`."""
+
+import random
+from dataclasses import dataclass
+
+from titan_elastic.config import ConfigError
+
+KINDS = (
+    "kill",
+    "segfault",
+    "exception",
+    "freeze",
+    "gil_hang",
+    "hang",
+    "abort",
+    "nan",
+    "bit_flip",
+    "slow",
+    "lighthouse_kill",
+)
+STEP_PHASES = ("load", "compute", "quorum", "exchange", "apply")
+PHASES = (*STEP_PHASES, "donate", "heal", "checkpoint")
+# These kinds mean something in one phase only.
+_ONLY_PHASE = {"nan": "compute", "abort": "exchange"}
+_MAX_FAULTS = 10_000
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Strikes once, the first time that its rank reaches `phase` at `step` or later."""
+
+    number: int
+    kind: str
+    step: int
+    replica: int
+    rank: int
+    phase: str
+    seconds: float
+
+
+def parse_schedule(entries: list[str], group_size: int, ranks: int) -> list[Fault]:
+    faults: list[Fault] = []
+    for entry in entries:
+        try:
+            kind, *pairs = (part.strip() for part in entry.lower().split(":"))
+            options = dict(pair.partition("=")[::2] for pair in pairs)
+            drawn = _draw(options, group_size, ranks) if kind == "random" else [(kind, options)]
+            for kind, options in drawn:
+                faults.append(_fault(len(faults), kind, options, group_size, ranks))
+        except ValueError as error:
+            raise ConfigError(f'fault_tolerance.inject: in "{entry}", {error}') from None
+    return faults
+
+
+def _integer(options: dict[str, str], key: str, default: int, low: int, high: int = 10**12) -> int:
+    text = options.pop(key, str(default))
+    if not (text.isdecimal() and low <= int(text) <= high):
+        raise ValueError(f"{key} must be a whole number from {low} to {high}")
+    return int(text)
+
+
+def _choice(what: str, value: str, known: tuple[str, ...]) -> str:
+    if value not in known:
+        raise ValueError(f'{what} "{value}" is not one of {", ".join(known)}')
+    return value
+
+
+def _fault(number: int, kind: str, options: dict[str, str], group_size: int, ranks: int) -> Fault:
+    for key in options:
+        _choice("option", key, ("step", "replica", "rank", "phase", "seconds"))
+    only = _ONLY_PHASE.get(kind)
+    seconds = float(options.get("seconds", 1))
+    if not 0 <= seconds <= 86400:
+        raise ValueError("seconds must be from 0 to 86400")
+    return Fault(
+        number=number,
+        kind=_choice("kind", kind, KINDS),
+        step=_integer(options, "step", 1, low=1),
+        replica=_integer(options, "replica", group_size - 1, 0, group_size - 1),
+        rank=_integer(options, "rank", 0, 0, ranks - 1),
+        phase=_choice(
+            "phase", options.get("phase", only or "compute"), (only,) if only else PHASES
+        ),
+        seconds=seconds,
+    )
+
+
+def _draw(options: dict[str, str], group_size: int, ranks: int) -> list[tuple[str, dict[str, str]]]:
+    for key in options:
+        _choice("option", key, ("count", "seed", "every", "kinds"))
+    dice = random.Random(_integer(options, "seed", 0, low=0))
+    every = _integer(options, "every", 10, low=1)
+    kinds = options["kinds"].split("+") if "kinds" in options else KINDS
+    drawn, step = [], 2
+    for _ in range(_integer(options, "count", 1, 1, _MAX_FAULTS)):
+        # A gap may be zero, so faults overlap.
+        step += dice.randint(0, 2 * every)
+        kind = dice.choice(kinds)
+        phase = _ONLY_PHASE.get(kind) or dice.choice(STEP_PHASES * 3 + ("donate", "heal"))
+        where = {"step": step, "replica": dice.randrange(group_size), "rank": dice.randrange(ranks)}
+        drawn.append((kind, {"phase": phase, **{key: str(at) for key, at in where.items()}}))
+    return drawn

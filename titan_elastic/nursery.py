@@ -1,0 +1,168 @@
+"""Private. Imports the libraries once, and forks the agent's child processes from that image.
+
+It is their parent, so it sees each exit at once and is the one to clean up if the agent dies.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import importlib
+import json
+import os
+import pkgutil
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from typing import NoReturn
+
+import torch
+
+from titan_elastic.devices.detect import may_have_gpu
+from titan_elastic.link import Link, Message, encode, log_to
+
+_PR_SET_PDEATHSIG = 1
+# How long trainers may take to save their last step after the agent is gone.
+_ORPHAN_GRACE = 600.0
+# Errors that a rank gets because a sibling failed first.
+_ECHOES = ("gloo/transport", "NCCL error", "Connection reset by peer", "Connection closed by peer")
+
+
+def _preload() -> None:
+    modules = [
+        "torch._dynamo",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "datasets",
+    ]
+    if not may_have_gpu():
+        # These query the GPUs at import, and a child forked after that cannot use them.
+        modules += ["titan_elastic.titan.tasks", "torchtitan.models.llama3"]
+    for module in modules:
+        importlib.import_module(module)
+    gc.freeze()  # Or each child's first collection would copy every page.
+
+
+def _run_task(task: str, link: Link) -> NoReturn:
+    code = 1
+    try:
+        function = pkgutil.resolve_name(task)
+        order = link.receive()
+        if "log" in order:
+            log_to(order["log"])
+        function(link, order)
+        link.send("done")
+        code = 0
+        atexit._run_exitfuncs()
+    except SystemExit as request:
+        code = request.code if isinstance(request.code, int) else int(bool(request.code))
+    except BaseException as error:
+        traceback.print_exc()
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        link.send(
+            "error",
+            summary=traceback.format_exception_only(error)[0].strip().partition("\n")[0],
+            origin=f"{type(error).__name__} at {last.filename}:{last.lineno}",
+            traceback=traceback.format_exc()[-20_000:],
+            echo=isinstance(error, torch.distributed.DistError)
+            or any(words in str(error) for words in _ECHOES),
+        )
+    finally:
+        # Never returns into the nursery's loop, nor waits for threads stuck in a collective.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(code)
+
+
+class _Nursery:
+    def __init__(self, agent: socket.socket) -> None:
+        self._agent = agent
+        # By pidfd: the pid, and whether it stays until the others have gone.
+        self._children: dict[int, tuple[int, bool]] = {}
+
+    def serve(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            while True:
+                for ready in select.select([self._agent, *self._children], [], [])[0]:
+                    if ready is not self._agent:
+                        self._agent.send(encode(self._reap(ready)))
+                        continue
+                    text, descriptors, _, _ = socket.recv_fds(self._agent, 4096, 2)
+                    if not text:
+                        return
+                    self._obey(json.loads(text), descriptors)
+
+    def wind_up(self) -> None:
+        def leaving() -> list[int]:
+            return [pidfd for pidfd, (_, stays) in self._children.items() if not stays]
+
+        for pidfd in leaving():
+            signal.pidfd_send_signal(pidfd, signal.SIGTERM)
+            signal.pidfd_send_signal(pidfd, signal.SIGCONT)
+        deadline = time.monotonic() + _ORPHAN_GRACE
+        while leaving() and (left := deadline - time.monotonic()) > 0:
+            for pidfd in select.select(leaving(), [], [], left)[0]:
+                self._reap(pidfd)
+        for pidfd in list(self._children):
+            self._reap(pidfd)
+
+    def _obey(self, request: Message, descriptors: list[int]) -> None:
+        if request["type"] == "signal":
+            for pidfd, (pid, _) in self._children.items():
+                if pid == request["pid"]:
+                    signal.pidfd_send_signal(pidfd, request["signal"])
+            return
+        nursery = os.getpid()
+        if not (pid := os.fork()):
+            self._become_child(nursery, request["task"], *descriptors)
+        os.setpgid(pid, pid)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        self._children[os.pidfd_open(pid)] = pid, request["stays"]
+        self._agent.send(encode({"type": "forked", "pid": pid}))
+
+    def _become_child(self, nursery: int, task: str, link: int, output: int) -> NoReturn:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != nursery:
+            os._exit(1)
+        self._agent.close()
+        for pidfd in self._children:
+            os.close(pidfd)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.close(output)
+        os.set_inheritable(link, False)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        faulthandler.enable()
+        faulthandler.register(signal.SIGUSR1)  # Needs no GIL, so a hung rank can still answer.
+        torch.default_generator.seed()
+        _run_task(task, Link(socket.socket(fileno=link)))
+
+    def _reap(self, pidfd: int) -> Message:
+        pid, _ = self._children.pop(pidfd)
+        os.close(pidfd)
+        # Before the wait, while the id is still ours. Loader workers hold the rank's sockets open.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return {"type": "exited", "pid": pid, "code": code}
+
+
+def _main() -> None:
+    _preload()
+    # A scheduler signals every process of a job; the trainers need this one until they have saved.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    nursery = _Nursery(socket.socket(fileno=int(sys.argv[1])))
+    try:
+        nursery.serve()
+    finally:
+        nursery.wind_up()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,140 @@
+"""The one function that turns a round into a plan. Every replica runs it on the same input."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from titan_elastic.protocol import history
+from titan_elastic.protocol.messages import Action, Mark, Plan, Report, Round, Rules
+from titan_elastic.protocol.slots import accept_shares, assign_slots, wanted_slots
+
+
+def decide(rules: Rules, round_: Round) -> Plan:
+    reports = round_.reports
+    plan = _with_state(Plan(Action.WAIT, members=reports), history.newest_mark(reports))
+    all_leaving = all(report.leaving for report in reports)
+    unbroken = history.cohort_is_present(reports)
+    missing = history.unaccounted(rules, round_)
+    if missing and not unbroken:  # Promise 6.
+        if all_leaving:
+            return _end(rules, plan, Action.STOP)
+        return replace(plan, reason=f"no word from {_names(missing)}, which may hold a later state")
+
+    committed_term = max(
+        [r.committed_term for r in reports] + [v.committed_term for v in round_.vacancies]
+    )
+    plan = _with_term(plan, committed_term, unbroken)
+    if plan.corrupt:
+        return replace(plan, action=Action.DISCARD)
+    stored = max((r.stored for r in reports if r.stored is not None), default=None)
+    if plan.mark is None or (stored is not None and stored > plan.mark.step):
+        if all_leaving:
+            return replace(plan, action=Action.STOP)
+        return _restore(plan, stored, begun=committed_term > 0)
+
+    holders = [report for report in reports if report.replica in plan.holders]
+    if plan.mark.step >= rules.steps or any(holder.exhausted for holder in holders):
+        return _end(rules, plan, Action.FINISH)
+    if all_leaving:
+        return _end(rules, plan, Action.STOP)
+    if joiners := [r.replica for r in reports if r.replica not in plan.holders]:
+        return replace(plan, action=Action.HEAL, donors=history.pick_donors(plan.holders, joiners))
+    if len(holders) < rules.min_replicas:
+        reason = f"only {len(holders)} of the {rules.min_replicas} replicas"
+        return replace(plan, reason=f"{reason} that min_replica_size asks for")
+    return _train(rules, plan, plan.mark)
+
+
+def checkpoint_due(rules: Rules, step: int) -> int:
+    """The latest step up to `step` that should have a checkpoint, or zero."""
+    if not rules.checkpoint_interval:
+        return 0
+    first = min(step, 1) if rules.checkpoint_first_step else 0
+    return max(first, step - step % rules.checkpoint_interval)
+
+
+def _names(replicas: Sequence[int]) -> str:
+    return f"replica{'s' * (len(replicas) > 1)} {', '.join(map(str, replicas))}"
+
+
+def _with_state(plan: Plan, mark: Mark | None) -> Plan:
+    claimants = [report for report in plan.members if history.holds(report.mark, mark)]
+    corrupt = history.outvoted(claimants)
+    holders = [report for report in claimants if report.replica not in corrupt]
+    return replace(
+        plan,
+        mark=mark,
+        corrupt=corrupt,
+        holders=tuple(holder.replica for holder in holders),
+        saved=max((holder.saved for holder in holders), default=0),
+    )
+
+
+def _with_term(plan: Plan, committed_term: int, unbroken: bool) -> Plan:
+    """Keeps the process group if all members still have it, or opens a term with a new one."""
+    reports = plan.members
+    members = history.digest([report.token for report in reports])
+    term = max(report.term for report in reports)
+    group = reports[0].group
+    if unbroken and group and group.startswith(members) and all(r.group == group for r in reports):
+        return replace(plan, term=term, group=group)
+    # Quorum ids restart with the lighthouse, so the name is made from the members' own counters.
+    attempt = history.digest([report.round for report in reports])
+    return replace(plan, term=max(term, committed_term) + 1, group=f"{members}-{attempt}")
+
+
+def _restore(plan: Plan, stored: int | None, begun: bool) -> Plan:
+    if begun and stored is None:  # Promise 6.
+        reason = (
+            "no replica holds a sound copy of the training state, and there is no checkpoint "
+            "to go back to. Set checkpoint.enable = true to survive this"
+        )
+        return replace(plan, action=Action.FAIL, reason=reason)
+    # One replica starts the history and the rest heal from it, so all start from the same weights.
+    origin = next(report.replica for report in plan.members if report.stored == stored)
+    return replace(_with_state(plan, None), action=Action.RESTORE, actor=origin, stored=stored)
+
+
+def _end(rules: Rules, plan: Plan, ending: Action) -> Plan:
+    holders = [report for report in plan.members if report.replica in plan.holders]
+    if rules.checkpoint_interval and holders and all(h.closed != ending for h in holders):
+        return replace(plan, action=Action.SAVE, actor=_writer(holders), ending=ending)
+    return replace(plan, action=ending)
+
+
+def _writer(holders: Sequence[Report]) -> int:
+    """One writer at a time: whoever is still writing also writes the next."""
+    return max(holders, key=lambda holder: holder.saving).replica
+
+
+def _train(rules: Rules, plan: Plan, mark: Mark) -> Plan:
+    holders = plan.members
+    shares = accept_shares(holders)
+    done = {slot for own in shares.values() for share in own for slot in share.slots}
+    failures = Counter(slot for h in holders for slot in h.spoiled if slot not in done)
+    for slot, count in sorted(failures.items()):
+        if count > 1:
+            reason = (
+                f"step {mark.step + 1}, slot {slot}: the loss or the gradient is not finite, "
+                "and was not when computed again"
+            )
+            return replace(plan, action=Action.FAIL, reason=reason)
+
+    wanted = set(failures)
+    if not (rules.shrink and done):
+        wanted.update(wanted_slots(rules, plan.holders, mark.positions))
+    avoid = {} if rules.own_slot_only else {holder.replica: holder.spoiled for holder in holders}
+    plan = replace(plan, shares=shares, slots=assign_slots(wanted - done, plan.holders, avoid))
+
+    if checkpoint_due(rules, mark.step) > max(plan.saved, *(h.saving for h in holders)):
+        return replace(plan, action=Action.SAVE, actor=_writer(holders))
+    if plan.slots:
+        return replace(plan, action=Action.COMPUTE)
+
+    assert plan.group is not None
+    outcome = history.next_mark(rules, mark, plan.term, plan.group, done)
+    staying = [holder.replica for holder in holders if not holder.leaving]
+    # The next step starts on this plan's word, unless the quorum must first look at its state.
+    pause = outcome.step >= rules.steps or checkpoint_due(rules, outcome.step) > mark.step
+    ahead = [] if pause else wanted_slots(rules, staying, outcome.positions)
+    return replace(plan, action=Action.COMMIT, outcome=outcome, slots=assign_slots(ahead, staying))

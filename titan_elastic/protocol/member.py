@@ -1,0 +1,115 @@
+"""What one replica remembers from round to round."""
+
+from dataclasses import dataclass, field, replace
+
+from titan_elastic.protocol import history
+from titan_elastic.protocol.decide import decide
+from titan_elastic.protocol.messages import Action, Mark, Plan, Report, Round, Rules, Share
+
+
+@dataclass
+class Member:
+    """The fields mean what they do in `Report`."""
+
+    rules: Rules
+    replica: int
+    token: str
+    committed_term: int = 0
+    round: int = 0
+    term: int = 0
+    cohort: tuple[str, ...] = ()
+    group: str | None = None
+    mark: Mark | None = None
+    shares: list[Share] = field(default_factory=list)
+    spoiled: list[int] = field(default_factory=list)
+    exhausted: bool = False
+    saved: int = 0
+    closed: str | None = None
+    # True from a commit for as long as this replica has been in every quorum since. Only such a
+    # witness knows that the absent have not gone on without it.
+    witness: bool = False
+    quorum_id: int = 0
+
+    def report(
+        self,
+        *,
+        checksum: int | None = None,
+        leaving: bool = False,
+        stored: int | None = None,
+        saving: int = 0,
+    ) -> Report:
+        self.round += 1
+        return Report(
+            replica=self.replica,
+            token=self.token,
+            round=self.round,
+            term=self.term,
+            cohort=self.cohort,
+            committed_term=self.committed_term,
+            group=self.group,
+            mark=self.mark,
+            checksum=checksum,
+            shares=tuple(self.shares),
+            spoiled=tuple(self.spoiled),
+            exhausted=self.exhausted,
+            leaving=leaving,
+            stored=stored,
+            saved=self.saved,
+            saving=saving,
+            closed=self.closed,
+        )
+
+    def observe(self, round_: Round, same_lighthouse: bool) -> Plan:
+        """Derives the plan for a round that holds this replica's latest report."""
+        plan = decide(self.rules, round_)
+        present = tuple(report.token for report in round_.reports)
+        # The lighthouse counts up by one at each change of members, so a gap is a missed quorum.
+        self.witness &= same_lighthouse and round_.quorum_id - self.quorum_id in (0, 1)
+        self.quorum_id = round_.quorum_id
+        if plan.term:
+            self.term, self.cohort, self.group = plan.term, present, plan.group
+            self.witness &= self.replica in plan.holders
+            self.saved = plan.saved
+            if self.replica in plan.corrupt or plan.action is Action.RESTORE:
+                self.adopt(None)
+            elif self.replica not in plan.holders:
+                self.adopt(self.mark)
+            elif plan.action in (Action.COMPUTE, Action.COMMIT):
+                self.shares = list(plan.shares.get(self.replica, ()))
+        elif self.witness and history.holds(self.mark, plan.mark):
+            self.cohort = tuple(token for token in self.cohort if token in present)
+        else:
+            self.witness = False
+        return plan
+
+    def adopt(self, mark: Mark | None) -> None:
+        """Takes on a state, or none while tensors are half overwritten. Old work is void."""
+        self.mark = mark
+        self.shares, self.spoiled = [], []
+        self.exhausted, self.closed = False, None
+        if mark and mark.step:
+            self.committed_term = max(self.committed_term, mark.term)
+
+    def originate(self, plan: Plan, step: int, positions: tuple[int, ...]) -> None:
+        """Starts a history, from new weights or from a checkpoint."""
+        self.adopt(Mark(plan.term, step, history.digest(plan.group), positions))
+        self.saved = step
+
+    def finish_slot(self, share: Share, merge: bool) -> None:
+        if merge and self.shares:
+            last = self.shares.pop()
+            share = replace(
+                share,
+                slots=last.slots + share.slots,
+                tokens=last.tokens + share.tokens,
+                valid_tokens=last.valid_tokens + share.valid_tokens,
+                loss_sum=last.loss_sum + share.loss_sum,
+                max_loss=max(last.max_loss, share.max_loss),
+                cursor_bytes=max(last.cursor_bytes, share.cursor_bytes),
+            )
+        self.shares.append(share)
+
+    def commit(self, plan: Plan) -> None:
+        """Call once the exchange has succeeded, which shows that all members saw this plan."""
+        self.adopt(plan.outcome)
+        self.witness = True

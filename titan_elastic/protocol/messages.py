@@ -1,0 +1,162 @@
+"""What replicas bring to a round of the quorum, and the plan that they all derive from it."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The settings that every replica of a job must share."""
+
+    group_size: int
+    steps: int
+    min_replicas: int = 1
+    shrink: bool = False
+    # Optimizer steps in one commit. More than one only in semi-synchronous training.
+    stride: int = 1
+    # A replica computes its own slot or none, because its weights are its own between commits.
+    own_slot_only: bool = False
+    checkpoint_interval: int = 0
+    checkpoint_first_step: bool = False
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Names a training state. Equal lineage means equal state (promise 1)."""
+
+    term: int
+    step: int
+    lineage: str
+    # For each slot, how many commits have drawn on its stream.
+    positions: tuple[int, ...]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        return cls(**{**data, "positions": tuple(data["positions"])})
+
+
+@dataclass(frozen=True)
+class Share:
+    """Finished slots whose gradients are already added together, so they count whole or not."""
+
+    slots: tuple[int, ...]
+    # Tokens read, and those of them that count in the loss.
+    tokens: int = 0
+    valid_tokens: float = 0
+    loss_sum: float = 0
+    max_loss: float = 0
+    cursor_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Vacancy:
+    """The controller's word that no process holds state in this replica's place."""
+
+    replica: int
+    committed_term: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """One replica's side of a round."""
+
+    replica: int
+    # Names this life of the replica; a replacement has another.
+    token: str
+    round: int
+    # The newest term that it has seen, and who may have gone on from that term.
+    term: int = 0
+    cohort: tuple[str, ...] = ()
+    # The newest term known to have committed a step. Zero until training has begun.
+    committed_term: int = 0
+    group: str | None = None
+    mark: Mark | None = None
+    checksum: int | None = None
+    shares: tuple[Share, ...] = ()
+    # Slots that came out non-finite here, once for each time.
+    spoiled: tuple[int, ...] = ()
+    exhausted: bool = False
+    leaving: bool = False
+    # Checkpoint steps: the newest on disk, the newest dealt with, and the one being written.
+    stored: int | None = None
+    saved: int = 0
+    saving: int = 0
+    # The ending that this replica has written the last checkpoint for.
+    closed: str | None = None
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        return cls(
+            **{
+                **data,
+                "cohort": tuple(data["cohort"]),
+                "mark": data["mark"] and Mark.from_json(data["mark"]),
+                "shares": tuple(Share(**{**s, "slots": tuple(s["slots"])}) for s in data["shares"]),
+                "spoiled": tuple(data["spoiled"]),
+            }
+        )
+
+
+@dataclass(frozen=True)
+class Round:
+    """The lighthouse's answer: the same for all who are in it, sorted by replica."""
+
+    quorum_id: int
+    reports: tuple[Report, ...]
+    vacancies: tuple[Vacancy, ...] = ()
+
+
+class Action(StrEnum):
+    WAIT = "wait"
+    RESTORE = "restore"
+    DISCARD = "discard"
+    HEAL = "heal"
+    SAVE = "save"
+    COMPUTE = "compute"
+    COMMIT = "commit"
+    FINISH = "finish"
+    STOP = "stop"
+    FAIL = "fail"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What happens before the next round."""
+
+    action: Action
+    reason: str = ""
+    members: tuple[Report, ...] = ()
+    # Zero if this quorum has no right to move the history.
+    term: int = 0
+    # Names the process group. It changes whenever the group must be made anew.
+    group: str | None = None
+    # The state to go on from, and who holds it intact.
+    mark: Mark | None = None
+    holders: tuple[int, ...] = ()
+    corrupt: tuple[int, ...] = ()
+    saved: int = 0
+    # Who restores or saves, from which checkpoint, and for which ending.
+    actor: int | None = None
+    stored: int | None = None
+    ending: Action | None = None
+    donors: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    # The finished work that counts, and the slots to compute next, by replica.
+    shares: dict[int, tuple[Share, ...]] = field(default_factory=dict)
+    slots: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    # The state after a commit.
+    outcome: Mark | None = None
+
+    @property
+    def counted(self) -> list[Share]:
+        """The shares that count, in slot order."""
+        every = [share for shares in self.shares.values() for share in shares]
+        return sorted(every, key=lambda share: share.slots)
+
+    @property
+    def valid_tokens(self) -> float:
+        return max(1, sum(share.valid_tokens for share in self.counted))
+
+    @property
+    def loss(self) -> float:
+        return sum(share.loss_sum for share in self.counted) / self.valid_tokens

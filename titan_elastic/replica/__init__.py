@@ -1,0 +1,1 @@
+"""Private. What runs inside a trainer: quorum, reduction, heal and slot streams."""

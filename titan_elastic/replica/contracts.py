@@ -1,0 +1,72 @@
+"""What a session needs from the training framework."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from titan_elastic.protocol.messages import Action, Plan
+from titan_elastic.replica.peers import Peers
+from titan_elastic.replica.reduce import Shares, Tensors
+from titan_elastic.replica.state import TrainingState
+
+
+@dataclass
+class SlotResult:
+    """One rank's part of a slot. The sums add up over ranks to the replica's."""
+
+    tensors: Tensors
+    tokens: float
+    valid_tokens: float
+    loss_sum: float
+    mean_loss: float
+
+
+class Learner(Protocol):
+    """A way to turn batches into tensors that replicas add up."""
+
+    # All that a heal carries, and the part of it that is the same on every replica.
+    state: TrainingState
+    shared_state: TrainingState
+    # Whether a replica's slots may be added together before they are exchanged.
+    merges_slots: bool
+
+    def batch_count(self, step: int) -> int: ...
+
+    def compute(self, step: int, batches: Sequence[Any], reseed: Callable[[], None]) -> SlotResult:
+        """Works on one slot, from the state after `step`."""
+
+    def exchange(self, peers: Peers, plan: Plan, own: Shares) -> Tensors: ...
+
+    def apply(self, plan: Plan, sums: Tensors) -> None: ...
+
+    def rewind(self) -> bool:
+        """Returns to the last commit. True if that voids this replica's finished work."""
+
+
+@dataclass
+class Restored:
+    step: int
+    positions: tuple[int, ...]
+    finished: bool
+
+
+class Storage(Protocol):
+    """Checkpoints. `load` and `save` are called on all ranks of one replica."""
+
+    # The step being written in the background, or zero; and the last one dealt with.
+    saving: int
+    saved: int
+
+    def newest(self) -> int | None: ...
+
+    def load(self, step: int) -> Restored: ...
+
+    def save(self, step: int, positions: tuple[int, ...], ending: Action | None) -> None: ...
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)

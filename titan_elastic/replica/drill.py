@@ -1,0 +1,62 @@
+"""Carries out the faults that `fault_tolerance.inject` schedules for this rank."""
+
+import ctypes
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from titan_elastic.faults import Fault
+from titan_elastic.replica.reduce import Tensors
+from titan_elastic.replica.seat import Seat
+
+
+class Drill:
+    def __init__(
+        self,
+        seat: Seat,
+        rank: int,
+        abort: Callable[[], None],
+        weights: Callable[[], Sequence[torch.Tensor]],
+    ) -> None:
+        self._seat = seat
+        self._pending = [fault for fault in seat.faults if fault.rank == rank]
+        self._abort = abort
+        self._weights = weights
+
+    def strike(self, phase: str, step: int, gradients: Tensors | None = None) -> None:
+        for fault in [f for f in self._pending if f.phase == phase and f.step <= step]:
+            self._pending.remove(fault)
+            # Told first, so that a replacement does not inherit it.
+            self._seat.tell("injected", number=fault.number, step=step)
+            self._carry_out(fault, gradients or [])
+
+    def _carry_out(self, fault: Fault, gradients: Tensors) -> None:
+        match fault.kind:
+            case "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "segfault":
+                ctypes.string_at(0)
+            case "exception":
+                raise RuntimeError(f"injected fault {fault.number}")
+            case "freeze":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            case "gil_hang":
+                while True:
+                    ctypes.PyDLL(None).pause()  # Calls through PyDLL keep the GIL.
+            case "hang":
+                threading.Event().wait()
+            case "slow":
+                time.sleep(fault.seconds)
+            case "abort":
+                self._abort()
+            case "nan":
+                next(g for g in gradients if g is not None and g.numel()).fill_(torch.nan)
+            case "bit_flip":
+                weight = next(w for w in self._weights() if w.numel() and w.is_contiguous())
+                # A different place for each fault: two equal flips would outvote the truth.
+                bits = weight.view(-1).view(torch.uint8)
+                bits[4 * fault.number % len(bits)] ^= 1 << fault.number % 7

@@ -1,0 +1,74 @@
+"""The process that runs torchft's lighthouse and speaks in it for vacant places."""
+
+import contextlib
+import fcntl
+import signal
+import threading
+import time
+from dataclasses import asdict
+from datetime import timedelta
+
+from torchft._torchft import LighthouseClient, LighthouseServer
+
+from titan_elastic.link import Link, Message
+from titan_elastic.protocol.hangs import Phase
+from titan_elastic.protocol.messages import Vacancy
+from titan_elastic.replica.activity import Activity
+from titan_elastic.replica.quorum import seat_name
+
+# Only a silent loss waits this out; a death that the agent sees is answered for by a stand-in.
+_HEARTBEAT_TIMEOUT_MS = 2000
+# A replica that still sends heartbeats is waited for, however slow. Hangs are the agent's job.
+_JOIN_TIMEOUT_MS = 10**10
+_TICK_MS = 50
+_STAND_IN_REQUEST = timedelta(milliseconds=50)
+
+
+class _StandIn(threading.Thread):
+    """Joins each round under a dead replica's name, since the lighthouse has no call to evict."""
+
+    def __init__(self, client: LighthouseClient, vacancy: Vacancy) -> None:
+        super().__init__(name="stand-in", daemon=True)
+        self._client = client
+        self._vacancy = vacancy
+        self._dismissed = threading.Event()
+        self.start()
+
+    def run(self) -> None:
+        name, data = seat_name(self._vacancy.replica), {"vacancy": asdict(self._vacancy)}
+        while not self._dismissed.is_set():
+            with contextlib.suppress(TimeoutError, RuntimeError):
+                quorum = self._client.quorum(name, _STAND_IN_REQUEST, data=data)
+                if all("vacancy" in (member.data or {}) for member in quorum.participants):
+                    time.sleep(_STAND_IN_REQUEST.total_seconds())
+
+    def dismiss(self) -> None:
+        self._dismissed.set()
+        self.join()
+
+
+def serve(link: Link, order: Message) -> None:
+    # Trainers that are told to stop need the lighthouse to agree on their last checkpoint.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    Activity(link).switch(Phase.WAITING)
+    with open(order["lock"], "a") as lock:
+        # The trainers of a killed launch may still be saving; its lighthouse outlives them.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        server = LighthouseServer(
+            order["address"], 1, _JOIN_TIMEOUT_MS, _TICK_MS, _HEARTBEAT_TIMEOUT_MS
+        )
+        client = LighthouseClient(f"http://{order['address']}", timedelta(seconds=60))
+        link.send("serving")
+        stand_ins: dict[int, _StandIn] = {}
+        for message in link:
+            replica = message["replica"]
+            if replica in stand_ins:
+                stand_ins.pop(replica).dismiss()
+            if message["type"] == "vacant":
+                stand_ins[replica] = _StandIn(client, Vacancy(replica, message["committed_term"]))
+            else:
+                link.send("cleared", token=message["token"])
+        try:
+            threading.Event().wait()
+        finally:
+            server.shutdown()

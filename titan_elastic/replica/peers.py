@@ -1,0 +1,129 @@
+"""The process group that joins this rank to the same rank of the other replicas."""
+
+import queue
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torchft.process_group import ProcessGroupGloo, ProcessGroupNCCL
+
+from titan_elastic.protocol.hangs import Phase
+from titan_elastic.protocol.messages import Plan
+from titan_elastic.replica.activity import Activity
+
+_MAX_TIMEOUT = 600.0
+
+
+class PeersLost(Exception):
+    """The group is gone. Its buffers may still be written to, so they must not be used again."""
+
+
+class _Group:
+    """Makes every call on a thread of its own, so that the trainer can walk away from one.
+
+    Nothing wakes a gloo wait or a `configure` early, and a dead host sends no reset.
+    """
+
+    def __init__(self, plan: Plan, backend: str, device: torch.device, timeout: float) -> None:
+        self.name = plan.group
+        self.tokens = [member.token for member in plan.members]
+        self.results: queue.SimpleQueue[tuple[Any, str | None]] = queue.SimpleQueue()
+        self.calls: queue.SimpleQueue[Callable[[Any], Any] | None] = queue.SimpleQueue()
+        kind = ProcessGroupNCCL if backend == "nccl" else ProcessGroupGloo
+        # The backend's own timeout only cleans up after a call that was walked away from.
+        self._backend = kind(timeout=timedelta(seconds=timeout + 1))
+        self._device = device
+        self.thread = threading.Thread(target=self._serve, name="peers", daemon=True)
+        self.thread.start()
+
+    def close(self) -> None:
+        self.calls.put(None)
+        if self._device.type == "cuda":
+            self._backend.abort(errored=False)  # Frees the device from a kernel that waits.
+
+    def _serve(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        for call in iter(self.calls.get, None):
+            try:
+                self.results.put((call(self._backend), None))
+            except Exception as error:
+                self.results.put((None, str(error) or repr(error)))
+            del call  # It holds tensors.
+        # Closing our sockets fails the peers that were waiting on us rather than on the dead one.
+        self._backend.abort(errored=False)
+
+
+class Peers:
+    def __init__(
+        self, backend: str, device: torch.device, timeout: float, activity: Activity
+    ) -> None:
+        # Where tensors must be in order to travel.
+        self.device = device if backend == "nccl" else torch.device("cpu")
+        self.replicas: list[int] = []
+        self.index = 0
+        self._backend = backend
+        self._timeout = timeout
+        self._activity = activity
+        self._group: _Group | None = None
+        self._lost: set[str] = set()
+        self._timed_out_with: list[str] | None = None
+
+    def connect(self, plan: Plan, replica: int, rank: int, store: str) -> None:
+        if self._group and self._group.name == plan.group:
+            return
+        self.close()
+        self.replicas = [member.replica for member in plan.members]
+        self.index = index = self.replicas.index(replica)
+        if (size := len(self.replicas)) == 1:
+            return
+        # A timeout after which nobody is missing was too short for this network.
+        if self._timed_out_with == [member.token for member in plan.members]:
+            self._timeout = max(self._timeout, min(2 * self._timeout, _MAX_TIMEOUT))
+        self._timed_out_with = None
+        self._group = _Group(plan, self._backend, self.device, self._timeout)
+        prefix = f"{store}/{plan.group}/{rank}"
+        self.call(lambda backend: backend.configure(prefix, str(replica), index, size))
+
+    def call(self, function: Callable[[Any], Any]) -> Any:
+        group = self._group
+        if group is None or self._lost.intersection(group.tokens):
+            raise PeersLost("a peer is gone")
+        group.calls.put(function)
+        with self._activity(Phase.WAITING):
+            try:
+                result, error = group.results.get(timeout=self._timeout)
+            except queue.Empty:
+                self._timed_out_with = group.tokens
+                raise PeersLost(f"no answer from the peers in {self._timeout:g} s") from None
+        if error:
+            raise PeersLost(error)
+        return result
+
+    def wait(self, work: Any) -> None:
+        self.call(lambda backend: _finish(backend, work))
+
+    def run(self, start: Callable[[Any], Any]) -> None:
+        self.call(lambda backend: _finish(backend, start(backend)))
+
+    def lose(self, token: str) -> None:
+        """Wakes a wait on a replica that is known to be dead. Any thread may call it."""
+        self._lost.add(token)
+        group = self._group
+        if group and token in group.tokens:
+            group.results.put((None, "a peer is gone"))
+
+    def close(self, linger: float = 0) -> None:
+        group, self._group = self._group, None
+        if group:
+            group.close()
+            group.thread.join(linger)
+
+
+def _finish(backend: Any, work: Any) -> None:
+    work.wait()
+    # On a GPU `wait` only orders streams; this waits for the device and reports an abort.
+    if error := backend.errored():
+        raise error

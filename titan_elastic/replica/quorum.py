@@ -1,0 +1,123 @@
+"""A replica's line to torchft's lighthouse. Only rank 0 has one."""
+
+import contextlib
+import http.client
+import logging
+import threading
+import time
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Any
+from urllib.parse import urlsplit
+
+from torchft._torchft import LighthouseClient
+
+from titan_elastic.protocol.messages import Report, Round, Rules, Vacancy
+from titan_elastic.replica.store import open_store
+
+_HEARTBEAT_INTERVAL = 0.1
+_CONNECT_TIMEOUT = timedelta(seconds=300)
+# Long, because a request that is given up may still be counted, and then peers wait for us.
+_ROUND_TIMEOUT = timedelta(seconds=300)
+
+_logger = logging.getLogger(__name__)
+
+
+def seat_name(replica: int) -> str:
+    """The same for every life of a replica, so that no dead name is waited for."""
+    return f"titan_elastic_{replica}"
+
+
+def read_round(answer: dict[str, Any]) -> Round:
+    entries = answer["entries"]
+    reports = [Report.from_json(entry["report"]) for entry in entries if "report" in entry]
+    return Round(
+        quorum_id=answer["quorum_id"],
+        reports=tuple(sorted(reports, key=lambda report: report.replica)),
+        vacancies=tuple(Vacancy(**entry["vacancy"]) for entry in entries if "vacancy" in entry),
+    )
+
+
+class _Tether:
+    """A connection that cannot outlive the lighthouse, as the client's own silently does.
+
+    Quorum ids start again with each lighthouse, so they compare only while this holds.
+    """
+
+    def __init__(self, address: str) -> None:
+        self._connection = http.client.HTTPConnection(urlsplit(address).netloc, timeout=5)
+
+    def attach(self) -> None:
+        if self._connection.sock is None:
+            self._connection.connect()
+
+    def holds(self) -> bool:
+        try:
+            self._connection.request("HEAD", "/")
+            self._connection.getresponse().read()
+        except (OSError, http.client.HTTPException):
+            self._connection.close()
+            return False
+        return True
+
+
+class Quorum:
+    def __init__(self, address: str, host: str, replica: int, rules: Rules) -> None:
+        self._name = seat_name(replica)
+        self._rules = asdict(rules)
+        self._store = open_store(host)
+        self._store_address = f"{host}:{self._store.port}"
+        self._client = LighthouseClient(address, _CONNECT_TIMEOUT)
+        self._tether = _Tether(address)
+        self._closed = threading.Event()
+        self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        self._reachable = True
+
+    def meet(self, report: Report) -> dict[str, Any] | None:
+        """Returns the round that holds `report`, as JSON, or None if there was none."""
+        if self._heart.ident is None:
+            self._heart.start()
+        entry = {"report": asdict(report), "rules": self._rules, "store": self._store_address}
+        try:
+            self._tether.attach()
+            quorum = self._client.quorum(
+                self._name, _ROUND_TIMEOUT, step=report.mark.step if report.mark else 0, data=entry
+            )
+        except (OSError, RuntimeError) as error:
+            if self._reachable:
+                _logger.warning("No answer from the lighthouse; trying on: %s", error)
+            self._reachable = False
+            time.sleep(0.02)
+            return None
+        self._reachable = True
+        same_lighthouse = self._tether.holds()
+        entries = [self._checked(member) for member in quorum.participants]
+        reports = [entry["report"] for entry in entries if "report" in entry]
+        # An older request under this name may have been answered in place of this one.
+        if not any((r["token"], r["round"]) == (report.token, report.round) for r in reports):
+            return None
+        return {
+            "quorum_id": quorum.quorum_id,
+            "same_lighthouse": same_lighthouse,
+            "entries": entries,
+            "store": next(entry["store"] for entry in entries if "store" in entry),
+        }
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._heart.ident is not None:
+            self._heart.join()
+
+    def _checked(self, member: Any) -> dict[str, Any]:
+        entry: dict[str, Any] = member.data or {}
+        if "vacancy" not in entry and entry.pop("rules", None) != self._rules:
+            raise ValueError(
+                f"{member.replica_id} uses this lighthouse for another job, or with other "
+                f"settings than {self._rules}"
+            )
+        return entry
+
+    def _beat(self) -> None:
+        while not self._closed.wait(_HEARTBEAT_INTERVAL):
+            with contextlib.suppress(TimeoutError, RuntimeError):
+                self._client.heartbeat(self._name, timedelta(seconds=1))

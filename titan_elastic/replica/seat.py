@@ -1,0 +1,49 @@
+"""A trainer's place in the job, and its line to whoever started it."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from titan_elastic.faults import Fault
+from titan_elastic.link import Link
+
+_logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Seat:
+    replica: int
+    token: str
+    lighthouse: str
+    # The address that peers reach this host at.
+    host: str
+    # The rest is set only under the controller.
+    link: Link | None = None
+    run: str | None = None
+    committed_term: int = 0
+    faults: list[Fault] = field(default_factory=list)
+
+    def tell(self, type: str, **fields: Any) -> None:
+        if self.link:
+            self.link.send(type, **fields)
+        if type != "commit":
+            _logger.info("titan-elastic: %s %s", type, fields)
+
+    def enter(self, on_lost: Callable[[str], None]) -> None:
+        """Waits until the controller has stopped calling this place vacant."""
+        if (link := self.link) is None:
+            return
+        admitted = threading.Event()
+
+        def listen() -> None:
+            for message in link:
+                if message["type"] == "admit":
+                    admitted.set()
+                else:
+                    on_lost(message["token"])
+
+        threading.Thread(target=listen, name="link", daemon=True).start()
+        link.send("ready")
+        admitted.wait()

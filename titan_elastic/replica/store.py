@@ -1,0 +1,15 @@
+"""A rendezvous store that listens on one address only."""
+
+import socket
+
+import torch.distributed as dist
+
+
+def open_store(host: str) -> dist.TCPStore:
+    # Left to bind by itself, a TCPStore listens on every interface.
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )

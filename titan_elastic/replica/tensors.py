@@ -1,0 +1,76 @@
+"""Plain views of sharded and wrapped tensors."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from titan_elastic.protocol.history import digest
+
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's memory behind a DTensor, an FP8 weight wrapper or both."""
+    while is_traceable_wrapper_subclass(tensor):
+        if isinstance(tensor, AsyncCollectiveTensor):
+            tensor = tensor.wait()
+        else:
+            tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return tensor.detach()
+
+
+def shaped_like(parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """The inverse of `local`: makes this rank's values fit to be `parameter.grad`."""
+    values = values.to(local(parameter))
+    if not isinstance(parameter, DTensor):
+        return values
+    mesh, placements = parameter.device_mesh, parameter.placements
+    tensor = DTensor.from_local(
+        values, mesh, placements, shape=parameter.shape, stride=parameter.stride()
+    )
+    # `from_local` moves to the mesh's device, but offloaded parameters live on the CPU.
+    return tensor.to(values.device)
+
+
+def take_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
+    gradient, parameter.grad = parameter.grad, None
+    if gradient is None:
+        return None
+    if isinstance(gradient, DTensor):
+        assert isinstance(parameter, DTensor)
+        # Sequence parallelism leaves partial sums, which a replica with no slot cannot know.
+        if gradient.placements != parameter.placements:
+            gradient = gradient.redistribute(placements=parameter.placements)
+    return local(gradient)
+
+
+def _scalars(
+    tensors: Iterable[torch.Tensor], reduce: Callable[[torch.Tensor], torch.Tensor]
+) -> list[Any]:
+    """Reduces each tensor to a number, waiting for the device once rather than once each."""
+    groups = defaultdict(list)
+    for tensor in tensors:
+        if tensor.numel():
+            scalar = reduce(tensor)
+            groups[scalar.device, scalar.dtype].append(scalar)
+    return [number for group in groups.values() for number in torch.stack(group).tolist()]
+
+
+def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    return all(map(math.isfinite, _scalars(tensors, torch.sum)))
+
+
+def checksum(tensors: Iterable[torch.Tensor]) -> int:
+    """A 48-bit hash of each tensor's wrapping sum of words. Any one flipped bit changes it."""
+
+    def word_sum(tensor: torch.Tensor) -> torch.Tensor:
+        word = _INTEGER_OF_SIZE.get(tensor.element_size(), torch.int32)
+        return tensor.reshape(-1).view(word).sum(dtype=word)
+
+    return int(digest(_scalars(tensors, word_sum))[:12], 16)

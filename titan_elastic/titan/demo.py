@@ -1,0 +1,48 @@
+"""Registers a small Llama that reads the topics of Python's own `help()`, byte by byte."""
+
+from dataclasses import replace
+from pydoc_data.topics import topics
+from typing import Any
+
+from datasets import Dataset
+from torchtitan.components.tokenizer import BaseTokenizer
+from torchtitan.hf_datasets import DatasetConfig
+from torchtitan.hf_datasets.text_datasets import DATASETS
+from torchtitan.models import llama3
+from torchtitan.protocols.train_spec import register_train_spec
+
+
+class ByteTokenizer(BaseTokenizer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.eos_id = 0
+
+    def encode(self, text: str, add_eos: bool = False, **_: Any) -> list[int]:
+        return [*text.encode(), *[0] * add_eos]
+
+    def decode(self, tokens: list[int], **_: Any) -> str:
+        return bytes(tokens).decode(errors="replace")
+
+    def get_vocab_size(self) -> int:
+        return 256
+
+
+def paragraphs() -> list[str]:
+    return [text for name in sorted(topics) for text in topics[name].split("\n\n") if text.strip()]
+
+
+def register() -> None:
+    DATASETS["python_help"] = DatasetConfig(
+        path="pydoc_data.topics",
+        loader=lambda path: Dataset.from_dict({"text": paragraphs()}),
+        sample_processor=lambda sample: sample["text"],
+    )
+    small = llama3.TransformerModelArgs(
+        dim=128, n_layers=3, n_heads=4, vocab_size=256, multiple_of=32
+    )
+    spec = replace(
+        llama3.get_train_spec(),
+        model_args={"small": small},
+        build_tokenizer_fn=lambda config: ByteTokenizer(),
+    )
+    register_train_spec("demo_llama", spec)

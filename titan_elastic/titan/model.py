@@ -1,0 +1,122 @@
+"""This rank's part of the model, and the two halves of TorchTitan's `train_step`."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+from torchtitan.components.loss import IGNORE_INDEX
+
+from titan_elastic.config import ConfigError
+from titan_elastic.replica.contracts import SlotResult
+from titan_elastic.replica.reduce import Tensors
+from titan_elastic.replica.tensors import checksum, local
+
+ForwardBackward = Callable[..., torch.Tensor]
+
+# MoE layers count in this buffer, and an optimizer hook balances the experts by it.
+_TALLY = "tokens_per_expert"
+
+
+class _BackwardDone(Exception):
+    """Leaves `train_step` before it clips, steps or logs."""
+
+
+def _plain_name(name: str) -> str:
+    """Without the model part's number, or the wrappers of compilation and recomputation."""
+    wrappers = ("_orig_mod", "_checkpoint_wrapped_module")
+    return ".".join(part for part in name.split(".")[1:] if part not in wrappers)
+
+
+class Model:
+    def __init__(
+        self,
+        trainer: Any,
+        train_step: Callable[[Iterator[Any]], None],
+        forward_backward: ForwardBackward,
+    ) -> None:
+        """Takes the methods of the trainer class that we extend."""
+        self.trainer = trainer
+        self._train_step = train_step
+        self._forward_backward = forward_backward
+        # What the trainer's `forward_backward_step` does during a call of `train_step`.
+        self.microbatch: ForwardBackward = forward_backward
+        # Listed once: after validation, FSDP modules may show their gathered parameters instead.
+        modules = torch.nn.ModuleList(trainer.model_parts)
+        self.parameters = list(modules.parameters())
+        trained = [(name, p) for name, p in modules.named_parameters() if p.requires_grad]
+        self.trained = [parameter for _, parameter in trained]
+        self.trained_names = [_plain_name(name) for name, _ in trained]
+        buffers = dict(modules.named_buffers())
+        self.tallies = [buffers.pop(name) for name in list(buffers) if name.endswith(_TALLY)]
+        self.buffers = buffers
+        self._sharded = [module for module in modules.modules() if isinstance(module, FSDPModule)]
+        self._losses: list[torch.Tensor] = []
+
+    def step(self, batches: Sequence[Any], microbatch: ForwardBackward) -> None:
+        self.microbatch = microbatch
+        # Copies, because `train_step` moves the inputs to the device in place.
+        self._train_step((dict(inputs), labels) for inputs, labels in cycle(batches))
+
+    def forward_backward(self, **arguments: Any) -> torch.Tensor:
+        loss = self._forward_backward(**arguments)
+        self._losses.append(local(loss).sum() * arguments["global_valid_tokens"])
+        return loss
+
+    def backward_only(self, batches: Sequence[Any], divisor: float) -> None:
+        """Leaves on the parameters the gradient of the batches' summed loss over `divisor`."""
+
+        def microbatch(**arguments: Any) -> torch.Tensor:
+            loss = self.forward_backward(**{**arguments, "global_valid_tokens": divisor})
+            if len(self._losses) == len(batches):
+                raise _BackwardDone
+            return loss
+
+        for tally in self.tallies:
+            tally.zero_()
+        with contextlib.suppress(_BackwardDone):
+            self.step(batches, microbatch)
+
+    def result(self, batches: Sequence[Any], tensors: Tensors) -> SlotResult:
+        """Sums up the losses since the last call."""
+        dims = self.trainer.parallel_dims
+        losses, self._losses = self._losses, []
+        has_loss = not dims.pp_enabled or self.trainer.pp_has_last_stage
+        loss_sum = float(torch.stack(losses).sum()) if has_loss else 0.0
+        valid_tokens = sum(int((labels != IGNORE_INDEX).sum()) for _, labels in batches)
+        return SlotResult(
+            tensors=tensors,
+            tokens=sum(labels.numel() for _, labels in batches) / dims.non_data_parallel_size,
+            valid_tokens=valid_tokens / dims.non_data_parallel_size,
+            loss_sum=loss_sum / dims.tp,
+            mean_loss=loss_sum / max(valid_tokens, 1),
+        )
+
+    def warm_up(self, batch: Any) -> None:
+        """Compiles and connects all that is lazy, before anybody has to wait for it."""
+        before = {name: checksum([local(buffer)]) for name, buffer in self.buffers.items()}
+        self.backward_only([batch], divisor=batch[1].numel())
+        self._losses.clear()
+        self.trainer.optimizers.zero_grad()
+        for tally in self.tallies:
+            tally.zero_()
+        for name, buffer in self.buffers.items():
+            if checksum([local(buffer)]) != before[name]:
+                raise ConfigError(
+                    f"the model changes its buffer {_plain_name(name)} in the forward pass, "
+                    "so replicas would drift apart. This is not supported"
+                )
+
+    def refresh(self) -> None:
+        """Call after the weights were replaced other than by an optimizer step."""
+        for module in self._sharded:
+            module.reshard()
+        config = self.trainer.job_config
+        float8 = config.quantize.linear.float8
+        if config.model.converters and float8.precompute_float8_dynamic_scale_for_fsdp:
+            from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
+
+            for part in self.trainer.model_parts:
+                precompute_float8_dynamic_scale_for_fsdp(part)

@@ -1,0 +1,95 @@
+"""What the agent's child processes run: the check of a job, and its trainers."""
+
+import os
+import pkgutil
+from dataclasses import asdict
+
+import torch
+from torchtitan.tools.logging import init_logger
+
+from titan_elastic.config import ConfigError
+from titan_elastic.devices.detect import gpu_count
+from titan_elastic.faults import Fault, parse_schedule
+from titan_elastic.job_file import JobFile
+from titan_elastic.link import Link, Message, log_to
+from titan_elastic.replica.activity import Activity
+from titan_elastic.replica.seat import Seat
+from titan_elastic.replica.store import open_store
+from titan_elastic.titan import trainer
+from titan_elastic.titan.checkpoint_folder import CheckpointFolder
+from titan_elastic.titan.config import parse
+from titan_elastic.titan.layout import describe, machine_problems, resolve
+
+
+def check(link: Link, order: Message) -> None:
+    """Tells the controller, which has no torch, what it needs to know of the job."""
+    try:
+        config = parse(JobFile(**order["job"]))
+        section = config.fault_tolerance
+        seeding = config.checkpoint.create_seed_checkpoint
+        section.enable &= not seeding
+        layout = resolve(config, ranks=int(seeding) or section.ranks_per_replica or order["ranks"])
+        group_size = layout.rules.group_size
+        problems = machine_problems(config, group_size * layout.ranks)
+        if section.enable:
+            CheckpointFolder(config, None).check_streams(group_size * layout.data_ranks)
+        faults = parse_schedule(section.inject, group_size, layout.ranks)
+    except ConfigError as error:
+        link.send("refused", reason=str(error))
+        return
+    link.send(
+        "checked",
+        enable=section.enable,
+        run_dir=os.path.abspath(config.job.dump_folder),
+        group_size=group_size,
+        ranks=layout.ranks,
+        steps=layout.rules.steps,
+        log_interval=config.metrics.log_freq,
+        hang_timeout=section.hang_timeout_seconds,
+        writes_metrics=config.metrics.enable_tensorboard or config.metrics.enable_wandb,
+        faults=[asdict(fault) for fault in faults],
+        description=describe(config, layout),
+        warnings=layout.warnings,
+        problems=problems,
+    )
+
+
+def train(link: Link, order: Message) -> None:
+    """Gets ready, and then waits to be told which rank of which replica it is."""
+    config = parse(JobFile(**order["job"]))
+    layout = resolve(config, order["ranks"])
+    trainer_class = pkgutil.resolve_name(order["trainer"])
+
+    place = link.receive()
+    log_to(place["log"])
+    init_logger()
+    activity = Activity(link)
+    replica, rank, host = place["replica"], place["rank"], place["host"]
+    if rank == 0:
+        store = open_store(host)
+        link.send("store", host=host, port=store.port)
+    address = link.receive()
+    os.environ.update(
+        RANK=str(rank),
+        WORLD_SIZE=str(layout.ranks),
+        # An index among the GPUs that the user made visible, so no mask has to be rewritten.
+        LOCAL_RANK=str(place["device"] if gpu_count() else 0),
+        MASTER_ADDR=address["host"],
+        MASTER_PORT=str(address["port"]),
+        TORCHELASTIC_USE_AGENT_STORE="True",  # Makes every rank a client of the store above.
+    )
+    if "OMP_NUM_THREADS" not in os.environ:
+        cores = len(os.sched_getaffinity(0)) // (layout.rules.group_size * layout.ranks)
+        torch.set_num_threads(max(1, cores))
+    config.fault_tolerance.replica_id = replica
+    seat = Seat(
+        replica=replica,
+        token=place["token"],
+        lighthouse=f"http://{place['lighthouse']}",
+        host=host,
+        link=link,
+        run=place["run"],
+        committed_term=place["committed_term"],
+        faults=[Fault(**fault) for fault in place["faults"]],
+    )
+    trainer.train(trainer_class, config, layout, seat, activity)

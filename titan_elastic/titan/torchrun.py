@@ -1,0 +1,84 @@
+"""A trainer that torchrun started, with no controller."""
+
+import logging
+import os
+import socket
+import tomllib
+import uuid
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch.distributed as dist
+from torchtitan.tools.logging import init_logger
+from torchtitan.train import Trainer
+
+from titan_elastic.config import ConfigError
+from titan_elastic.job_file import JobFile
+from titan_elastic.replica.activity import Activity
+from titan_elastic.replica.seat import Seat
+from titan_elastic.titan import trainer
+from titan_elastic.titan.checkpoint_folder import CheckpointFolder
+from titan_elastic.titan.config import parse
+from titan_elastic.titan.cpu import for_this_machine
+from titan_elastic.titan.layout import machine_problems, resolve
+
+_logger = logging.getLogger(__name__)
+
+
+def _address_towards(lighthouse: str) -> str:
+    """The address of the interface that reaches the lighthouse. A hostname may be neither."""
+    url = urlsplit(lighthouse)
+    family, kind, _, _, target = socket.getaddrinfo(url.hostname, url.port, type=socket.SOCK_DGRAM)[
+        0
+    ]
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)  # Sends nothing.
+        return str(probe.getsockname()[0])
+
+
+def _wants_replicas(job: JobFile, config: Any) -> bool:
+    """As with TorchTitan's own trainer, a job that says nothing of replicas trains plainly."""
+    stated = "enable" in tomllib.loads(job.text).get("fault_tolerance", {}) or any(
+        flag.replace("-", "_") == "__fault_tolerance.enable" for flag in job.flags
+    )
+    if config.checkpoint.create_seed_checkpoint or not config.fault_tolerance.enable:
+        return False
+    return stated or "TORCHFT_LIGHTHOUSE" in os.environ
+
+
+def _train_plainly(trainer_class: type[Trainer], config: Any) -> None:
+    plain = for_this_machine(trainer_class)(config)
+    if config.checkpoint.create_seed_checkpoint:
+        plain.checkpointer.save(curr_step=0, last_step=True)
+    elif config.comm.mode != "local_tensor":
+        plain.train()
+    plain.close()
+
+
+def run(job: JobFile, trainer_class: type[Trainer]) -> None:
+    init_logger()
+    config = parse(job)
+    section = config.fault_tolerance
+    section.enable = _wants_replicas(job, config)
+    layout = resolve(config, ranks=int(os.environ["WORLD_SIZE"]))
+    for problem in machine_problems(config, int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
+        raise ConfigError(problem)
+    if not section.enable:
+        _train_plainly(trainer_class, config)
+        dist.destroy_process_group()
+        return
+
+    group_size = layout.rules.group_size
+    lighthouse = os.environ.get("TORCHFT_LIGHTHOUSE", "")
+    if not lighthouse.startswith("http://"):
+        raise ConfigError("set TORCHFT_LIGHTHOUSE to the lighthouse's address, http://HOST:PORT")
+    if section.replica_id >= group_size:
+        raise ConfigError(f"fault_tolerance.replica_id must be below the group_size, {group_size}")
+    if section.inject:
+        raise ConfigError("fault_tolerance.inject needs the controller: use titan-elastic run")
+    CheckpointFolder(config, None).check_streams(group_size * layout.data_ranks)
+    for warning in layout.warnings:
+        _logger.warning(warning)
+    seat = Seat(section.replica_id, uuid.uuid4().hex[:12], lighthouse, _address_towards(lighthouse))
+    trainer.train(trainer_class, config, layout, seat, Activity(None))
+    dist.destroy_process_group()

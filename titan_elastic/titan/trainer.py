@@ -1,0 +1,245 @@
+"""Extends a TorchTitan trainer class so that its steps go through the quorum."""
+
+import copy
+import dataclasses
+import signal
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch.distributed.checkpoint.stateful import Stateful
+from torchtitan.components.dataloader import DataloaderExhaustedError, ParallelAwareDataloader
+from torchtitan.components.metrics import _get_metrics_rank, build_metrics_processor
+from torchtitan.distributed import utils as dist_utils
+from torchtitan.train import Trainer
+
+from titan_elastic.config import ConfigError
+from titan_elastic.protocol.hangs import Phase
+from titan_elastic.protocol.history import digest
+from titan_elastic.protocol.messages import Mark
+from titan_elastic.replica.activity import Activity
+from titan_elastic.replica.contracts import seed_generators
+from titan_elastic.replica.peers import Peers
+from titan_elastic.replica.seat import Seat
+from titan_elastic.replica.session import Session
+from titan_elastic.replica.siblings import Siblings
+from titan_elastic.replica.streams import SlotStreams
+from titan_elastic.titan.checkpoints import Checkpoints, SlotCursors
+from titan_elastic.titan.cpu import for_this_machine
+from titan_elastic.titan.layout import Layout
+from titan_elastic.titan.metrics import GlobalMetrics, LinkLogger
+from titan_elastic.titan.model import Model
+from titan_elastic.titan.semi_sync import SemiSynchronous
+from titan_elastic.titan.synchronous import Synchronous
+
+
+class _QuorumCheckpointer:
+    """Stands in the training loop for the checkpoint manager, which the session now drives."""
+
+    def __init__(self, manager: Any, session: Session, checkpoints: Checkpoints) -> None:
+        self.maybe_wait_for_staging = manager.maybe_wait_for_staging
+        self._manager = manager
+        self._session = session
+        self._checkpoints = checkpoints
+
+    def load(self, step: int = -1) -> None:
+        self._session.join()
+
+    def save(self, step: int, last_step: bool = False) -> None:
+        return
+
+    def close(self) -> None:
+        self._session.close()
+        self._checkpoints.close()
+        self._manager.close()
+
+
+class _Elastic(Trainer):
+    """TorchTitan's loop asks whether to go on and then steps. Here the question does the work:
+    it computes slots until the quorum agrees, and `train_step` applies what was agreed."""
+
+    def __init__(self, config: Any, layout: Layout, seat: Seat, activity: Activity) -> None:
+        self._layout, self._seat, self._activity = layout, seat, activity
+        self._has_stepped = False
+        # Replicas would overwrite each other's files.
+        config.profiling.save_traces_folder += f"/replica_{seat.replica}"
+        config.profiling.save_memory_snapshot_folder += f"/replica_{seat.replica}"
+        config.comm.save_traces_folder += f"/replica_{seat.replica}"
+        super().__init__(config)
+        if self.dataloader is None:
+            raise ConfigError(f"model {config.model.name} has no data loader to take slots from")
+        self.gradient_accumulation_steps = layout.accumulation
+        torch._dynamo.on_compile_start(lambda _: setattr(activity, "compiling", True))
+        torch._dynamo.on_compile_end(lambda _: setattr(activity, "compiling", False))
+        self._model = Model(self, super().train_step, super().forward_backward_step)
+        self._session = self._open_session()
+
+    @property
+    def train_spec(self) -> Any:
+        return self._adapted_spec
+
+    @train_spec.setter
+    def train_spec(self, spec: Any) -> None:
+        """The constructor builds from the spec, so this is where its choices can be changed."""
+        self._spec = spec
+        self._adapted_spec = dataclasses.replace(
+            spec,
+            build_dataloader_fn=spec.build_dataloader_fn and self._build_own_loader,
+            build_metrics_processor_fn=self._build_metrics,
+        )
+
+    def train(self) -> None:
+        session = self._session
+        # Until now there was nothing to lose, and SIGTERM simply ended the process.
+        for number in signal.SIGTERM, signal.SIGINT:
+            signal.signal(number, lambda *_: setattr(session, "asked_to_leave", True))
+        self._activity.switch(Phase.WAITING)
+        self._seat.enter(session.peers.lose)
+        self._activity.switch(Phase.BETWEEN_STEPS)
+        super().train()
+
+    def should_continue_training(self) -> bool:
+        with self._activity(Phase.EXCHANGE):
+            return self._session.agree()
+
+    def train_step(self, data_iterator: Any) -> None:
+        self._session.apply()
+        if not self._has_stepped and self.step != 1:  # TorchTitan does this at step 1 only.
+            seconds = self.job_config.comm.train_timeout_seconds
+            dist_utils.set_pg_timeouts(timedelta(seconds=seconds), self.parallel_dims)
+        self._has_stepped = True
+
+    def forward_backward_step(self, **arguments: Any) -> torch.Tensor:
+        return self._model.microbatch(**arguments)
+
+    def _open_session(self) -> Session:
+        config, layout, seat, activity = self.job_config, self._layout, self._seat, self._activity
+        group_size = layout.rules.group_size
+        loader_state = type(self.dataloader).state_dict
+        unused = {seat.replica: self.dataloader}
+        streams = SlotStreams(
+            group_size,
+            lambda slot: unused.pop(slot) if slot in unused else self._build_loader(slot),
+            self._iterate,
+            activity,
+        )
+        cursors = SlotCursors(
+            streams,
+            dp_ranks=[self._dp_rank(slot) for slot in range(group_size)],
+            dp_world_size=group_size * layout.data_ranks,
+            usual_form=loader_state is ParallelAwareDataloader.state_dict,
+        )
+        batch = self._warm_up(streams)
+
+        objects = {"trainer": self, "schedule": self.lr_schedulers, "data": streams}
+        validator = getattr(self, "validator", None)
+        if isinstance(loader := getattr(validator, "validation_dataloader", None), Stateful):
+            objects["validation"] = loader
+        metrics = GlobalMetrics(self, cursors.dp_world_size)
+        learner: Synchronous | SemiSynchronous = (
+            SemiSynchronous(self._model, layout, metrics, objects)
+            if config.fault_tolerance.semi_sync_method
+            else Synchronous(self._model, layout, metrics, objects, batch)
+        )
+        if validator and layout.rules.stride > 1:
+            due, stride = validator.should_validate, layout.rules.stride
+            validator.should_validate = lambda step: any(map(due, range(step, 0, -1)[:stride]))
+
+        siblings = Siblings(activity)
+        manager = self.checkpointer
+        checkpoints = Checkpoints(
+            config, manager, seat, siblings, learner.state, cursors, learner.checkpointed
+        )
+        timeout = config.fault_tolerance.process_group_timeout_ms / 1000
+        session = Session(
+            rules=layout.rules,
+            seat=seat,
+            activity=activity,
+            siblings=siblings,
+            peers=Peers(layout.backend, self.device, timeout, activity),
+            streams=streams,
+            learner=learner,
+            storage=checkpoints,
+            checksum_interval=layout.checksum_interval,
+            reseed=self._reseed,
+        )
+        checkpoints.before_publishing = lambda step: session.drill.strike("checkpoint", step)
+        self.checkpointer = _QuorumCheckpointer(manager, session, checkpoints)
+        return session
+
+    def _warm_up(self, streams: SlotStreams) -> Any:
+        """Returns a batch. The time that it takes is the first guess at how long a step is."""
+        replica, layout = self._seat.replica, self._layout
+        start = Mark(term=0, step=0, lineage="", positions=())
+        count = layout.accumulation * layout.rules.stride
+        batches = streams.read(replica, count, lambda: self._reseed(start, replica))
+        if not batches:
+            raise ConfigError(f"the data set has no batch for slot {replica}")
+        started = time.monotonic()
+        self._model.warm_up(batches[0])
+        self._activity.expect(count * (time.monotonic() - started))
+        return batches[0]
+
+    def _dp_rank(self, slot: int) -> int:
+        return slot * self._layout.data_ranks + self._rank_along("batch")
+
+    def _rank_along(self, dimension: str) -> int:
+        mesh = self.parallel_dims.get_optional_mesh(dimension)
+        return mesh.get_local_rank() if mesh else 0
+
+    def _reseed(self, mark: Mark, slot: int) -> None:
+        """Dropout must not depend on who computes a slot, or on what they did before."""
+        seed = self.job_config.debug.seed
+        place = self._dp_rank(slot), self._rank_along("pp"), self._rank_along("cp")
+        mixed = digest(mark.lineage if seed is None else seed, mark.step, place)
+        seed_generators(int(mixed, 16) >> 1, self.device)
+
+    def _build_own_loader(self, **_: Any) -> Any:
+        return self._build_loader(self._seat.replica)
+
+    def _build_loader(self, slot: int) -> Any:
+        return self._spec.build_dataloader_fn(
+            dp_world_size=self._layout.rules.group_size * self._layout.data_ranks,
+            dp_rank=self._dp_rank(slot),
+            tokenizer=self.tokenizer,
+            job_config=self.job_config,
+        )
+
+    def _iterate(self, loader: Any) -> Iterator[Any]:
+        # `iter` draws from the random generator, so it runs before the stream is seeded.
+        batches = self.batch_generator(iter(loader))
+
+        def next_batch() -> Any:
+            seen = self.ntokens_seen
+            try:
+                return next(batches, None)
+            except DataloaderExhaustedError:
+                return None
+            finally:
+                self.ntokens_seen = seen  # Tokens count when they commit (promise 2).
+
+        return iter(next_batch, None)
+
+    def _build_metrics(self, config: Any, parallel_dims: Any, model_args: Any) -> Any:
+        build = self._spec.build_metrics_processor_fn or build_metrics_processor
+        if (link := self._seat.link) is None:
+            return build(config, parallel_dims, model_args)
+        quiet = copy.deepcopy(config)
+        quiet.metrics.enable_tensorboard = quiet.metrics.enable_wandb = False
+        processor = build(quiet, parallel_dims, model_args)
+        wanted = config.metrics.enable_tensorboard or config.metrics.enable_wandb
+        if wanted and torch.distributed.get_rank() == _get_metrics_rank(parallel_dims, config):
+            processor.logger = LinkLogger(link)
+        return processor
+
+
+def train(
+    trainer_class: type[Trainer], config: Any, layout: Layout, seat: Seat, activity: Activity
+) -> None:
+    elastic = type(trainer_class.__name__, (_Elastic, for_this_machine(trainer_class)), {})
+    trainer = elastic(config, layout, seat, activity)
+    trainer.train()
+    trainer.close()
