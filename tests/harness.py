@@ -100,6 +100,9 @@ class Job:
                     found.append(process)
         return found
 
+    def signal_group(self, number):
+        os.killpg(self.process.pid, number)
+
     def kill_all(self):
         """As a power cut would: no process gets to react to the death of another."""
         while processes := self.processes():

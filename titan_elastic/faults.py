@@ -96,7 +96,9 @@ def _draw(options: dict[str, str], group_size: int, ranks: int) -> list[tuple[st
         # A gap may be zero, so faults overlap.
         step += dice.randint(0, 2 * every)
         kind = dice.choice(kinds)
-        phase = _ONLY_PHASE.get(kind) or dice.choice(STEP_PHASES * 3 + ("donate", "heal"))
+        # A bit that flips in a donor would be copied, and then outvote the truth.
+        phases = STEP_PHASES * 3 + (() if kind == "bit_flip" else ("donate", "heal"))
+        phase = _ONLY_PHASE.get(kind) or dice.choice(phases)
         where = {"step": step, "replica": dice.randrange(group_size), "rank": dice.randrange(ranks)}
         drawn.append((kind, {"phase": phase, **{key: str(at) for key, at in where.items()}}))
     return drawn

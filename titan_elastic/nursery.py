@@ -25,6 +25,7 @@ import torch
 from titan_elastic.devices.detect import may_have_gpu
 from titan_elastic.link import Link, Message, encode, log_to
 
+_LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 # How long trainers may take to save their last step after the agent is gone.
 _ORPHAN_GRACE = 600.0
@@ -42,9 +43,11 @@ def _preload() -> None:
     if not may_have_gpu():
         # These query the GPUs at import, and a child forked after that cannot use them.
         modules += ["titan_elastic.titan.tasks", "torchtitan.models.llama3"]
+    gc.disable()
     for module in modules:
         importlib.import_module(module)
     gc.freeze()  # Or each child's first collection would copy every page.
+    gc.enable()
 
 
 def _run_task(task: str, link: Link) -> NoReturn:
@@ -87,8 +90,8 @@ class _Nursery:
     def serve(self) -> None:
         with contextlib.suppress(ConnectionError):
             while True:
-                for ready in select.select([self._agent, *self._children], [], [])[0]:
-                    if ready is not self._agent:
+                for ready in select.select([self._agent.fileno(), *self._children], [], [])[0]:
+                    if ready in self._children:
                         self._agent.send(encode(self._reap(ready)))
                         continue
                     text, descriptors, _, _ = socket.recv_fds(self._agent, 4096, 2)
@@ -112,9 +115,9 @@ class _Nursery:
 
     def _obey(self, request: Message, descriptors: list[int]) -> None:
         if request["type"] == "signal":
-            for pidfd, (pid, _) in self._children.items():
-                if pid == request["pid"]:
-                    signal.pidfd_send_signal(pidfd, request["signal"])
+            if any(pid == request["pid"] for pid, _ in self._children.values()):
+                # To the main thread, so that a frozen one dumps its stack before it runs on.
+                _LIBC.tgkill(request["pid"], request["pid"], request["signal"])
             return
         nursery = os.getpid()
         if not (pid := os.fork()):
@@ -126,7 +129,7 @@ class _Nursery:
         self._agent.send(encode({"type": "forked", "pid": pid}))
 
     def _become_child(self, nursery: int, task: str, link: int, output: int) -> NoReturn:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != nursery:
             os._exit(1)
         self._agent.close()

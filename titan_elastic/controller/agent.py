@@ -111,7 +111,7 @@ class Agent(Actor):
             self._warm[-1].tell(order)
 
     async def _do_start_replica(
-        self, name: str, order: Message, places: list[Message], hang_timeout: float
+        self, name: str, order: Message, places: list[Message], hang_timeout: float | None
     ) -> None:
         await self._do_warm_up(order, len(places))
         children, self._warm = self._warm[: len(places)], self._warm[len(places) :]

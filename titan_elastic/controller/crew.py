@@ -28,10 +28,10 @@ class _Rank:
     error: Message | None = None
 
     def output(self) -> str:
-        text = read_tail(self.child.output)
+        text = ""
         with contextlib.suppress(OSError), open(self.log or "", "rb") as log:
-            text += read_tail(log, self.log_start)
-        return text
+            text = read_tail(log, self.log_start)
+        return text or read_tail(self.child.output)
 
     def mark_log(self) -> None:
         with contextlib.suppress(OSError):

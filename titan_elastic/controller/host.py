@@ -30,10 +30,24 @@ class Host:
         return int(await self._agent.reserve_port.call_one(self.address))
 
 
-def trainer_environment() -> dict[str, str]:
+def _trainer_environment() -> dict[str, str]:
     """The user's own, with every socket on loopback and the lighthouse's log kept short."""
     defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "RUST_LOG": "warn"}
-    return defaults | {"PYTORCH_ALLOC_CONF": "expandable_segments:True"} | dict(os.environ)
+    return defaults | dict(os.environ)
+
+
+async def _local_host_mesh() -> Any:
+    """Monarch announces its own log file on stderr, and has no setting to stop that."""
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        mesh = monarch.actor.this_host()
+        await mesh.initialized
+        return mesh
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 @asynccontextmanager
@@ -57,8 +71,8 @@ async def this_machine(inbox: asyncio.Queue[Message]) -> AsyncIterator[Host]:
             lost(error)
 
     monarch.actor.unhandled_fault_hook = lost
-    environment = trainer_environment()
-    procs = monarch.actor.this_host().spawn_procs(name="agent")
+    environment = _trainer_environment()
+    procs = (await _local_host_mesh()).spawn_procs(name="agent")
     agent = procs.spawn("agent", Agent, environment, os.getcwd())
     relaying = asyncio.create_task(relay())
     try:

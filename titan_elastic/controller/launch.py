@@ -7,10 +7,13 @@ import signal
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from typing import IO
 
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.console import Console
-from titan_elastic.controller.host import Host, this_machine, trainer_environment
+from titan_elastic.controller.follow import following, log_path, ranks_to_show
+from titan_elastic.controller.host import Host, this_machine
+from titan_elastic.controller.plain import run_plainly
 from titan_elastic.controller.record import Record
 from titan_elastic.controller.supervisor import Supervisor
 from titan_elastic.events import EventLog
@@ -19,20 +22,16 @@ from titan_elastic.link import Message
 
 
 def launch(job_file: JobFile, trainer: str, dry_run: bool) -> int:
-    result = asyncio.run(_launch(job_file, trainer, dry_run))
-    if isinstance(result, int):
-        return result
-    # Fault tolerance is off, so this process becomes torchrun.
-    os.execve(sys.executable, [sys.executable, *result], trainer_environment())
+    order = {"job": asdict(job_file), "trainer": trainer, "ranks": _ranks_from_environment()}
+    return asyncio.run(_launch(order, dry_run))
 
 
-async def _launch(job_file: JobFile, trainer: str, dry_run: bool) -> int | list[str]:
+async def _launch(order: Message, dry_run: bool) -> int:
     inbox: asyncio.Queue[Message] = asyncio.Queue()
     async with this_machine(inbox) as host:
         for number in signal.SIGINT, signal.SIGTERM:
             event = {"type": "signal", "name": None, "number": number}
             asyncio.get_running_loop().add_signal_handler(number, inbox.put_nowait, event)
-        order = {"job": asdict(job_file), "trainer": trainer, "ranks": _ranks_from_environment()}
         job = await _check(host, inbox, order)
         if isinstance(job, int):
             return job
@@ -41,11 +40,16 @@ async def _launch(job_file: JobFile, trainer: str, dry_run: bool) -> int | list[
             for text in *job["warnings"], *job["problems"]:
                 print(f"on this machine: {text}")
             return 0
-        for problem in job["problems"]:
-            raise ConfigError(problem)
-        if not job["enable"]:
-            return _torchrun_arguments(job_file, trainer, job["ranks"])
-        return await _supervise(host, inbox, {**order, "ranks": job["ranks"]}, job)
+        if job["problems"]:
+            raise ConfigError(job["problems"][0])
+        run_dir, order = Path(job["run_dir"]), {**order, "ranks": job["ranks"]}
+        shown = [
+            rank for rank in ranks_to_show("" if job["enable"] else "0") if rank < job["ranks"]
+        ]
+        with _claim(run_dir):
+            logs = [log_path(run_dir, r, rank) for r in range(job["group_size"]) for rank in shown]
+            async with following(logs):
+                return await (_supervise if job["enable"] else run_plainly)(host, inbox, order, job)
 
 
 def _ranks_from_environment() -> int:
@@ -56,17 +60,6 @@ def _ranks_from_environment() -> int:
     return int(text)
 
 
-def _torchrun_arguments(job_file: JobFile, trainer: str, ranks: int) -> list[str]:
-    return [
-        *("-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
-        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-        *(f"--local-ranks-filter={os.environ.get('LOG_RANK') or 0}", "--role=rank", "--tee=3"),
-        *("-m", "titan_elastic.train", f"--trainer={trainer}", "--job.config_file", job_file.path),
-        *job_file.flags,
-        "--fault_tolerance.no-enable",
-    ]
-
-
 async def _check(host: Host, inbox: asyncio.Queue[Message], order: Message) -> Message | int:
     task = "titan_elastic.titan.tasks:check"
     host.do("start_helper", name="check", task=task, order=order, stays=False, hang_timeout=None)
@@ -74,11 +67,13 @@ async def _check(host: Host, inbox: asyncio.Queue[Message], order: Message) -> M
         event = await inbox.get()
         match event["type"]:
             case "checked":
-                return event
+                job = event
             case "refused" | "agent_lost":
                 raise ConfigError(event["reason"])
             case "signal":
                 return int(128 + event["number"])
+            case "exited" if not event["cause"]:
+                return job
             case "exited":  # TorchTitan's parser has printed its help or its complaint.
                 cause = event["cause"]
                 text = cause["detail"] or cause["summary"]
@@ -86,39 +81,41 @@ async def _check(host: Host, inbox: asyncio.Queue[Message], order: Message) -> M
                 return 2 if cause["code"] else 0
 
 
-async def _supervise(
-    host: Host, inbox: asyncio.Queue[Message], order: Message, job: Message
-) -> int:
-    run_dir = Path(job["run_dir"])
+def _claim(run_dir: Path) -> IO[str]:
+    """The lock lasts until the file is closed or this process dies."""
     try:
-        run_dir.mkdir(parents=True, exist_ok=True)
+        (run_dir / "logs").mkdir(parents=True, exist_ok=True)
         lock = (run_dir / ".controller.lock").open("a")
     except OSError as error:
         raise ConfigError(f"job.dump_folder: cannot write to {run_dir}: {error.strerror}") from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError(
-                f"job.dump_folder: a job is running in {run_dir}. Stop it, or pick another folder"
-            ) from None
-        record = Record(EventLog(run_dir), Console(sys.stdout, job["log_interval"]))
-        facts = {
-            key: job[key] for key in ("run_dir", "group_size", "ranks", "steps", "description")
-        }
-        record.write("job_started", pid=os.getpid(), **facts)
-        for warning in job["warnings"]:
-            record.write("warning", text=warning)
-        supervisor = Supervisor(host, inbox, order, job, record)
-        outcome = await supervisor.run()
-        record.write(
-            "job_ended",
-            outcome=outcome.name,
-            step=record.step,
-            faults=record.faults,
-            restarts=supervisor.restarts,
-            checksum=outcome.checksum,
-            reason=outcome.reason,
-            detail=outcome.detail,
-        )
-        return outcome.code
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        raise ConfigError(
+            f"job.dump_folder: a job is running in {run_dir}. Stop it, or pick another folder"
+        ) from None
+    return lock
+
+
+async def _supervise(
+    host: Host, inbox: asyncio.Queue[Message], order: Message, job: Message
+) -> int:
+    record = Record(EventLog(Path(job["run_dir"])), Console(sys.stdout, job["log_interval"]))
+    facts = {key: job[key] for key in ("run_dir", "group_size", "ranks", "steps", "description")}
+    record.write("job_started", pid=os.getpid(), **facts)
+    for warning in job["warnings"]:
+        record.write("warning", text=warning)
+    supervisor = Supervisor(host, inbox, order, job, record)
+    outcome = await supervisor.run()
+    record.write(
+        "job_ended",
+        outcome=outcome.name,
+        step=record.step,
+        faults=record.faults,
+        restarts=supervisor.restarts,
+        checksum=outcome.checksum,
+        reason=outcome.reason,
+        detail=outcome.detail,
+    )
+    return outcome.code

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
+from titan_elastic.controller.follow import log_path
 from titan_elastic.controller.host import Host
 from titan_elastic.controller.record import Record
 from titan_elastic.link import Message
@@ -62,7 +63,7 @@ class Supervisor:
         self._job = job
         self._record = record
         self._run = uuid.uuid4().hex[:8]
-        self._logs = Path(job["run_dir"], "logs")
+        self._run_dir = Path(job["run_dir"])
         self._policy = RestartPolicy(job["group_size"])
         self._helper_policy = RestartPolicy(1)
         self._faults = {fault["number"]: fault for fault in job["faults"]}
@@ -80,7 +81,6 @@ class Supervisor:
         return max(0, self._starts - int(self._job["group_size"]))
 
     async def run(self) -> Outcome:
-        self._logs.mkdir(exist_ok=True)
         self._lighthouse = f"{self._host.address}:{await self._host.reserve_port()}"
         self._start_helper(_LIGHTHOUSE)
         for replica in range(self._job["group_size"]):
@@ -131,7 +131,7 @@ class Supervisor:
                 "rank": rank,
                 "device": replica * ranks + rank,
                 "host": self._host.address,
-                "log": str(self._logs / f"replica{replica}_rank{rank}.log"),
+                "log": str(log_path(self._run_dir, replica, rank)),
                 "token": token,
                 "run": self._run,
                 "lighthouse": self._lighthouse,
@@ -149,9 +149,9 @@ class Supervisor:
         self._helpers.add(name)
         order = {
             "job": self._order["job"],
-            "log": str(self._logs / f"{name.split()[0]}.log"),
+            "log": str(self._run_dir / "logs" / f"{name.split()[0]}.log"),
             "address": self._lighthouse,
-            "lock": str(self._logs.parent / ".lighthouse.lock"),
+            "lock": str(self._run_dir / ".lighthouse.lock"),
         }
         is_lighthouse = name == _LIGHTHOUSE
         self._host.do(

@@ -26,13 +26,24 @@ class Drill:
         self._pending = [fault for fault in seat.faults if fault.rank == rank]
         self._abort = abort
         self._weights = weights
+        # Whether every replica took part in the last step.
+        self.all_present = False
 
     def strike(self, phase: str, step: int, gradients: Tensors | None = None) -> None:
         for fault in [f for f in self._pending if f.phase == phase and f.step <= step]:
+            if not self._can_strike(fault, gradients):
+                continue
             self._pending.remove(fault)
             # Told first, so that a replacement does not inherit it.
             self._seat.tell("injected", number=fault.number, step=step)
             self._carry_out(fault, gradients or [])
+
+    def _can_strike(self, fault: Fault, gradients: Tensors | None) -> bool:
+        """A drill holds back what no system could survive: a flip that nobody can contradict,
+        and a NaN in the second try of a slot."""
+        if fault.kind == "bit_flip":
+            return self.all_present
+        return fault.kind != "nan" or gradients is not None
 
     def _carry_out(self, fault: Fault, gradients: Tensors) -> None:
         match fault.kind:

@@ -96,6 +96,7 @@ class Session:
         assert plan.mark and plan.outcome
         replica = self.seat.replica
         self._ahead = plan.slots.get(replica, ())
+        self.drill.all_present = len(plan.holders) == self.rules.group_size
         with self.activity(Phase.APPLY):
             self.drill.strike("apply", plan.outcome.step)
             self._member.commit(plan)
@@ -215,7 +216,8 @@ class Session:
                 return
             with self.activity(Phase.COMPUTE):
                 result = self.learner.compute(step, batches, reseed)
-                self.drill.strike("compute", step + 1, result.tensors)
+                is_first_try = slot == self.seat.replica and not member.spoiled
+                self.drill.strike("compute", step + 1, result.tensors if is_first_try else None)
                 finite = all_finite(t for t in result.tensors if t is not None)
             finites, tokens, valid_tokens, loss_sums, mean_losses, sizes = self.siblings.gather(
                 finite and math.isfinite(result.loss_sum),

@@ -49,6 +49,15 @@ def _histc_of_integers(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.
     return _histc(input.double(), *args, **kwargs).to(input.dtype)
 
 
+class _CpuProfile(torch.profiler.profile):
+    """TorchTitan lists None where the GPU's activity would be."""
+
+    def __init__(self, *, activities: Any = None, **kwargs: Any) -> None:
+        super().__init__(
+            activities=activities and [a for a in activities if a is not None], **kwargs
+        )
+
+
 class _DrawWholeTensors(TorchDispatchMode):
     """On a CPU mesh every shard would draw the same values, and the rows would be duplicates."""
 
@@ -72,6 +81,7 @@ class _OnCpu(Trainer):
                     if attribute in vars(module):
                         setattr(module, attribute, value)
         torch.histc = _histc_of_integers
+        torch.profiler.profile = _CpuProfile  # type: ignore[misc]
         with _DrawWholeTensors():
             super().__init__(job_config)
         for part in self.model_parts:

@@ -68,6 +68,7 @@ def resolve(config: Any, ranks: int = 0) -> Layout:
             raise ConfigError(f"{key} is {value}, but must be at least {lowest}")
     _check_model(config)
     section = config.fault_tolerance
+    section.enable &= not config.checkpoint.create_seed_checkpoint
     group_size = (section.group_size or 2) if section.enable else 1
     ranks, data_ranks = _ranks(config, group_size, ranks or section.ranks_per_replica)
     backend, warning = pick_backend(section.process_group)

@@ -27,7 +27,6 @@ def check(link: Link, order: Message) -> None:
         config = parse(JobFile(**order["job"]))
         section = config.fault_tolerance
         seeding = config.checkpoint.create_seed_checkpoint
-        section.enable &= not seeding
         layout = resolve(config, ranks=int(seeding) or section.ranks_per_replica or order["ranks"])
         group_size = layout.rules.group_size
         problems = machine_problems(config, group_size * layout.ranks)
@@ -64,7 +63,7 @@ def train(link: Link, order: Message) -> None:
     log_to(place["log"])
     init_logger()
     activity = Activity(link)
-    replica, rank, host = place["replica"], place["rank"], place["host"]
+    rank, host = place["rank"], place["host"]
     if rank == 0:
         store = open_store(host)
         link.send("store", host=host, port=store.port)
@@ -81,7 +80,10 @@ def train(link: Link, order: Message) -> None:
     if "OMP_NUM_THREADS" not in os.environ:
         cores = len(os.sched_getaffinity(0)) // (layout.rules.group_size * layout.ranks)
         torch.set_num_threads(max(1, cores))
-    config.fault_tolerance.replica_id = replica
+    if not config.fault_tolerance.enable:
+        trainer.train_plainly(trainer_class, config)
+        return
+    config.fault_tolerance.replica_id = replica = place["replica"]
     seat = Seat(
         replica=replica,
         token=place["token"],

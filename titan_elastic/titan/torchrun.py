@@ -19,7 +19,6 @@ from titan_elastic.replica.seat import Seat
 from titan_elastic.titan import trainer
 from titan_elastic.titan.checkpoint_folder import CheckpointFolder
 from titan_elastic.titan.config import parse
-from titan_elastic.titan.cpu import for_this_machine
 from titan_elastic.titan.layout import machine_problems, resolve
 
 _logger = logging.getLogger(__name__)
@@ -41,18 +40,7 @@ def _wants_replicas(job: JobFile, config: Any) -> bool:
     stated = "enable" in tomllib.loads(job.text).get("fault_tolerance", {}) or any(
         flag.replace("-", "_") == "__fault_tolerance.enable" for flag in job.flags
     )
-    if config.checkpoint.create_seed_checkpoint or not config.fault_tolerance.enable:
-        return False
-    return stated or "TORCHFT_LIGHTHOUSE" in os.environ
-
-
-def _train_plainly(trainer_class: type[Trainer], config: Any) -> None:
-    plain = for_this_machine(trainer_class)(config)
-    if config.checkpoint.create_seed_checkpoint:
-        plain.checkpointer.save(curr_step=0, last_step=True)
-    elif config.comm.mode != "local_tensor":
-        plain.train()
-    plain.close()
+    return config.fault_tolerance.enable and (stated or "TORCHFT_LIGHTHOUSE" in os.environ)
 
 
 def run(job: JobFile, trainer_class: type[Trainer]) -> None:
@@ -64,7 +52,7 @@ def run(job: JobFile, trainer_class: type[Trainer]) -> None:
     for problem in machine_problems(config, int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
         raise ConfigError(problem)
     if not section.enable:
-        _train_plainly(trainer_class, config)
+        trainer.train_plainly(trainer_class, config)
         dist.destroy_process_group()
         return
 

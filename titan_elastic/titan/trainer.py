@@ -61,6 +61,9 @@ class _Elastic(Trainer):
     """TorchTitan's loop asks whether to go on and then steps. Here the question does the work:
     it computes slots until the quorum agrees, and `train_step` applies what was agreed."""
 
+    checkpointer: Any
+    ntokens_seen: int
+
     def __init__(self, config: Any, layout: Layout, seat: Seat, activity: Activity) -> None:
         self._layout, self._seat, self._activity = layout, seat, activity
         self._has_stepped = False
@@ -243,3 +246,12 @@ def train(
     trainer = elastic(config, layout, seat, activity)
     trainer.train()
     trainer.close()
+
+
+def train_plainly(trainer_class: type[Trainer], config: Any) -> None:
+    plain = for_this_machine(trainer_class)(config)
+    if config.checkpoint.create_seed_checkpoint:
+        plain.checkpointer.save(curr_step=0, last_step=True)
+    elif config.comm.mode != "local_tensor":
+        plain.train()
+    plain.close()

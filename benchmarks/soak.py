@@ -1,0 +1,139 @@
+"""Hundreds of random faults in one job, which must end on the weights of a clean run.
+
+python benchmarks/soak.py           at least 300 faults, watching for leaks
+python benchmarks/soak.py --busy    500 steps with every core kept busy; no replica may die
+"""
+
+import argparse
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from titan_elastic.events import Event, read_events
+from titan_elastic.faults import parse_schedule
+
+JOB = Path(__file__).parents[1] / "configs" / "demo.toml"
+# The late part of the run may use this many times what the early part does.
+FLAT = 1.15
+
+
+def start(folder: Path, steps: int, options: argparse.Namespace, *flags: str) -> psutil.Popen:
+    folder.mkdir(parents=True)
+    toml = folder / "job.toml"
+    toml.write_text(JOB.read_text().partition("[fault_tolerance]")[0])
+    command = [
+        *(sys.executable, "-m", "titan_elastic", "run", str(toml)),
+        *("--job.dump_folder", str(folder), "--training.steps", str(steps)),
+        *("--training.local_batch_size", "2", "--debug.deterministic", "--debug.seed", "1"),
+        *("--fault_tolerance.group_size", str(options.replicas)),
+        *("--fault_tolerance.ranks_per_replica", str(options.ranks), *flags),
+    ]
+    with (folder / "console.txt").open("w") as console:
+        return psutil.Popen(command, stdout=console, stderr=console)
+
+
+def finish(job: psutil.Popen, folder: Path) -> list[Event]:
+    if job.wait():
+        sys.exit(f"the job failed: see {folder / 'console.txt'}")
+    return list(read_events(folder))
+
+
+def usage(job: psutil.Popen, folder: Path) -> Counter[str]:
+    used: Counter[str] = Counter()
+    with contextlib.suppress(psutil.Error):
+        for process in job, *job.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                used["descriptors"] += process.num_fds()
+                used["threads"] += process.num_threads()
+                used["memory in MB"] += process.memory_info().rss >> 20
+    for file in (folder / "checkpoint").rglob("*"):
+        with contextlib.suppress(OSError):
+            used["checkpoints in kB"] += file.stat().st_size >> 10
+    return used
+
+
+def soak(options: argparse.Namespace) -> bool:
+    # A tenth more than asked for: faults that wait for a heal may never get one.
+    count = options.faults * 11 // 10
+    schedule = f"random:count={count}:seed={options.seed}:every={options.every}"
+    steps = parse_schedule([schedule], options.replicas, options.ranks)[-1].step + 200
+    folder, samples = options.folder / "faulty", []
+    job = start(
+        folder,
+        steps,
+        options,
+        *("--fault_tolerance.inject", schedule, "--fault_tolerance.hang_timeout_seconds", "2"),
+        *("--checkpoint.enable", "--checkpoint.enable_first_step_checkpoint"),
+        *("--checkpoint.interval", "25", "--checkpoint.keep_latest_k", "2"),
+    )
+    while job.poll() is None:
+        samples.append(usage(job, folder))
+        time.sleep(1)
+    events = finish(job, folder)
+    clean = finish(start(options.folder / "clean", steps, options), options.folder / "clean")
+
+    injected = Counter(event["kind"] for event in events if event["type"] == "injected")
+    overlapping, out = 0, set()
+    for event in events:
+        overlapping += event["type"] == "injected" and bool(out)
+        if event["type"] == "fault" and event["replica"] is not None:
+            out.add(event["replica"])
+        elif event["type"] == "rejoined":
+            out.discard(event["replica"])
+    same = events[-1]["checksum"] == clean[-1]["checksum"]
+    print(f"{injected.total()} faults in {steps} steps, {overlapping} while a replica was out")
+    print(", ".join(f"{kind} {count}" for kind, count in sorted(injected.items())))
+    print(f"returns to a checkpoint: {sum(event['type'] == 'rewind' for event in events)}")
+    print(f"the final state equals the clean run's: {same}")
+    flat, fifth = True, len(samples) // 5
+    for name in samples[fifth]:
+        # The upper quartile, because usage dips whenever a replica is out.
+        early, late = (
+            statistics.quantiles((sample[name] for sample in part), n=4)[2]
+            for part in (samples[fifth : 2 * fifth], samples[-fifth:])
+        )
+        flat &= late <= FLAT * early
+        print(f"{name}: {early:.0f} in the second fifth of the run, {late:.0f} in the last")
+    return same and flat and injected.total() >= options.faults
+
+
+def busy(options: argparse.Namespace) -> bool:
+    spin = [sys.executable, "-c", "while True: pass"]
+    spinners = [subprocess.Popen(spin) for _ in range(2 * len(os.sched_getaffinity(0)))]
+    try:
+        events = finish(start(options.folder / "busy", 500, options), options.folder / "busy")
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+    short = sum(e["type"] == "step" and len(e["replicas"]) < options.replicas for e in events)
+    print(f"500 steps beside {len(spinners)} busy loops: {events[-1]['faults']} faults")
+    print(f"steps with a replica missing: {short}")
+    return bool(events[-1]["faults"] == 0)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--busy", action="store_true")
+    parser.add_argument("--faults", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--every", type=int, default=10, help="mean steps between faults")
+    parser.add_argument("--replicas", type=int, default=3)
+    parser.add_argument("--ranks", type=int, default=1)
+    options = parser.parse_args()
+    options.folder = Path(tempfile.mkdtemp(prefix="soak-"))
+    print(f"runs are kept in {options.folder}", flush=True)
+    return 0 if (busy if options.busy else soak)(options) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

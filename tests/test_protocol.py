@@ -1,0 +1,125 @@
+"""Single decisions of the protocol."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from titan_elastic.protocol import history
+from titan_elastic.protocol.decide import decide
+from titan_elastic.protocol.hangs import HangDetector, Phase, Pulse
+from titan_elastic.protocol.messages import Action, Mark, Report, Round, Rules, Share, Vacancy
+from titan_elastic.protocol.restarts import RestartPolicy
+from titan_elastic.protocol.slots import CATCH_UP_BLOCK, assign_slots, wanted_slots
+
+RULES = Rules(group_size=3, steps=100)
+MARK = Mark(term=1, step=10, lineage="a", positions=(10, 10, 10))
+
+
+def holder(replica, **changes):
+    fields = {"term": 1, "cohort": ("0", "1", "2"), "committed_term": 1, "mark": MARK}
+    done = {"shares": (Share((replica,)),)}
+    return Report(replica, str(replica), round=1, **(fields | done | changes))
+
+
+def plan_for(*reports, rules=RULES, vacant=()):
+    return decide(rules, Round(1, reports, tuple(Vacancy(replica, 1) for replica in vacant)))
+
+
+def test_survivors_keep_their_gradients_and_compute_only_the_lost_slot():
+    plan = plan_for(holder(0), holder(2), vacant=[1])
+    assert (plan.action, plan.slots, list(plan.shares)) == (Action.COMPUTE, {0: (1,)}, [0, 2])
+
+
+def test_shrink_commits_what_the_survivors_have():
+    plan = plan_for(holder(0), holder(2), vacant=[1], rules=replace(RULES, shrink=True))
+    assert (plan.action, plan.outcome.positions) == (Action.COMMIT, (11, 10, 11))
+
+
+def test_fresh_replicas_wait_for_one_that_may_hold_the_state():
+    plan = plan_for(Report(0, "x", 1), Report(1, "y", 1))
+    assert plan.action is Action.WAIT and "replica 2" in plan.reason
+
+
+def test_a_leaver_takes_part_in_its_last_step_and_gets_no_slot_of_the_next():
+    plan = plan_for(holder(0), holder(1, leaving=True), holder(2))
+    assert (plan.action, plan.slots) == (Action.COMMIT, {0: (0, 1), 2: (2,)})
+
+
+def test_a_checkpoint_whose_writer_is_gone_is_written_by_another():
+    rules = replace(RULES, checkpoint_interval=4)
+    assert plan_for(holder(0, saving=8), holder(1), holder(2), rules=rules).action is Action.COMMIT
+    plan = plan_for(holder(1), holder(2), vacant=[0], rules=rules)
+    assert (plan.action, plan.actor) == (Action.SAVE, 1)
+
+
+@pytest.mark.parametrize(
+    ("sums", "corrupt"),
+    [((1, 1, 1), ()), ((1, 2, 1), (1,)), ((1, 2, 3), (0, 1, 2)), ((1, None, 1), ())],
+)
+def test_checksums_need_a_strict_majority(sums, corrupt):
+    assert plan_for(*(holder(r, checksum=s) for r, s in enumerate(sums))).corrupt == corrupt
+
+
+def test_donors_serve_one_joiner_each_and_share_the_work():
+    assert history.pick_donors([0], [1, 2]) == {1: (0,)}
+    assert history.pick_donors([0, 1, 2], [3, 4]) == {3: (0, 2), 4: (1,)}
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.sets(st.integers(0, 7), min_size=1))
+def test_under_shrink_no_stream_falls_far_behind(alive):
+    rules, workers, positions = Rules(8, 1000, shrink=True), sorted(alive), [0] * 8
+    for _ in range(100):
+        assigned = assign_slots(wanted_slots(rules, workers, positions), workers)
+        assert [len(assigned[worker]) for worker in workers] == [1] * len(workers)
+        for (slot,) in assigned.values():
+            positions[slot] += 1
+        assert max(positions) - min(positions) <= 2 * CATCH_UP_BLOCK
+
+
+def test_restarts_back_off_until_the_replica_commits():
+    policy = RestartPolicy(group_size=2)
+    delays = [policy.failed(0, "SIGKILL", is_exception=False) for _ in range(9)]
+    assert delays == [0, 0.5, 1, 2, 4, 8, 16, 30, 30]
+    policy.committed(0, step=1)
+    assert policy.failed(0, "SIGKILL", is_exception=False) == 0
+
+
+def test_an_exception_on_every_replica_is_final_unless_the_job_got_further():
+    policy = RestartPolicy(group_size=2)
+    assert policy.failed(0, "OOM", is_exception=True) is not None
+    policy.committed(1, step=50)
+    assert policy.failed(1, "OOM", is_exception=True) is not None
+    policy.committed(0, step=45)  # Redone after a checkpoint.
+    assert policy.failed(0, "OOM", is_exception=True) is None
+
+
+def watch(pulses, seconds, timeout=None):
+    """A pulse of None is a rank that has fallen silent in a step."""
+    detector = HangDetector(list(range(len(pulses))), timeout)
+    for rank in range(len(pulses)):
+        detector.pulse(rank, Pulse(Phase.COMPUTE))
+    for _ in range(seconds):
+        for rank, pulse in enumerate(pulses):
+            if pulse:
+                detector.pulse(rank, pulse)
+        if hang := detector.tick(1):
+            return hang.rank
+    return None
+
+
+def test_the_hang_timeout_follows_the_step_time_unless_it_is_set():
+    slow = Pulse(Phase.COMPUTE, usual=60)
+    assert watch([slow], 290) is None
+    assert watch([slow], 310) == 0
+    assert watch([slow], 10, timeout=5) == 0
+
+
+def test_ranks_that_wait_are_not_blamed():
+    waiting, computing = Pulse(Phase.WAITING), Pulse(Phase.COMPUTE)
+    assert watch([waiting, waiting], 10_000) is None
+    assert watch([waiting, Pulse(Phase.LOAD)], 20) == 1
+    assert watch([computing, None], 20) == 1
+    assert watch([computing, Pulse(Phase.COMPILE)], 1000) is None

@@ -1,0 +1,70 @@
+"""Replicas under plain torchrun, with torchft's own lighthouse and no Monarch."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import DETERMINISTIC, JOBS, wait_until
+
+
+@pytest.fixture
+def lighthouse():
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{holder.getsockname()[1]}"
+        script = Path(sys.executable).with_name("torchft_lighthouse")
+        options = ["--bind", address, "--min_replicas", "1", "--join_timeout_ms", "10000"]
+        if not script.exists():
+            pytest.skip(f"{script} is not there")
+        with subprocess.Popen([script, *options], env={**os.environ, "RUST_LOG": "warn"}) as server:
+            yield f"http://{address}"
+            server.kill()
+
+
+def test_two_replicas_survive_a_kill_and_a_manual_restart(start, lighthouse, tmp_path):
+    hidden = tmp_path / "hidden"
+    hidden.mkdir()
+    (hidden / "monarch.py").write_text("raise ImportError('Monarch is not installed')")
+    environment = {
+        "TORCHFT_LIGHTHOUSE": lighthouse,
+        "PYTHONPATH": f"{hidden}{os.pathsep}{JOBS}",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [*torchrun, "-m", "titan_elastic.train", "--job.config_file"]
+    settings = DETERMINISTIC | {"training.steps": 100_000, "probe.step_seconds": 0.05}
+    settings |= {"checkpoint.enable": True, "checkpoint.interval": 100_000}
+
+    def replica(number):
+        return start(settings | {"replica_id": number}, command=command, env=environment)
+
+    def steps_by_process(number):
+        steps = {}
+        for entry in survivor.audit():
+            if entry["replica"] == number:
+                steps.setdefault(entry["pid"], []).append(entry["step"])
+        return steps
+
+    survivor, victim = replica(0), replica(1)
+    [pid] = wait_until(lambda: steps_by_process(1), "the first step")
+    os.kill(pid, signal.SIGKILL)
+    victim.wait(code=1)
+    last_together = max(steps_by_process(1)[pid])
+    wait_until(lambda: max(survivor.states())[0] > last_together + 3, "the survivor to go on alone")
+    replacement = replica(1)
+    wait_until(lambda: len(steps_by_process(1)) == 2, "the replacement to rejoin")
+    for job in survivor, replacement:
+        job.process.terminate()
+    for job in survivor, replacement:
+        job.process.wait()
+
+    [steps] = steps_by_process(0).values()
+    assert steps == list(range(1, len(steps) + 1))
+    last, _ = max(survivor.states())
+    assert (survivor.folder / "checkpoint" / f"step-{last}" / ".metadata").exists()

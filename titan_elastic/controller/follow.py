@@ -1,0 +1,50 @@
+"""Copies the logs of the ranks named in LOG_RANK to the console, as `run_train.sh` does."""
+
+import asyncio
+import os
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+
+from titan_elastic.config import ConfigError
+
+_INTERVAL = 0.2
+
+
+def log_path(run_dir: Path, replica: int, rank: int) -> Path:
+    return run_dir / "logs" / f"replica{replica}_rank{rank}.log"
+
+
+def ranks_to_show(default: str) -> list[int]:
+    text = os.environ.get("LOG_RANK", default)
+    ranks = text.replace(",", " ").split()
+    if not all(map(str.isdecimal, ranks)):
+        raise ConfigError(f"LOG_RANK is {text!r}, but must be ranks with commas between them")
+    return list(map(int, ranks))
+
+
+@asynccontextmanager
+async def following(paths: Sequence[Path]) -> AsyncIterator[None]:
+    with ExitStack() as stack:
+        logs = [stack.enter_context(path.open("a+", errors="replace")) for path in paths]
+
+        def copy() -> None:
+            for path, log in zip(paths, logs, strict=True):
+                sys.stdout.writelines(
+                    f"[{path.stem}] {line.rstrip()}\n" for line in log.readlines()
+                )
+            sys.stdout.flush()
+
+        async def keep_copying() -> None:
+            while logs:
+                copy()
+                await asyncio.sleep(_INTERVAL)
+
+        copying = asyncio.create_task(keep_copying())
+        try:
+            yield
+        finally:
+            copying.cancel()
+            if logs:
+                copy()

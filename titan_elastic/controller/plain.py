@@ -1,0 +1,38 @@
+"""Runs a job with `fault_tolerance.enable = false`: one set of ranks, started once."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+from titan_elastic.controller.follow import log_path
+from titan_elastic.controller.host import Host
+from titan_elastic.link import Message
+
+
+async def run_plainly(
+    host: Host, inbox: asyncio.Queue[Message], order: Message, job: Message
+) -> int:
+    places = [
+        {
+            "rank": rank,
+            "device": rank,
+            "host": host.address,
+            "log": str(log_path(Path(job["run_dir"]), 0, rank)),
+        }
+        for rank in range(job["ranks"])
+    ]
+    host.do("start_replica", name="plain", order=order, places=places, hang_timeout=None)
+    while True:
+        event = await inbox.get()
+        match event["type"]:
+            case "store":
+                host.tell("plain", "store", host=event["host"], port=event["port"])
+            case "signal":
+                return int(128 + event["number"])
+            case "agent_lost":
+                print(event["reason"], file=sys.stderr)
+                return 1
+            case "exited":
+                if cause := event["cause"]:
+                    print(f"rank {cause['rank']} failed: {cause['summary']}", file=sys.stderr)
+                return int(bool(cause))
