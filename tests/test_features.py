@@ -21,6 +21,8 @@ VALIDATION = {
     "validation.seq_len": 32,
     "validation.steps": 2,
     "validation.freq": 1,
+    "checkpoint.enable": True,  # Saved after validation has left modules gathered.
+    "checkpoint.interval": 10,
 }
 PIPELINE = {
     "parallelism.pipeline_parallel_degree": 2,
@@ -34,7 +36,7 @@ BF16 = {"training.dtype": "bfloat16", "training.mixed_precision_param": "bfloat1
 ANYWHERE = {
     "FP8 all-gather, validation": FSDP | FP8 | FP8_ALL_GATHER | VALIDATION,
     "TP, own loader": TENSOR | {"probe.own_loader": True},
-    "PP, streaming": PIPELINE | {"probe.streaming": True},
+    "PP, streaming": PIPELINE | {"probe.streaming": True, "probe.rows": 12},
     "DDP, tied and frozen weights": REPLICATE | {"probe.tie_and_freeze": True},
     "accumulation, loader workers, recomputation, rowwise FP8": FP8
     | {

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from titan_elastic.protocol import history
 from titan_elastic.protocol.decide import decide
 from titan_elastic.protocol.hangs import HangDetector, Phase, Pulse
+from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import Action, Mark, Report, Round, Rules, Share, Vacancy
 from titan_elastic.protocol.restarts import RestartPolicy
 from titan_elastic.protocol.slots import CATCH_UP_BLOCK, assign_slots, wanted_slots
@@ -123,3 +124,13 @@ def test_ranks_that_wait_are_not_blamed():
     assert watch([waiting, Pulse(Phase.LOAD)], 20) == 1
     assert watch([computing, None], 20) == 1
     assert watch([computing, Pulse(Phase.COMPILE)], 1000) is None
+
+
+def test_when_transfers_keep_failing_the_joiner_gives_up_before_the_holder():
+    plan = plan_for(Report(0, "new", 1), holder(1), vacant=[2])
+
+    def tries(replica):
+        member = Member(RULES, replica, "token")
+        return next(n for n in range(1, 100) if not member.transfer_failed(plan))
+
+    assert 1 < tries(0) < tries(1)

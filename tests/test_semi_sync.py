@@ -57,7 +57,12 @@ def test_rejoining_in_mid_window_and_resuming_keep_one_outer_state(start):
         "kill:step=70:replica=1",
     ]
     settings = STREAMING | SAVING | {"checkpoint.interval": 30, "should_quantize": True}
-    settings |= {"ranks_per_replica": 2, "checksum_interval": 1, "training.steps": 90}
+    settings |= {
+        "ranks_per_replica": 2,
+        "model.name": "probe_moe",
+        "checksum_interval": 1,
+        "training.steps": 90,
+    }
     job = start(settings | {"inject": faults}).wait()
 
     # At each sync the replicas compared a checksum of the outer weights and momentum.
@@ -72,3 +77,4 @@ def test_rejoining_in_mid_window_and_resuming_keep_one_outer_state(start):
         .state_dict_metadata
     )
     assert {"outer.weights.norm.weight", "outer.momenta.norm.weight"} <= set(names)
+    assert "outer.weights.layers.1.moe.expert_bias" in names

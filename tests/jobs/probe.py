@@ -39,7 +39,7 @@ def numbered_rows(path):
     width, probe = job.config.training.seq_len - DIGITS, job.config.probe
     rows = [f"{n:0{DIGITS}}{text[n * 7 % 9000 :][:width]}" for n in range(probe.rows)]
     data = Dataset.from_dict({"text": rows})
-    return data.to_iterable_dataset(num_shards=12) if probe.streaming else data
+    return data.to_iterable_dataset(num_shards=4) if probe.streaming else data
 
 
 def checked_text(sample):

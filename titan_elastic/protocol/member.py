@@ -6,6 +6,8 @@ from titan_elastic.protocol import history
 from titan_elastic.protocol.decide import decide
 from titan_elastic.protocol.messages import Action, Mark, Plan, Report, Round, Rules, Share
 
+_TRANSFER_TRIES = 6
+
 
 @dataclass
 class Member:
@@ -29,6 +31,8 @@ class Member:
     # witness knows that the absent have not gone on without it.
     witness: bool = False
     quorum_id: int = 0
+    # The members of each transfer that has failed since one last worked.
+    failed_with: list[tuple[str, ...]] = field(default_factory=list)
 
     def report(
         self,
@@ -74,7 +78,7 @@ class Member:
                 self.adopt(None)
             elif self.replica not in plan.holders:
                 self.adopt(self.mark)
-            elif plan.action in (Action.COMPUTE, Action.COMMIT):
+            elif plan.action in (Action.COMPUTE, Action.COMMIT, Action.SAVE) and not plan.ending:
                 self.shares = list(plan.shares.get(self.replica, ()))
         elif self.witness and history.holds(self.mark, plan.mark):
             self.cohort = tuple(token for token in self.cohort if token in present)
@@ -108,6 +112,20 @@ class Member:
                 cursor_bytes=max(last.cursor_bytes, share.cursor_bytes),
             )
         self.shares.append(share)
+
+    def transfer_worked(self) -> None:
+        self.failed_with.clear()
+
+    def transfer_failed(self, plan: Plan) -> bool:
+        """Returns False if this replica should give up its place, to see if that helps the rest.
+
+        Nobody can tell whose link is at fault, so joiners give up first, then holders in turn.
+        """
+        self.group = None
+        self.failed_with = [m for m in self.failed_with if m == self.cohort] + [self.cohort]
+        order = sorted(plan.members, key=lambda m: (m.replica in plan.holders, -m.replica))
+        turn = [member.replica for member in order].index(self.replica)
+        return len(self.failed_with) < _TRANSFER_TRIES * (1 + turn)
 
     def commit(self, plan: Plan) -> None:
         """Call once the exchange has succeeded, which shows that all members saw this plan."""

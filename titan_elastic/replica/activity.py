@@ -15,6 +15,8 @@ _PHASES_REMEMBERED = 256
 class Activity:
     def __init__(self, link: Link | None) -> None:
         self.compiling = False
+        # How long a slot may take, until one has been timed.
+        self.first_guess = 0.0
         self._phase = Phase.START
         self._serial = 0
         self._since = time.monotonic()
@@ -24,15 +26,13 @@ class Activity:
 
     def switch(self, phase: Phase) -> None:
         now = time.monotonic()
-        if self._phase in TIMED_PHASES:
-            self.expect(now - self._since)
+        # Short ones are left out, or the many pieces of one heal would push out a long step.
+        if self._phase in TIMED_PHASES and now - self._since > PULSE_INTERVAL:
+            self._durations.append(now - self._since)
+        if self._phase is Phase.COMPUTE:
+            self.first_guess = 0.0
         self._phase, self._since = phase, now
         self._serial += 1
-
-    def expect(self, seconds: float) -> None:
-        # Short ones are left out, or the many pieces of one heal would push out a long step.
-        if seconds > PULSE_INTERVAL:
-            self._durations.append(seconds)
 
     @contextmanager
     def __call__(self, phase: Phase) -> Iterator[None]:
@@ -49,5 +49,6 @@ class Activity:
                 self._serial += 1
                 self._since = time.monotonic()
             phase = Phase.COMPILE if compiling else self._phase
-            link.send("pulse", phase=phase, serial=self._serial, usual=max(self._durations.copy()))
+            usual = max(self.first_guess, *self._durations.copy())
+            link.send("pulse", phase=phase, serial=self._serial, usual=usual)
             time.sleep(PULSE_INTERVAL)

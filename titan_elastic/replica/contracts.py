@@ -59,6 +59,9 @@ class Storage(Protocol):
     saving: int
     saved: int
 
+    def wait_for_staging(self) -> None:
+        """Returns once a background write no longer reads the live state."""
+
     def newest(self) -> int | None: ...
 
     def load(self, step: int) -> Restored: ...

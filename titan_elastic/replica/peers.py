@@ -1,5 +1,6 @@
 """The process group that joins this rank to the same rank of the other replicas."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -70,6 +71,12 @@ class Peers:
         self._group: _Group | None = None
         self._lost: set[str] = set()
         self._timed_out_with: list[str] | None = None
+        if backend == "nccl":
+            # Read as each group is made, and TorchTitan's own exist by now. It sets 3, under which
+            # a peer's death ends this process; under 2 torchft would not learn of the abort.
+            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+            # torchft would fix this at the first timeout, which may be too short for a large group.
+            os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(int(_MAX_TIMEOUT)))
 
     def connect(self, plan: Plan, replica: int, rank: int, store: str) -> None:
         if self._group and self._group.name == plan.group:

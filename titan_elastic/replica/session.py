@@ -97,6 +97,8 @@ class Session:
         replica = self.seat.replica
         self._ahead = plan.slots.get(replica, ())
         self.drill.all_present = len(plan.holders) == self.rules.group_size
+        with self.activity(Phase.CHECKPOINT):
+            self.storage.wait_for_staging()
         with self.activity(Phase.APPLY):
             self.drill.strike("apply", plan.outcome.step)
             self._member.commit(plan)
@@ -166,10 +168,13 @@ class Session:
         unanswered_since = math.inf
         self.drill.strike("quorum", self.step + 1)
         while True:
-            leaving = not self.siblings.all(not self.asked_to_leave)
-            # In this order: a background write sets `saved` before it clears `saving`.
-            saving = self.storage.saving
-            member.saved = max(member.saved, min(self.storage.saved, self.step))
+            # In this order: a background write sets `saved` before it clears `saving`. All ranks
+            # go by rank 0's view of it, or they would disagree on whether a checksum is due.
+            asked, savings, saveds = self.siblings.gather(
+                self.asked_to_leave, self.storage.saving, self.storage.saved
+            )
+            leaving, saving = any(asked), int(savings[0])
+            member.saved = max(member.saved, min(int(saveds[0]), self.step))
             state_sum = self._checksum() if self._checksum_due(leaving) else None
             answer = None
             if self._quorum:
@@ -230,6 +235,7 @@ class Session:
             if not all(finites):
                 member.spoiled.append(slot)
                 self._tell("not_finite", step=step + 1, slot=slot)
+                del result
                 continue
             share = Share(
                 slots=(slot,),
@@ -248,19 +254,21 @@ class Session:
 
     def _with_peers(self, plan: Plan, phase: Phase, transfer: Callable[[], None]) -> bool:
         """Runs a transfer, and returns whether it worked on every rank of this replica."""
-        worked = True
+        worked, cause = True, "it failed on another rank"
         with self.activity(phase):
             try:
                 self.peers.connect(plan, self.seat.replica, self.siblings.rank, self._store_address)
                 transfer()
             except PeersLost as error:
-                self.seat.tell("regroup", step=self.step + 1, cause=str(error))
+                worked, cause = False, str(error)
+                self.seat.tell("regroup", step=self.step + 1, cause=cause)
                 self.peers.close()
-                worked = False
         if self.siblings.all(worked):
+            self._member.transfer_worked()
             return True
         self.peers.close()
-        self._member.group = None
+        if not self._member.transfer_failed(plan):
+            raise RuntimeError(f"transfers to the other replicas keep failing: {cause}")
         return False
 
     def _exchange(self, plan: Plan) -> None:
@@ -287,6 +295,7 @@ class Session:
                     heal.donate(self.peers, state, joiner, serving, midway)
 
         if donors:
+            self.storage.wait_for_staging()
             self._member.adopt(None)
         if self._with_peers(plan, Phase.HEAL, transfer) and donors:
             with self.activity(Phase.HEAL):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from titan_elastic.config import ConfigError
 from titan_elastic.protocol.hangs import Phase
 from titan_elastic.replica.activity import Activity
 
@@ -46,9 +47,15 @@ class SlotStreams:
         with self._activity(Phase.LOAD if in_place else Phase.SEEK):
             if stream is None or not in_place:
                 stream = self._streams[slot] = self._seek(slot, cursor, stream)
+            before = cursor or pickle.dumps(stream.loader.state_dict())
             reseed()
             stream.held = list(islice(stream.batches, count))
             stream.before, stream.after = cursor, pickle.dumps(stream.loader.state_dict())
+        if stream.held and stream.after == before:
+            raise ConfigError(
+                f"the state_dict of {type(stream.loader).__name__} does not change as it is read, "
+                "so no replica could take its stream over. It must record the position"
+            )
         return stream.held
 
     def cursor_after(self, slot: int) -> bytes:

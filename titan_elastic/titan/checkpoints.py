@@ -83,6 +83,9 @@ class Checkpoints:
         # The quorum decides when to save, and the folder what to keep.
         manager.interval, manager.keep_latest_k = 1, 0
 
+    def wait_for_staging(self) -> None:
+        self._manager.maybe_wait_for_staging()
+
     def newest(self) -> int | None:
         settings = self._config.checkpoint
         if note := self._folder.choose():

@@ -16,8 +16,8 @@ from titan_elastic.replica.tensors import checksum, local
 
 ForwardBackward = Callable[..., torch.Tensor]
 
-# MoE layers count in this buffer, and an optimizer hook balances the experts by it.
-_TALLY = "tokens_per_expert"
+# MoE layers count in one buffer, by which an optimizer hook moves another.
+_TALLY, _BIAS = "tokens_per_expert", "expert_bias"
 
 
 class _BackwardDone(Exception):
@@ -43,7 +43,6 @@ class Model:
         self._forward_backward = forward_backward
         # What the trainer's `forward_backward_step` does during a call of `train_step`.
         self.microbatch: ForwardBackward = forward_backward
-        # Listed once: after validation, FSDP modules may show their gathered parameters instead.
         modules = torch.nn.ModuleList(trainer.model_parts)
         self.parameters = list(modules.parameters())
         trained = [(name, p) for name, p in modules.named_parameters() if p.requires_grad]
@@ -52,6 +51,7 @@ class Model:
         buffers = dict(modules.named_buffers())
         self.tallies = [buffers.pop(name) for name in list(buffers) if name.endswith(_TALLY)]
         self.buffers = buffers
+        self.expert_biases = {_plain_name(n): b for n, b in buffers.items() if n.endswith(_BIAS)}
         self._sharded = [module for module in modules.modules() if isinstance(module, FSDPModule)]
         self._losses: list[torch.Tensor] = []
 
@@ -109,10 +109,13 @@ class Model:
                     "so replicas would drift apart. This is not supported"
                 )
 
-    def refresh(self) -> None:
-        """Call after the weights were replaced other than by an optimizer step."""
+    def reshard(self) -> None:
+        """Validation leaves some modules gathered, and only a backward pass would undo that."""
         for module in self._sharded:
             module.reshard()
+
+    def refresh(self) -> None:
+        """Call after the weights were replaced other than by an optimizer step."""
         config = self.trainer.job_config
         float8 = config.quantize.linear.float8
         if config.model.converters and float8.precompute_float8_dynamic_scale_for_fsdp:

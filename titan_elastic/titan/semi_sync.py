@@ -31,13 +31,18 @@ class _Outer:
     """The state that all replicas share. The weights themselves are each replica's own."""
 
     def __init__(self, model: Model, with_momentum: bool) -> None:
-        self._parameters, self._names = model.trained, model.trained_names
-        self.weights = [local(parameter).clone() for parameter in model.trained]
-        self.momenta = [torch.zeros_like(weight) for weight in self.weights if with_momentum]
+        # MoE's expert biases come last. They have no momentum, and are averaged at every sync.
+        self._parameters = [*model.trained, *model.expert_biases.values()]
+        self._names = [*model.trained_names, *model.expert_biases]
+        self.weights = [weight.clone() for weight in self.own_weights()]
+        self.momenta = [torch.zeros_like(local(p)) for p in model.trained if with_momentum]
         self.is_set = False
 
+    def own_weights(self) -> list[torch.Tensor]:
+        return [local(parameter) for parameter in self._parameters]
+
     def start_from_model(self) -> None:
-        torch._foreach_copy_(self.weights, [local(parameter) for parameter in self._parameters])
+        torch._foreach_copy_(self.weights, self.own_weights())
         for momentum in self.momenta:
             momentum.zero_()
         self.is_set = True
@@ -130,10 +135,7 @@ class SemiSynchronous:
             with self._metrics.held_back():
                 model.step(batches[done * size : (done + 1) * size], model.forward_backward)
             if done + 1 == taken_after:
-                changes = [
-                    outer - weight if self._diloco else weight.clone()
-                    for weight, outer, _ in self._fragment(step)
-                ]
+                changes = [outer - weight for weight, outer, _ in self._fragment(step)]
         trainer.optimizers.zero_grad()
         return model.result(batches, changes)
 
@@ -156,7 +158,7 @@ class SemiSynchronous:
             assert total is not None
             mean = total.div_(len(plan.counted)).to(outer)
             if momentum is None:
-                weight.copy_(outer.copy_(mean))
+                weight.copy_(outer.sub_(mean))
                 continue
             momentum.mul_(_OUTER_MOMENTUM).add_(mean)
             outer.add_(mean.add_(momentum, alpha=_OUTER_MOMENTUM), alpha=-_OUTER_LR)
@@ -174,7 +176,7 @@ class SemiSynchronous:
         self._trainer.lr_schedulers.load_state_dict(before["schedule"])
         for group, rate in zip(self._groups(), before["rates"], strict=True):
             group["lr"] = rate
-        torch._foreach_copy_([local(p) for p in self._model.trained], self._outer.weights)
+        torch._foreach_copy_(self._outer.own_weights(), self._outer.weights)
         for moment in TrainingState([], list(self._trainer.optimizers)).tensors():
             moment.nan_to_num_(0, 0, 0)
         self._model.refresh()
@@ -186,15 +188,10 @@ class SemiSynchronous:
     def _fragment(self, step: int) -> list[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]]:
         """The weight, outer weight and momentum of what is synced in the window after `step`."""
         turn = step // self._layout.rules.stride % len(self._fragments)
-        outer = self._outer
-        return [
-            (
-                local(self._model.trained[index]),
-                outer.weights[index],
-                outer.momenta[index] if self._diloco else None,
-            )
-            for index in self._fragments[turn]
-        ]
+        outer, weights = self._outer, self._outer.own_weights()
+        indices = [*self._fragments[turn], *range(len(self._model.trained), len(weights))]
+        momenta = dict(enumerate(outer.momenta))
+        return [(weights[index], outer.weights[index], momenta.get(index)) for index in indices]
 
     def _refresh(self) -> None:
         if not self._outer.is_set:

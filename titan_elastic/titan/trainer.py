@@ -33,6 +33,7 @@ from titan_elastic.titan.layout import Layout
 from titan_elastic.titan.metrics import GlobalMetrics, LinkLogger
 from titan_elastic.titan.model import Model
 from titan_elastic.titan.semi_sync import SemiSynchronous
+from titan_elastic.titan.streaming import restore_epochs
 from titan_elastic.titan.synchronous import Synchronous
 
 
@@ -71,6 +72,7 @@ class _Elastic(Trainer):
         config.profiling.save_traces_folder += f"/replica_{seat.replica}"
         config.profiling.save_memory_snapshot_folder += f"/replica_{seat.replica}"
         config.comm.save_traces_folder += f"/replica_{seat.replica}"
+        restore_epochs()
         super().__init__(config)
         if self.dataloader is None:
             raise ConfigError(f"model {config.model.name} has no data loader to take slots from")
@@ -105,6 +107,7 @@ class _Elastic(Trainer):
         super().train()
 
     def should_continue_training(self) -> bool:
+        self._model.reshard()
         with self._activity(Phase.EXCHANGE):
             return self._session.agree()
 
@@ -183,7 +186,7 @@ class _Elastic(Trainer):
             raise ConfigError(f"the data set has no batch for slot {replica}")
         started = time.monotonic()
         self._model.warm_up(batches[0])
-        self._activity.expect(count * (time.monotonic() - started))
+        self._activity.first_guess = count * (time.monotonic() - started)
         return batches[0]
 
     def _dp_rank(self, slot: int) -> int:
