@@ -11,8 +11,8 @@ sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))' "${@:2}" 2>/dev/
 }
 
 ensure_installed() {
-  local extra=${1:-} base=${PYTHON:-python3} needed=(titan_elastic torchtitan triton)
-  [[ $extra == dev ]] && needed+=(pytest xdist hypothesis psutil build hatchling wandb ruff mypy importlinter)
+  local extra=${1:-} base=${PYTHON:-python3} needed=(titan_elastic torchtitan triton cryptography psutil)
+  [[ $extra == dev ]] && needed+=(pytest xdist hypothesis kubernetes build hatchling wandb ruff mypy importlinter)
   for python in "$root/.venv/bin/python" "$base"; do
     has_modules "$python" "${needed[@]}" && return
   done

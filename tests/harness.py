@@ -54,14 +54,23 @@ def wait_until(condition, what):
 class Job:
     """One launch. Its processes are known by a tag that only they have in their environment."""
 
-    def __init__(self, folder, settings=None, toml=JOBS / "probe.toml", command=None, env=None):
+    def __init__(
+        self,
+        folder,
+        settings=None,
+        toml=JOBS / "probe.toml",
+        command=None,
+        env=None,
+        arguments=None,
+    ):
         self.folder = Path(folder)
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         self._tag = uuid.uuid4().hex
         self._console = self.folder.parent / f"console-{self._tag}.txt"
         self._events_before = len(self._all_events())
         command = command or [sys.executable, "-m", "titan_elastic", "run"]
-        arguments = flags({"job.dump_folder": self.folder, **(settings or {})})
+        if arguments is None:
+            arguments = flags({"job.dump_folder": self.folder, **(settings or {})})
         environment = {
             **os.environ,
             "PYTHONPATH": str(JOBS),

@@ -2,13 +2,17 @@
 
 import argparse
 import os
+import socket
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from titan_elastic.config import ConfigError, FaultTolerance
+from titan_elastic.controller import requests
+from titan_elastic.controller.launchers.base import DEFAULT_PORT
 from titan_elastic.job_file import JobFile
 
 STOCK_TRAINER = "torchtitan.train:Trainer"
@@ -74,7 +78,45 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="train a TorchTitan TOML; see run --help", add_help=False)
     commands.add_parser("demo", help="train a small Llama, kill a replica and watch it come back")
+    commands.add_parser("doctor", help="check versions, devices and network, and try a regroup")
+    commands.add_parser("credentials", help="make the TLS credentials and print their folder")
+    worker = commands.add_parser("worker", help="lend this host to a controller")
+    worker.add_argument("--interface", default="", help="a name or an address to listen on")
+    worker.add_argument("--port", type=int, default=DEFAULT_PORT, help="0 picks a free one")
+    worker.add_argument("--name", default=os.environ.get("SLURMD_NODENAME") or socket.gethostname())
+    worker.add_argument("--announce", type=Path, help="write the address to this file")
+    worker.add_argument("--once", action="store_true", help="exit after one job")
+    drain = commands.add_parser("drain", help="move a replica off a host, between two steps")
+    drain.add_argument("host")
+    drain.add_argument("run_dir", type=Path, nargs="?", default="outputs", help="job.dump_folder")
+
     chosen, rest = parser.parse_known_args()
+    if chosen.command == "run":
+        return run(rest)
     if chosen.command == "demo":
         return run([str(Path(__file__).with_name("demo.toml")), *rest])
-    return run(rest)
+    try:
+        return _operate(vars(parser.parse_args()))
+    except ConfigError as error:
+        print(f"titan-elastic: {error}", file=sys.stderr)
+        return 2
+
+
+def _operate(options: dict[str, Any]) -> int:
+    # Imported on demand: some take seconds, and a trainer under torchrun needs none.
+    match options.pop("command"):
+        case "doctor":
+            from titan_elastic import doctor
+
+            return doctor.main()
+        case "worker":
+            from titan_elastic.controller import worker
+
+            return worker.serve(worker.Options(**options))
+        case "credentials":
+            from titan_elastic.controller import credentials
+
+            print(credentials.make_authority())
+        case "drain":
+            print(requests.ask(options["run_dir"], {"type": "drain", "host": options["host"]}))
+    return 0

@@ -18,7 +18,8 @@ class FaultTolerance:
     """False runs plain TorchTitan."""
 
     group_size: int = 0
-    """The number of replicas, and so of slots in the global batch. 0 means 2."""
+    """The number of replicas, and so of slots in the global batch. 0 means 2 on one
+    machine, and otherwise as many as the hosts have room for."""
 
     ranks_per_replica: int = 0
     """Processes in a replica. 0 shares the GPUs evenly; on a CPU it is the fewest that the
@@ -52,6 +53,31 @@ class FaultTolerance:
     inject: list[str] = field(default_factory=list)
     """Faults to inject for a drill, such as "kill:step=20:replica=1" or
     "random:count=10:seed=1"."""
+
+    launcher: Literal["local", "hosts", "slurm", "kubernetes"] = "local"
+    """Where replicas run: on this machine, on listed hosts, or on hosts from a scheduler."""
+
+    hosts: list[str] = field(default_factory=list)
+    """For the launcher "hosts": each as HOST or HOST:PORT, running `titan-elastic worker`."""
+
+    hosts_per_replica: int = 1
+    """How many hosts a replica's ranks are spread over."""
+
+    spare_hosts: int = 0
+    """Hosts that wait, warm, to take a lost one's place."""
+
+    interface: str = ""
+    """The network interface for everything between hosts, such as "ib0". By default that of the
+    default route."""
+
+    host_timeout_seconds: float = 4.0
+    """A host that is silent for this long is lost."""
+
+    slurm_options: list[str] = field(default_factory=list)
+    """Arguments for sbatch, which is called once for each host."""
+
+    kubernetes_selector: str = "app=titan-elastic-worker"
+    """The label selector that finds the worker pods."""
 
     semi_sync_method: Literal["diloco", "local_sgd"] | None = None
     """Lets replicas train apart and sync every sync_steps steps."""

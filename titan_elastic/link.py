@@ -20,6 +20,7 @@ def encode(message: Message) -> bytes:
 def log_to(path: str) -> None:
     """Appends this process's output, that of C libraries too, to a file."""
     sys.stdout.flush()
+    os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(path, "ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

@@ -5,7 +5,6 @@ It is their parent, so it sees each exit at once and is the one to clean up if t
 
 import atexit
 import contextlib
-import ctypes
 import faulthandler
 import gc
 import importlib
@@ -24,9 +23,8 @@ import torch
 
 from titan_elastic.devices.detect import may_have_gpu
 from titan_elastic.link import Link, Message, encode, log_to
+from titan_elastic.linux import die_with_parent, ignore_sigterm, signal_main_thread
 
-_LIBC = ctypes.CDLL(None)
-_PR_SET_PDEATHSIG = 1
 # How long trainers may take to save their last step after the agent is gone.
 _ORPHAN_GRACE = 600.0
 # Errors that a rank gets because a sibling failed first.
@@ -84,8 +82,7 @@ def _run_task(task: str, link: Link) -> NoReturn:
 class _Nursery:
     def __init__(self, agent: socket.socket) -> None:
         self._agent = agent
-        # By pidfd: the pid, and whether it stays until the others have gone.
-        self._children: dict[int, tuple[int, bool]] = {}
+        self._children: dict[int, int] = {}  # From pidfd to pid.
 
     def serve(self) -> None:
         with contextlib.suppress(ConnectionError):
@@ -100,24 +97,21 @@ class _Nursery:
                     self._obey(json.loads(text), descriptors)
 
     def wind_up(self) -> None:
-        def leaving() -> list[int]:
-            return [pidfd for pidfd, (_, stays) in self._children.items() if not stays]
-
-        for pidfd in leaving():
+        for pidfd in self._children:
             signal.pidfd_send_signal(pidfd, signal.SIGTERM)
             signal.pidfd_send_signal(pidfd, signal.SIGCONT)
         deadline = time.monotonic() + _ORPHAN_GRACE
-        while leaving() and (left := deadline - time.monotonic()) > 0:
-            for pidfd in select.select(leaving(), [], [], left)[0]:
+        while self._children and (left := deadline - time.monotonic()) > 0:
+            for pidfd in select.select(list(self._children), [], [], left)[0]:
                 self._reap(pidfd)
         for pidfd in list(self._children):
             self._reap(pidfd)
 
     def _obey(self, request: Message, descriptors: list[int]) -> None:
         if request["type"] == "signal":
-            if any(pid == request["pid"] for pid, _ in self._children.values()):
+            if request["pid"] in self._children.values():
                 # To the main thread, so that a frozen one dumps its stack before it runs on.
-                _LIBC.tgkill(request["pid"], request["pid"], request["signal"])
+                signal_main_thread(request["pid"], request["signal"])
             return
         nursery = os.getpid()
         if not (pid := os.fork()):
@@ -125,11 +119,11 @@ class _Nursery:
         os.setpgid(pid, pid)
         for descriptor in descriptors:
             os.close(descriptor)
-        self._children[os.pidfd_open(pid)] = pid, request["stays"]
+        self._children[os.pidfd_open(pid)] = pid
         self._agent.send(encode({"type": "forked", "pid": pid}))
 
     def _become_child(self, nursery: int, task: str, link: int, output: int) -> NoReturn:
-        _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         if os.getppid() != nursery:
             os._exit(1)
         self._agent.close()
@@ -146,7 +140,7 @@ class _Nursery:
         _run_task(task, Link(socket.socket(fileno=link)))
 
     def _reap(self, pidfd: int) -> Message:
-        pid, _ = self._children.pop(pidfd)
+        pid = self._children.pop(pidfd)
         os.close(pidfd)
         # Before the wait, while the id is still ours. Loader workers hold the rank's sockets open.
         with contextlib.suppress(ProcessLookupError):
@@ -157,8 +151,7 @@ class _Nursery:
 
 def _main() -> None:
     _preload()
-    # A scheduler signals every process of a job; the trainers need this one until they have saved.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ignore_sigterm()
     nursery = _Nursery(socket.socket(fileno=int(sys.argv[1])))
     try:
         nursery.serve()

@@ -134,6 +134,7 @@ class Llama(llama3.Transformer):
 
     def forward(self, tokens, *args, **kwargs):
         logits, probe = super().forward(tokens, *args, **kwargs), job.config.probe
+        time.sleep(float(os.environ.get("PROBE_SLOW_HOST", 0)))
         if not self.training:
             time.sleep(probe.validation_seconds)
         if probe.batch_norm:
@@ -187,7 +188,8 @@ def audited(build_optimizers):
             # Steps of a tiny model are so short that the job could end before a replica is back.
             is_out = (folder / "events.jsonl").exists() and somebody_is_out(folder)
             job.pause = min(1.0, 2 * job.pause + 0.02) if is_out else 0.0
-            time.sleep(max(job.pause, job.config.probe.step_seconds))
+            held = 0.5 * (folder / "hold").exists()  # A test has more to do to this job.
+            time.sleep(max(job.pause, held, job.config.probe.step_seconds))
 
         optimizers.register_step_post_hook(record)
         return optimizers

@@ -1,6 +1,9 @@
 """The Monarch actor that starts, watches and kills a host's processes."""
 
 import asyncio
+import contextlib
+import os
+import re
 import signal
 import socket
 from collections.abc import Coroutine
@@ -8,16 +11,34 @@ from typing import Any
 
 from monarch.actor import Actor, concurrent_endpoint, endpoint
 
+from titan_elastic.config import ConfigError
 from titan_elastic.controller.children import Child, Nursery
 from titan_elastic.controller.crew import Crew
+from titan_elastic.devices import health, masks
 from titan_elastic.link import Message
+from titan_elastic.linux import ignore_sigterm
 
 _TRAIN = "titan_elastic.titan.tasks:train"
+_OF_ONE_HOST = re.compile(r"SLURM|HOSTNAME$|\w+_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$")
+_MONARCHS = re.compile(r"HYPERACTOR_|MONARCH_|BOOTSTRAP_")
+
+
+def _trainer_environment(given: dict[str, str], interface: str, remote: bool) -> dict[str, str]:
+    """The user's environment. On a worker, what the worker itself was started with wins."""
+    if remote:
+        given = {name: value for name, value in given.items() if not _OF_ONE_HOST.match(name)}
+        given |= {name: value for name, value in os.environ.items() if not _MONARCHS.match(name)}
+    sockets = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    return {"RUST_LOG": "warn"} | sockets | given
 
 
 class Agent(Actor):
-    def __init__(self, environment: dict[str, str], directory: str) -> None:
-        self._environment = environment
+    def __init__(
+        self, environment: dict[str, str], directory: str, interface: str, remote: bool
+    ) -> None:
+        if remote:
+            ignore_sigterm()
+        self._environment = _trainer_environment(environment, interface, remote)
         self._directory = directory
         self._current_nursery: Nursery | None = None
         self._crews: dict[str, Crew] = {}
@@ -29,8 +50,11 @@ class Agent(Actor):
 
     @concurrent_endpoint
     async def events(self) -> list[Message]:
-        """Waits for news."""
-        events = [await self._events.get()]
+        """Waits for news, but only briefly, so that an answer also shows a living agent."""
+        events = []
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                events.append(await self._events.get())
         while not self._events.empty():
             events.append(self._events.get_nowait())
         return events
@@ -66,7 +90,8 @@ class Agent(Actor):
     @property
     def _nursery(self) -> Nursery:
         if not (self._current_nursery and self._current_nursery.alive):
-            self._current_nursery = Nursery(self._environment, self._directory)
+            environment = masks.settle_masks(self._environment, masks.vendor())
+            self._current_nursery = Nursery(environment, self._directory)
         return self._current_nursery
 
     def _keep(self, coroutine: Coroutine[Any, Any, None]) -> None:
@@ -98,9 +123,23 @@ class Agent(Actor):
         self._keep(crew.run())
 
     async def _do_start_helper(
-        self, name: str, task: str, order: Message, stays: bool, hang_timeout: float | None
+        self, name: str, task: str, order: Message, hang_timeout: float | None
     ) -> None:
-        self._launch(name, [await self._nursery.fork(task, stays)], [order], hang_timeout)
+        try:
+            self._launch(name, [await self._nursery.fork(task)], [order], hang_timeout)
+        except (ConfigError, FileNotFoundError) as error:  # Bad masks, or no such directory here.
+            self._events.put_nowait({"type": "refused", "name": name, "reason": str(error)})
+
+    async def _do_check_health(self) -> None:
+        async def check() -> None:
+            problem = await asyncio.to_thread(health.problem, masks.vendor())
+            self._events.put_nowait({"type": "health", "name": None, "problem": problem})
+
+        self._keep(check())
+
+    async def _do_kill(self, name: str) -> None:
+        if crew := self._crews.get(name):
+            crew.kill()
 
     async def _do_warm_up(self, order: Message, count: int) -> None:
         for child in [child for child in self._warm if child.code.done()]:

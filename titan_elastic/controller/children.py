@@ -87,12 +87,12 @@ class Nursery:
         self._children: dict[int, Child] = {}
         asyncio.get_running_loop().add_reader(self._socket, self._receive)
 
-    async def fork(self, task: str, stays: bool = False) -> Child:
+    async def fork(self, task: str) -> Child:
         ours, theirs = socket.socketpair()
         child, forked = Child(self, ours), asyncio.get_running_loop().create_future()
         self._forking.append((child, forked))
         with theirs:
-            request = {"type": "fork", "task": task, "stays": stays}
+            request = {"type": "fork", "task": task}
             self.send(request, theirs.fileno(), child.output.fileno())
         if not self.alive:
             self._give_up()

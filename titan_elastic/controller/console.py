@@ -36,6 +36,18 @@ class Console:
             case "job_started":
                 self._job = event
                 return "\n".join([*event["description"], f"logs and events: {event['run_dir']}"])
+            case "layout":
+                return "\n".join(event["description"])
+            case "host_joined":
+                return f"host {event['host']} has joined"
+            case "host_lost":
+                return f"host {event['host']} is lost: {event['cause']}"
+            case "host_released":
+                return f"host {event['host']} is free: {event['reason']}"
+            case "quarantined":
+                return f"WARNING host {event['host']} is quarantined: {event['reason']}"
+            case "slow":
+                return f"WARNING {who} takes {event['times']:.1f} times as long as its peers"
             case "step":
                 return self._progress(event)
             case "injected":
@@ -51,7 +63,7 @@ class Console:
             case "corrupt":
                 return f"FAULT {who}: its state at step {event['step']} fails the checksum vote"
             case "rejoined":
-                took = f"{event['seconds']:.1f} s after its fault"
+                took = f"{event['seconds']:.1f} s after it went out"
                 return f"{who} is back at step {event['step']}, {took}"
             case "restored" if event["finished"]:
                 return f"the checkpoint of step {event['step']} already finishes this job"

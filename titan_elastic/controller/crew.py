@@ -51,6 +51,7 @@ class Crew:
             _Rank(c, order.get("log"), 0) for c, order in zip(children, orders, strict=True)
         ]
         self._emit = emit
+        self._first_rank = orders[0].get("rank", 0)
         self._watched = hang_timeout is not None
         self._detector = HangDetector(list(range(len(children))), hang_timeout)
         self._cause: Message | None = None
@@ -79,7 +80,7 @@ class Crew:
         for rank in self._ranks:
             rank.child.signal(number)
 
-    def _kill(self) -> None:
+    def kill(self) -> None:
         if not self._killed:
             self._killed = True
             self.signal(signal.SIGKILL)
@@ -100,10 +101,10 @@ class Crew:
         if not ours and (
             self._cause is None or (self._cause["kind"] == "communicator" and not echo)
         ):
-            self._cause = {"rank": index, "code": code, **_explain(rank, code)}
-        if echo and len(self._ranks) > 1:
+            self._cause = {"rank": self._first_rank + index, "code": code, **_explain(rank, code)}
+        if echo:
             await asyncio.sleep(_ECHO_WAIT)
-        self._kill()
+        self.kill()
 
     async def _listen(self, index: int) -> None:
         rank = self._ranks[index]
@@ -117,7 +118,7 @@ class Crew:
                 case "error":
                     rank.error = message
                 case other:
-                    self._emit({"type": other, "rank": index, **message})
+                    self._emit({"type": other, "rank": self._first_rank + index, **message})
 
     async def _watch(self) -> None:
         while self._watched and not self._killed:
@@ -130,8 +131,8 @@ class Crew:
     async def _put_down(self, hang: Hang) -> None:
         rank = self._ranks[hang.rank]
         rank.mark_log()
-        self._cause = {"rank": hang.rank, "code": None, "kind": "hang", "summary": hang.cause}
-        self._cause |= {"signature": "hang", "detail": ""}
+        self._cause = {"rank": self._first_rank + hang.rank, "code": None, "kind": "hang"}
+        self._cause |= {"summary": hang.cause, "signature": "hang", "detail": ""}
         self.signal(signal.SIGUSR1)
         # A stopped process dumps its stacks only once it runs.
         self.signal(signal.SIGCONT)
@@ -139,7 +140,7 @@ class Crew:
         while "most recent call first" not in rank.output() and time.monotonic() < deadline:
             await asyncio.sleep(0.005)
         await asyncio.sleep(0.005)
-        self._kill()
+        self.kill()
         self._cause["detail"] = rank.output()[-_DETAIL_CHARACTERS:]
 
 

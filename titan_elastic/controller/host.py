@@ -7,36 +7,94 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import monarch.actor
+from monarch._rust_bindings.monarch_hyperactor.config import reload_config_from_env
 
 from titan_elastic.controller.agent import Agent
+from titan_elastic.controller.credentials import Identity
+from titan_elastic.controller.network import Interface
 from titan_elastic.link import Message
 
 _CLOSE_TIMEOUT = 30
+_SILENT_SECONDS = 60
 
 
 class Host:
-    address = "127.0.0.1"
+    """Its agent's events arrive in `inbox`, each with this object under "host"."""
 
-    def __init__(self, agent: Any) -> None:
-        self._agent = agent
+    def __init__(
+        self, mesh: Any, name: str, interface: Interface, environment: dict[str, str], remote: bool
+    ) -> None:
+        self.name = name
+        self.address = interface.address
+        self.inbox: asyncio.Queue[Message] = asyncio.Queue()
+        self._procs = mesh.spawn_procs(name="agent")
+        self._agent = self._procs.spawn(
+            "agent", Agent, environment, os.getcwd(), interface.name, remote
+        )
+        self._relaying = asyncio.create_task(self._relay())
 
     def do(self, command: str, **arguments: Any) -> None:
-        self._agent.command.broadcast(command, arguments)
+        if not self._relaying.done():
+            with suppress(Exception):  # A lost agent is reported by `_relay`.
+                self._agent.command.broadcast(command, arguments)
 
     def tell(self, name: str, type: str, **fields: Any) -> None:
         self.do("tell", name=name, message={"type": type, **fields})
 
+    def post(self, type: str, **fields: Any) -> None:
+        self.inbox.put_nowait({"type": type, "name": None, "host": self, **fields})
+
     async def reserve_port(self) -> int:
         return int(await self._agent.reserve_port.call_one(self.address))
 
+    async def close(self) -> None:
+        """Kills what still runs there. A lost agent's children are wound up by their nursery."""
+        if not self._relaying.done():
+            with suppress(Exception):
+                await asyncio.wait_for(self._agent.close.call_one(), _CLOSE_TIMEOUT)
+                await asyncio.wait_for(self._relaying, _CLOSE_TIMEOUT)
+                await asyncio.wait_for(self._procs.stop(), _CLOSE_TIMEOUT)
 
-def _trainer_environment() -> dict[str, str]:
-    """The user's own, with every socket on loopback and the lighthouse's log kept short."""
-    defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "RUST_LOG": "warn"}
-    return defaults | dict(os.environ)
+    def abandon(self) -> None:
+        """For a host that cannot be reached, where stopping anything would hang."""
+        self._relaying.cancel()
+
+    async def _next_events(self) -> list[Message]:
+        call = asyncio.ensure_future(self._agent.events.call_one())
+        try:
+            # In short waits, so that a pause of this process is not held against the agent.
+            for _ in range(_SILENT_SECONDS):
+                if (await asyncio.wait([call], timeout=1))[0]:
+                    return list(call.result())
+            raise TimeoutError(f"no answer for {_SILENT_SECONDS} s")
+        finally:
+            call.cancel()
+
+    async def _relay(self) -> None:
+        try:
+            while True:
+                for event in await self._next_events():
+                    if event["type"] == "closed":
+                        return
+                    self.inbox.put_nowait({**event, "host": self})
+        except Exception as error:
+            self.post("agent_lost", reason=f"the agent was lost: {error!s:.200}")
 
 
-async def _local_host_mesh() -> Any:
+def use_tls(own: Identity, interface: Interface) -> None:
+    """Call before anything else in Monarch."""
+    os.environ.update(own.monarch_environment())
+    reload_config_from_env()
+    monarch.actor.enable_transport(f"tls://{interface.address}:0")
+
+
+async def attach(address: str) -> Any:
+    mesh = monarch.actor.attach_to_workers(workers=[address], ca="trust_all_connections")
+    await mesh.initialized
+    return mesh
+
+
+async def _local_mesh() -> Any:
     """Monarch announces its own log file on stderr, and has no setting to stop that."""
     stderr = os.dup(2)
     try:
@@ -51,34 +109,12 @@ async def _local_host_mesh() -> Any:
 
 
 @asynccontextmanager
-async def this_machine(inbox: asyncio.Queue[Message]) -> AsyncIterator[Host]:
-    """Starts an agent, whose events arrive in `inbox`. No process of it outlives the block."""
-    loop = asyncio.get_running_loop()
-
-    def lost(failure: object) -> None:
-        event = {"type": "agent_lost", "name": None, "reason": f"the agent was lost: {failure}"}
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(inbox.put_nowait, event)
-
-    async def relay() -> None:
-        try:
-            while True:
-                for event in await agent.events.call_one():
-                    if event["type"] == "closed":
-                        return
-                    inbox.put_nowait(event)
-        except Exception as error:
-            lost(error)
-
-    monarch.actor.unhandled_fault_hook = lost
-    environment = _trainer_environment()
-    procs = (await _local_host_mesh()).spawn_procs(name="agent")
-    agent = procs.spawn("agent", Agent, environment, os.getcwd())
-    relaying = asyncio.create_task(relay())
+async def this_machine(interface: Interface, environment: dict[str, str]) -> AsyncIterator[Host]:
+    """No process of it outlives the block."""
+    # By default a failed actor ends this process. Each host's own calls report it instead.
+    monarch.actor.unhandled_fault_hook = lambda failure: None
+    host = Host(await _local_mesh(), "localhost", interface, environment, remote=False)
     try:
-        yield Host(agent)
+        yield host
     finally:
-        with suppress(Exception):  # A lost agent's children are wound up by their nursery.
-            await asyncio.wait_for(agent.close.call_one(), _CLOSE_TIMEOUT)
-            await asyncio.wait_for(relaying, _CLOSE_TIMEOUT)
-            await asyncio.wait_for(procs.stop(), _CLOSE_TIMEOUT)
+        await host.close()

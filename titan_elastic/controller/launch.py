@@ -3,17 +3,25 @@
 import asyncio
 import fcntl
 import os
+import secrets
 import signal
 import sys
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 from titan_elastic.config import ConfigError
+from titan_elastic.controller import credentials
+from titan_elastic.controller.check import Interrupted, check_job
+from titan_elastic.controller.cluster import make_launcher, peek
 from titan_elastic.controller.console import Console
 from titan_elastic.controller.follow import following, log_path, ranks_to_show
-from titan_elastic.controller.host import Host, this_machine
+from titan_elastic.controller.host import Host, this_machine, use_tls
+from titan_elastic.controller.network import LOOPBACK, Interface, find_interface
 from titan_elastic.controller.plain import run_plainly
+from titan_elastic.controller.pool import Pool
 from titan_elastic.controller.record import Record
 from titan_elastic.controller.supervisor import Supervisor
 from titan_elastic.events import EventLog
@@ -23,33 +31,50 @@ from titan_elastic.link import Message
 
 def launch(job_file: JobFile, trainer: str, dry_run: bool) -> int:
     order = {"job": asdict(job_file), "trainer": trainer, "ranks": _ranks_from_environment()}
-    return asyncio.run(_launch(order, dry_run))
+    environment, interface, own = dict(os.environ), LOOPBACK, None
+    with ExitStack() as stack:
+        if peek(job_file, "launcher").lower() in ("hosts", "slurm", "kubernetes") and not dry_run:
+            interface = find_interface(peek(job_file, "interface"))
+            credentials.make_authority()
+            own = stack.enter_context(credentials.identity(interface.address))
+            use_tls(own, interface)
+        try:
+            return asyncio.run(_launch(order, environment, interface, own, dry_run))
+        except Interrupted as early:
+            if text := str(early).rstrip():
+                print(text, file=sys.stderr if early.code else sys.stdout)
+            return early.code
+        except ConnectionError as error:
+            raise ConfigError(str(error)) from None
 
 
-async def _launch(order: Message, dry_run: bool) -> int:
-    inbox: asyncio.Queue[Message] = asyncio.Queue()
-    async with this_machine(inbox) as host:
+async def _launch(
+    order: Message,
+    environment: dict[str, str],
+    interface: Interface,
+    own: credentials.Identity | None,
+    dry_run: bool,
+) -> int:
+    async with this_machine(interface, environment) as host:
         for number in signal.SIGINT, signal.SIGTERM:
-            event = {"type": "signal", "name": None, "number": number}
-            asyncio.get_running_loop().add_signal_handler(number, inbox.put_nowait, event)
-        job = await _check(host, inbox, order)
-        if isinstance(job, int):
-            return job
+            post = partial(host.post, "signal", number=number)
+            asyncio.get_running_loop().add_signal_handler(number, post)
+        job = await check_job(host, order, trains_here=False)
         if dry_run:
             print(*job["description"], sep="\n")
             for text in *job["warnings"], *job["problems"]:
                 print(f"on this machine: {text}")
             return 0
-        if job["problems"]:
+        if job["problems"] and not own:
             raise ConfigError(job["problems"][0])
-        run_dir, order = Path(job["run_dir"]), {**order, "ranks": job["ranks"]}
-        shown = [
-            rank for rank in ranks_to_show("" if job["enable"] else "0") if rank < job["ranks"]
-        ]
+        run_dir = Path(job["run_dir"])
+        shown = ranks_to_show("" if job["enable"] else "0")
+        logs = [log_path(run_dir, r, rank) for r in range(job["group_size"]) for rank in shown]
         with _claim(run_dir):
-            logs = [log_path(run_dir, r, rank) for r in range(job["group_size"]) for rank in shown]
             async with following(logs):
-                return await (_supervise if job["enable"] else run_plainly)(host, inbox, order, job)
+                if not job["enable"]:
+                    return await run_plainly(host, {**order, "ranks": job["ranks"]}, job)
+                return await _supervise(host, order, job, environment, own)
 
 
 def _ranks_from_environment() -> int:
@@ -58,27 +83,6 @@ def _ranks_from_environment() -> int:
     if not text.isdecimal():
         raise ConfigError(f"NGPU is {text!r}, but must be a whole number")
     return int(text)
-
-
-async def _check(host: Host, inbox: asyncio.Queue[Message], order: Message) -> Message | int:
-    task = "titan_elastic.titan.tasks:check"
-    host.do("start_helper", name="check", task=task, order=order, stays=False, hang_timeout=None)
-    while True:
-        event = await inbox.get()
-        match event["type"]:
-            case "checked":
-                job = event
-            case "refused" | "agent_lost":
-                raise ConfigError(event["reason"])
-            case "signal":
-                return int(128 + event["number"])
-            case "exited" if not event["cause"]:
-                return job
-            case "exited":  # TorchTitan's parser has printed its help or its complaint.
-                cause = event["cause"]
-                text = cause["detail"] or cause["summary"]
-                print(text.rstrip(), file=sys.stderr if cause["code"] else sys.stdout)
-                return 2 if cause["code"] else 0
 
 
 def _claim(run_dir: Path) -> IO[str]:
@@ -99,15 +103,35 @@ def _claim(run_dir: Path) -> IO[str]:
 
 
 async def _supervise(
-    host: Host, inbox: asyncio.Queue[Message], order: Message, job: Message
+    host: Host,
+    order: Message,
+    job: Message,
+    environment: dict[str, str],
+    own: credentials.Identity | None,
 ) -> int:
+    order = order | {
+        "run": secrets.token_hex(4),
+        "secret": secrets.token_hex(32),
+        "lighthouse": f"{host.address}:{await host.reserve_port()}",
+        "group_size": job["group_size"],
+    }
+    pool = None
+    if own:
+        claim = {"run": order["run"], "interface": job["interface"], "timeout": job["host_timeout"]}
+        pool = Pool(make_launcher(job), host.inbox, own, environment, order, claim)
+        title = f"{job['group_size']} replicas on {job['count']} hosts, by {job['launcher']}"
+        job = job | {"description": [title], "warnings": []}
     record = Record(EventLog(Path(job["run_dir"])), Console(sys.stdout, job["log_interval"]))
-    facts = {key: job[key] for key in ("run_dir", "group_size", "ranks", "steps", "description")}
-    record.write("job_started", pid=os.getpid(), **facts)
+    facts = {key: job[key] for key in ("run_dir", "group_size", "steps", "description")}
+    record.write("job_started", pid=os.getpid(), ranks=None if pool else job["ranks"], **facts)
     for warning in job["warnings"]:
         record.write("warning", text=warning)
-    supervisor = Supervisor(host, inbox, order, job, record)
-    outcome = await supervisor.run()
+    supervisor = Supervisor(host, pool, order, job, record)
+    try:
+        outcome = await supervisor.run()
+    finally:
+        if pool:
+            await pool.close()
     record.write(
         "job_ended",
         outcome=outcome.name,

@@ -1,6 +1,5 @@
 """Runs a job with `fault_tolerance.enable = false`: one set of ranks, started once."""
 
-import asyncio
 import sys
 from pathlib import Path
 
@@ -9,9 +8,7 @@ from titan_elastic.controller.host import Host
 from titan_elastic.link import Message
 
 
-async def run_plainly(
-    host: Host, inbox: asyncio.Queue[Message], order: Message, job: Message
-) -> int:
+async def run_plainly(host: Host, order: Message, job: Message) -> int:
     places = [
         {
             "rank": rank,
@@ -23,10 +20,10 @@ async def run_plainly(
     ]
     host.do("start_replica", name="plain", order=order, places=places, hang_timeout=None)
     while True:
-        event = await inbox.get()
+        event = await host.inbox.get()
         match event["type"]:
             case "store":
-                host.tell("plain", "store", host=event["host"], port=event["port"])
+                host.tell("plain", "store", address=event["address"], port=event["port"])
             case "signal":
                 return int(128 + event["number"])
             case "agent_lost":

@@ -7,6 +7,8 @@ from titan_elastic.controller.console import Console
 from titan_elastic.events import EventLog
 from titan_elastic.link import Message
 
+_DETAIL_CHARACTERS = 20_000
+
 
 class Record:
     def __init__(self, log: EventLog, console: Console) -> None:
@@ -25,6 +27,25 @@ class Record:
         if is_out and replica is not None:
             self._out_since.setdefault(replica, time.monotonic())
         self.write(type, replica=replica, **fields)
+
+    def process_fault(
+        self, process: str, replica: int | None, cause: Message, host: str | None = None
+    ) -> None:
+        self.fault(
+            "fault",
+            replica,
+            is_out=True,
+            process=process,
+            host=host,
+            rank=cause["rank"],
+            step=self.step,
+            kind=cause["kind"],
+            cause=cause["summary"],
+            detail=cause["detail"][-_DETAIL_CHARACTERS:],
+        )
+
+    def moving(self, replica: int) -> None:
+        self._out_since.setdefault(replica, time.monotonic())
 
     def commit(self, replica: int, commit: Message) -> None:
         self._waiting_for = None

@@ -1,41 +1,27 @@
-"""Keeps a job's replicas, lighthouse and metrics writer running until the job ends."""
+"""Hears all that happens to a job, in one queue, and acts on it until the job ends."""
 
 import asyncio
-import signal
-import uuid
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
 from pathlib import Path
+from signal import Signals
 
-from titan_elastic.controller.follow import log_path
+from titan_elastic.controller import requests
+from titan_elastic.controller.fleet import Fleet
+from titan_elastic.controller.helpers import LIGHTHOUSE, METRICS, Helpers
 from titan_elastic.controller.host import Host
+from titan_elastic.controller.life import Life, Stage
+from titan_elastic.controller.pool import Pool
 from titan_elastic.controller.record import Record
+from titan_elastic.controller.replicas import Replicas
 from titan_elastic.link import Message
-from titan_elastic.protocol.restarts import RestartPolicy
+from titan_elastic.protocol.hosts import Stragglers
 
-_LIGHTHOUSE = "lighthouse"
-_METRICS = "metrics writer"
-_HELPER_TASKS = {
-    _LIGHTHOUSE: "titan_elastic.replica.lighthouse:serve",
-    _METRICS: "titan_elastic.titan.metrics:write",
-}
 # How long the other processes get to exit once a replica has finished the job.
 _FINISH_GRACE = 60.0
-
-
-class _Stage(Enum):
-    STARTING = auto()
-    READY = auto()  # Warm, and waiting for its place to be cleared at the lighthouse.
-    ADMITTED = auto()
-    OUT = auto()
-
-
-@dataclass
-class _Life:
-    replica: int
-    stage: _Stage = _Stage.STARTING
-    is_new: bool = True
-    ended: bool = False
+# With this many hosts unfit and none fit, the fault is the job's.
+_UNFIT_HOSTS = 3
 
 
 @dataclass
@@ -49,142 +35,156 @@ class Outcome:
 
 class Supervisor:
     def __init__(
-        self,
-        host: Host,
-        inbox: asyncio.Queue[Message],
-        order: Message,
-        job: Message,
-        record: Record,
+        self, local: Host, pool: Pool | None, order: Message, job: Message, record: Record
     ) -> None:
-        """`order` is what a trainer needs to warm up, and `job` what the check found."""
-        self._host = host
-        self._inbox = inbox
-        self._order = order
-        self._job = job
+        self._local, self._pool = local, pool
+        self._order, self._job = order, job
         self._record = record
-        self._run = uuid.uuid4().hex[:8]
         self._run_dir = Path(job["run_dir"])
-        self._policy = RestartPolicy(job["group_size"])
-        self._helper_policy = RestartPolicy(1)
-        self._faults = {fault["number"]: fault for fault in job["faults"]}
-        self._lives: dict[str, _Life] = {}
-        self._starts = 0
-        self._vacant: set[int] = set()
-        self._helpers: set[str] = set()
-        self._lighthouse = ""
-        self._resumed = self._already_finished = False
-        self._last_failure: Message | None = None
+        self._fleet = Fleet(pool, record)
+        self._helpers = Helpers(local, order, self._run_dir, record, self._later)
+        self._replicas = Replicas(order, job, self._fleet, self._helpers, record, self._later)
+        self._stragglers = Stragglers()
+        self._has_layout = pool is None
+        self._already_finished = self._abandoned = False
+        self._last_detail = ""
         self._outcome: Outcome | None = None
 
     @property
     def restarts(self) -> int:
-        return max(0, self._starts - int(self._job["group_size"]))
+        return self._replicas.restarts
 
     async def run(self) -> Outcome:
-        self._lighthouse = f"{self._host.address}:{await self._host.reserve_port()}"
-        self._start_helper(_LIGHTHOUSE)
-        for replica in range(self._job["group_size"]):
-            self._start(replica)
-        if self._job["writes_metrics"]:
-            self._start_helper(_METRICS)
-        while self._lives or not self._outcome:
-            self._handle(await self._inbox.get())
-        self._host.do("hang_up", name=_METRICS)
-        self._later(_FINISH_GRACE, "give_up")
-        while _METRICS in self._helpers:
-            self._handle(await self._inbox.get())
+        helpers, job = self._helpers, self._job
+        helpers.start(LIGHTHOUSE)
+        if self._pool:  # Hosts come one by one, and training need not wait for the last.
+            for replica in range(job["group_size"]):
+                helpers.call_vacant(replica)
+        else:
+            self._fleet.add(self._local, job["group_size"], job["ranks"])
+            self._replicas.place()
+        if job["writes_metrics"]:
+            helpers.start(METRICS)
+        requests.open_folder(self._run_dir)
+        self._take_requests()
+        await self._handle_while(lambda: bool(self._replicas.lives) or not self._outcome)
+        helpers.finish_metrics()
+        self._later(_FINISH_GRACE, self._abandon)
+        await self._handle_while(lambda: METRICS in helpers.running)
+        assert self._outcome
         return self._outcome
 
-    def _later(self, seconds: float, type: str, **fields: object) -> None:
-        event = {"type": type, "name": None, **fields}
-        asyncio.get_running_loop().call_later(seconds, self._inbox.put_nowait, event)
+    async def _handle_while(self, condition: Callable[[], bool]) -> None:
+        while condition() and not self._abandoned:
+            event = await self._local.inbox.get()
+            if life := self._replicas.lives.get(event["name"]):
+                self._from_replica(life, event)
+            elif event["name"] in self._helpers.running:
+                self._from_helper(event["name"], event)
+            elif event["name"] is None:
+                self._from_elsewhere(event)
 
-    def _handle(self, event: Message) -> None:
-        if event["name"] in self._lives:
-            self._from_replica(event["name"], self._lives[event["name"]], event)
-        elif event["name"] in self._helpers:
-            self._from_helper(event["name"], event)
-        elif event["type"] == "restart" and not self._outcome:
-            self._start(event["replica"])
-        elif event["type"] == "restart_helper":
-            self._start_helper(event["helper"])
-        elif event["type"] == "signal" and not self._outcome:
-            self._record.write("stopping", signal=signal.Signals(event["number"]).name)
-            self._end(Outcome("stopped", 128 + event["number"]), signal.SIGTERM)
-        elif event["type"] in ("signal", "give_up", "agent_lost"):
-            self._outcome = self._outcome or Outcome("failed", 1, event["reason"])
-            self._lives.clear()
-            self._helpers.clear()
+    def _later(self, seconds: float, call: Callable[[], None]) -> None:
+        asyncio.get_running_loop().call_later(seconds, lambda: self._local.post("timer", call=call))
 
-    def _start(self, replica: int) -> None:
-        self._starts += 1
-        token, ranks = f"{self._run}.{self._starts}", self._job["ranks"]
-        self._lives[token] = _Life(replica)
-        faults = [
-            fault
-            for fault in self._faults.values()
-            if fault["replica"] == replica and fault["kind"] != "lighthouse_kill"
-        ]
-        places = [
-            {
-                "replica": replica,
-                "rank": rank,
-                "device": replica * ranks + rank,
-                "host": self._host.address,
-                "log": str(log_path(self._run_dir, replica, rank)),
-                "token": token,
-                "run": self._run,
-                "lighthouse": self._lighthouse,
-                "committed_term": self._record.term,
-                "faults": faults,
-            }
-            for rank in range(ranks)
-        ]
-        timeout = self._job["hang_timeout"]
-        self._host.do(
-            "start_replica", name=token, order=self._order, places=places, hang_timeout=timeout
-        )
+    def _abandon(self) -> None:
+        self._abandoned = True
 
-    def _start_helper(self, name: str) -> None:
-        self._helpers.add(name)
-        order = {
-            "job": self._order["job"],
-            "log": str(self._run_dir / "logs" / f"{name.split()[0]}.log"),
-            "address": self._lighthouse,
-            "lock": str(self._run_dir / ".lighthouse.lock"),
-        }
-        is_lighthouse = name == _LIGHTHOUSE
-        self._host.do(
-            "start_helper",
-            name=name,
-            task=_HELPER_TASKS[name],
-            order=order,
-            stays=is_lighthouse,
-            hang_timeout=0 if is_lighthouse else None,
-        )
-        if is_lighthouse:
-            for replica in self._vacant:
-                self._call_vacant(replica)
-            for token, life in self._lives.items():
-                if life.stage is _Stage.READY:
-                    self._host.tell(_LIGHTHOUSE, "clear", replica=life.replica, token=token)
-
-    def _call_vacant(self, replica: int) -> None:
-        self._vacant.add(replica)
-        self._host.tell(_LIGHTHOUSE, "vacant", replica=replica, committed_term=self._record.term)
-
-    def _end(self, outcome: Outcome, number: int) -> None:
-        self._outcome = outcome
-        for token, life in self._lives.items():
-            if not life.ended:
-                holds_state = life.stage is _Stage.ADMITTED
-                self._host.do(
-                    "signal", name=token, number=number if holds_state else signal.SIGKILL
-                )
+    def _end(self, outcome: Outcome) -> None:
+        self._outcome, self._replicas.ending = outcome, True
+        for life in self._replicas.lives.values():
+            if outcome.name == "failed":
+                life.kill()
+            else:
+                self._replicas.ask_to_leave(life)
 
     def _fail(self, reason: str, detail: str = "") -> None:
         if not self._outcome or self._outcome.name != "failed":
-            self._end(Outcome("failed", 1, reason, detail), signal.SIGKILL)
+            self._end(Outcome("failed", 1, reason, detail))
+
+    def _from_elsewhere(self, event: Message) -> None:
+        host = event.get("host", self._local)
+        match event["type"]:
+            case "timer":
+                event["call"]()
+            case "signal" if self._outcome:
+                self._abandon()
+            case "signal":
+                self._record.write("stopping", signal=Signals(event["number"]).name)
+                self._end(Outcome("stopped", 128 + event["number"]))
+            case "agent_lost" if host is self._local:
+                self._outcome = self._outcome or Outcome("failed", 1, event["reason"])
+                self._abandon()
+            case "agent_lost" | "host_lost":
+                cause = event.get("cause") or event["reason"]
+                self._fleet.lose(host, cause)
+                for life, exit_cause in self._replicas.host_lost(host, cause):
+                    self._exited(life, host, exit_cause)
+            case "host_ready":
+                self._host_ready(host, event["job"])
+            case "host_unfit":
+                self._host_unfit(event["host_name"], event["reason"])
+            case "health":
+                if event["problem"] and host is self._local:
+                    self._record.write("warning", text=event["problem"])
+                elif event["problem"]:
+                    self._fleet.quarantine(host, event["problem"])
+                self._replicas.health_checked(host)
+            case "preempted":
+                self._fleet.retire(host, "preempted", avoid=False)
+                for life in self._replicas.on(host):
+                    self._replicas.ask_to_leave(life)
+            case "notice":
+                self._record.write("warning", text=event["text"])
+            case "cluster_failed":
+                self._fail(event["reason"])
+
+    def _host_ready(self, host: Host, job: Message) -> None:
+        if not self._has_layout:
+            # The controller may have no GPUs, so the first host says how large a replica is.
+            self._has_layout, self._job = True, job
+            arguments = self._fleet, self._helpers, self._record, self._later
+            self._replicas = Replicas(self._order, job, *arguments)
+            self._replicas.ending = self._outcome is not None
+            self._record.write("layout", ranks=job["ranks"], description=job["description"])
+            for warning in job["warnings"]:
+                self._record.write("warning", text=warning)
+        self._fleet.add(host, berths=1, ranks=0)
+        if job["traits"] != self._job["traits"]:
+            reason = f"it has {job['traits']}, but the job began with {self._job['traits']}"
+            self._fleet.quarantine(host, reason)
+            return
+        self._record.write("host_joined", host=host.name)
+        self._replicas.warm_spares([host])
+        self._replicas.place()
+
+    def _host_unfit(self, name: str, reason: str) -> None:
+        assert self._pool
+        self._record.write("quarantined", host=name, reason=reason)
+        if not self._has_layout and len(self._pool.barred) >= min(_UNFIT_HOSTS, self._job["count"]):
+            self._fail(f"no host can run this job: {reason}")
+
+    def _take_requests(self) -> None:
+        self._later(requests.POLL_INTERVAL, self._take_requests)
+        with contextlib.suppress(OSError, ValueError):  # Withdrawn, or the disk is full.
+            for path, request in requests.pending(self._run_dir):
+                requests.answer(path, *self._drain(request["host"]))
+        listed = self._job["hosts"]
+        if self._pool and listed and len(listed) - len(self._pool.barred) < self._job["fewest"]:
+            self._fail("too many of the listed hosts are quarantined to go on")
+
+    def _drain(self, name: str) -> tuple[bool, str]:
+        if not self._pool:
+            return False, "this job runs on one machine, so there is nowhere to move to"
+        hosts = [h for h in self._fleet.hosts if name.lower() in (h.name.lower(), h.address)]
+        if not hosts:
+            known = ", ".join(host.name for host in self._fleet.hosts) or "none yet"
+            return False, f"the job has no host {name}. Its hosts: {known}"
+        if self._job["group_size"] == 1 and any(map(self._replicas.on, hosts)):
+            return False, f"{name} has the only replica. Stop the job and start it again instead"
+        for host in hosts:
+            self._fleet.retire(host, "drained", avoid=True)
+        return True, f"{name} will be free once its replica can leave at a step boundary"
 
     def _from_helper(self, name: str, event: Message) -> None:
         match event["type"]:
@@ -193,129 +193,113 @@ class Supervisor:
             case "warning":
                 self._record.write("warning", text=event["text"])
             case "cleared":
-                life = self._lives.get(event["token"])
-                if life and life.stage is _Stage.READY and not self._outcome:
-                    life.stage = _Stage.ADMITTED
-                    self._host.tell(event["token"], "admit")
+                life = self._replicas.lives.get(event["token"])
+                if life and life.stage is Stage.READY and not life.leaving:
+                    life.stage = Stage.ADMITTED
+                    life.tell("admit")
             case "exited":
-                self._helpers.remove(name)
-                if (cause := event["cause"]) and (self._lives or not self._outcome):
-                    self._helper_failed(name, cause)
+                self._helpers.running.remove(name)
+                needed = self._replicas.lives or not self._outcome
+                cause = event["cause"]
+                if (
+                    cause
+                    and needed
+                    and not self._helpers.failed(name, cause)
+                    and name == LIGHTHOUSE
+                ):
+                    self._fail("the lighthouse keeps failing", cause["detail"])
 
-    def _helper_failed(self, name: str, cause: Message) -> None:
-        self._record_fault(None, cause, process=name)
-        self._resumed |= self._record.step > 0  # A new metrics writer goes on with the same run.
-        delay = self._helper_policy.failed(0, name, is_exception=False)
-        if delay is not None:
-            self._later(min(delay, 1.0), "restart_helper", helper=name)
-        elif name == _LIGHTHOUSE:
-            self._fail("the lighthouse keeps failing", cause["detail"])
-
-    def _from_replica(self, token: str, life: _Life, event: Message) -> None:
-        record, replica = self._record, life.replica
-        fields = {key: value for key, value in event.items() if key not in ("type", "name", "rank")}
-        match event["type"]:
+    def _from_replica(self, life: Life, event: Message) -> None:
+        record, replica, kind = self._record, life.replica, event["type"]
+        fields = {k: v for k, v in event.items() if k not in ("type", "name", "rank", "host")}
+        match kind:
             case "started":
-                record.write("replica_started", replica=replica, pids=event["pids"])
+                self._stragglers.forget(replica)
+                self._replicas.started(life, event["host"], event["pids"])
             case "store":
-                self._host.tell(token, "store", **fields)
-            case "ready" if event["rank"] == 0 and life.stage is _Stage.STARTING:
-                life.stage = _Stage.READY
-                self._vacant.discard(replica)
-                self._host.tell(_LIGHTHOUSE, "clear", replica=replica, token=token)
+                life.tell("store", **fields)
+            case "ready" if event["rank"] == 0 and life.stage is Stage.STARTING:
+                life.stage = Stage.READY
+                self._helpers.clear(replica, life.token)
             case "commit":
                 self._committed(life, event)
             case "metrics" if record.is_new(event):
-                self._host.tell(_METRICS, "metrics", resumed=self._resumed, **fields)
+                self._helpers.log(**fields)
             case "injected":
+                life.drilled = True
                 self._injected(event["number"], event["step"])
             case "waiting":
                 record.waiting(event["reason"])
             case "restored":
-                self._resumed |= event["step"] > 0
+                self._helpers.resumed |= event["step"] > 0
                 self._already_finished = event["finished"]
                 record.write("restored", replica=replica, **fields)
                 record.go_back_to(event["step"])
             case "not_finite" | "corrupt":
-                record.fault(event["type"], replica, is_out=event["type"] == "corrupt", **fields)
+                record.fault(kind, replica, is_out=kind == "corrupt", **fields)
             case "healed" | "regroup" | "checkpoint" | "checkpoint_failed":
-                record.write(event["type"], replica=replica, **fields)
+                record.write(kind, replica=replica, **fields)
                 if event.get("final"):
                     self._fail(f"the last checkpoint could not be written: {event['cause']}")
             case "failed":
-                last = self._last_failure
-                self._fail(event["reason"], last["detail"] if last else "")
+                self._fail(event["reason"], self._last_detail)
             case "ended":
-                self._ended(token, life, event)
+                self._ended(life, event)
             case "down":
-                self._vacate(token, life, lost=True)
+                self._replicas.vacate(life)
             case "exited":
-                self._exited(token, life, event["cause"])
+                self._exited(life, event["host"], event["cause"])
 
-    def _committed(self, life: _Life, commit: Message) -> None:
-        self._last_failure = None
+    def _committed(self, life: Life, commit: Message) -> None:
+        replicas, step = self._replicas, commit["step"]
+        self._last_detail = ""
         self._record.commit(life.replica, commit)
-        self._policy.committed(life.replica, commit["step"])
-        self._helper_policy.committed(0, commit["step"])
-        for fault in list(self._faults.values()):
-            if fault["kind"] == "lighthouse_kill" and fault["step"] <= commit["step"]:
-                self._injected(fault["number"], commit["step"])
-                self._host.do("signal", name=_LIGHTHOUSE, number=signal.SIGKILL)
-        if life.is_new:
+        replicas.policy.committed(life.replica, step)
+        for fault in list(replicas.faults.values()):
+            if fault["kind"] == "lighthouse_kill" and fault["step"] <= step:
+                self._injected(fault["number"], step)
+                self._helpers.kill_lighthouse()
+        if not life.has_committed:
             # Only now, so that warming the spares does not slow this replica's own start.
-            life.is_new = False
-            self._host.do("warm_up", order=self._order, count=self._job["ranks"])
+            life.has_committed = True
+            replicas.warm_spares(life.hosts)
+        if commit["slot_seconds"] and not life.reported_slow:
+            self._judge_speed(life, commit["slot_seconds"])
+        if not life.leaving and any(map(self._fleet.is_retiring, life.hosts)):
+            self._move(life, commit["replicas"])
+
+    def _judge_speed(self, life: Life, seconds: float) -> None:
+        if slower := self._stragglers.add(life.replica, seconds):
+            life.reported_slow = True
+            self._record.write("slow", replica=life.replica, times=round(slower, 2))
+            if len(self._fleet.free) >= len(life.hosts):
+                for host in life.hosts:
+                    self._fleet.quarantine(host, f"its replica was {slower:.1f} times slower")
+
+    def _move(self, life: Life, holders: list[int]) -> None:
+        """Not until another replica holds the state and is staying."""
+        if any(
+            other.replica in holders and other.stage is Stage.ADMITTED and not other.leaving
+            for other in self._replicas.lives.values()
+            if other is not life
+        ):
+            self._replicas.ask_to_leave(life)
 
     def _injected(self, number: int, step: int) -> None:
-        if fault := self._faults.pop(number, None):
+        if fault := self._replicas.faults.pop(number, None):
             self._record.write("injected", **{**fault, "step": step})
 
-    def _ended(self, token: str, life: _Life, event: Message) -> None:
+    def _ended(self, life: Life, event: Message) -> None:
         life.ended = True
-        self._vacate(token, life, lost=False)
+        self._replicas.vacate(life)
         if event["ending"] == "finish" and (not self._outcome or self._outcome.name == "stopped"):
-            checksum = None if self._already_finished else event["checksum"]
-            self._end(Outcome("finished", 0, checksum=checksum), signal.SIGTERM)
-            self._later(_FINISH_GRACE, "give_up")
-        elif self._outcome and self._outcome.name == "finished" and not self._already_finished:
+            self._end(Outcome("finished", 0))
+            self._later(_FINISH_GRACE, self._abandon)
+        if self._outcome and event["ending"] == "finish" and not self._already_finished:
             self._outcome.checksum = self._outcome.checksum or event["checksum"]
 
-    def _vacate(self, token: str, life: _Life, lost: bool) -> None:
-        if life.stage is _Stage.OUT:
-            return
-        life.stage = _Stage.OUT
-        self._call_vacant(life.replica)
-        for other, peer in self._lives.items():
-            if lost and peer.stage is _Stage.ADMITTED:
-                self._host.tell(other, "lost", token=token)
-
-    def _exited(self, token: str, life: _Life, cause: Message | None) -> None:
-        del self._lives[token]
-        self._vacate(token, life, lost=True)
-        if self._outcome:
-            return
-        delay: float | None = 0.0
-        if cause:
-            self._last_failure = cause
-            self._record_fault(life.replica, cause, process="trainer")
-            is_exception = cause["kind"] in ("exception", "out of memory", "exit")
-            delay = self._policy.failed(life.replica, cause["signature"], is_exception)
-            if delay is None:
-                self._fail(
-                    "the same failure keeps coming back:", cause["detail"] or cause["summary"]
-                )
-                return
-        self._later(delay or 0, "restart", replica=life.replica)
-
-    def _record_fault(self, replica: int | None, cause: Message, process: str) -> None:
-        self._record.fault(
-            "fault",
-            replica,
-            is_out=True,
-            process=process,
-            rank=cause["rank"],
-            step=self._record.step,
-            kind=cause["kind"],
-            cause=cause["summary"],
-            detail=cause["detail"][-20_000:],
-        )
+    def _exited(self, life: Life, host: Host, cause: Message | None) -> None:
+        if cause and cause["kind"] != "communicator":
+            self._last_detail = cause["detail"]
+        if final := self._replicas.exited(life, host, cause):
+            self._fail("the same failure keeps coming back:", final["detail"] or final["summary"])

@@ -19,6 +19,8 @@ class Rules:
     own_slot_only: bool = False
     checkpoint_interval: int = 0
     checkpoint_first_step: bool = False
+    # The device's FP8 type, if the job uses it. Two types would round differently.
+    float8: str = ""
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def donate(
             peers.wait(sending.popleft()[0])
 
     if stripe == 0:
-        description = bytearray(pickle.dumps(state.describe()))
+        description = bytearray(peers.seal("heal", pickle.dumps(state.describe())))
         send(torch.tensor([len(description)]))
         send(torch.frombuffer(description, dtype=torch.uint8))
     midway()
@@ -74,7 +74,7 @@ def receive(
     peers.wait(post(size, sources[0]))
     description = torch.empty(int(size), dtype=torch.uint8, device=peers.device)
     peers.wait(post(description, sources[0]))
-    state.prepare(pickle.loads(description.cpu().numpy().tobytes()))
+    state.prepare(pickle.loads(peers.unseal("heal", description.cpu().numpy().tobytes())))
 
     tensors = state.tensors()
     contiguous = [tensor.contiguous() for tensor in tensors]

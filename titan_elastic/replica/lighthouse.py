@@ -7,6 +7,7 @@ import threading
 import time
 from dataclasses import asdict
 from datetime import timedelta
+from typing import Any
 
 from torchft._torchft import LighthouseClient, LighthouseServer
 
@@ -14,7 +15,7 @@ from titan_elastic.link import Link, Message
 from titan_elastic.protocol.hangs import Phase
 from titan_elastic.protocol.messages import Vacancy
 from titan_elastic.replica.activity import Activity
-from titan_elastic.replica.quorum import seat_name
+from titan_elastic.replica.quorum import sealed_entry, seat_name
 
 # Only a silent loss waits this out; a death that the agent sees is answered for by a stand-in.
 _HEARTBEAT_TIMEOUT_MS = 2000
@@ -24,22 +25,34 @@ _TICK_MS = 50
 _STAND_IN_REQUEST = timedelta(milliseconds=50)
 
 
+def _has_replicas(quorum: Any) -> bool:
+    return any((member.data or {}).get("is_replica") for member in quorum.participants)
+
+
+def _outlast_replicas(client: LighthouseClient) -> None:
+    """With the controller gone, they still need the lighthouse to agree on a last checkpoint."""
+    while True:
+        with contextlib.suppress(TimeoutError):  # Somebody with a heartbeat is busy.
+            if not _has_replicas(client.quorum("observer", timedelta(seconds=1))):
+                return
+
+
 class _StandIn(threading.Thread):
     """Joins each round under a dead replica's name, since the lighthouse has no call to evict."""
 
-    def __init__(self, client: LighthouseClient, vacancy: Vacancy) -> None:
+    def __init__(self, client: LighthouseClient, secret: str, vacancy: Vacancy) -> None:
         super().__init__(name="stand-in", daemon=True)
         self._client = client
-        self._vacancy = vacancy
+        self._name = seat_name(vacancy.replica)
+        self._data = sealed_entry(secret, {"vacancy": asdict(vacancy)})
         self._dismissed = threading.Event()
         self.start()
 
     def run(self) -> None:
-        name, data = seat_name(self._vacancy.replica), {"vacancy": asdict(self._vacancy)}
         while not self._dismissed.is_set():
             with contextlib.suppress(TimeoutError, RuntimeError):
-                quorum = self._client.quorum(name, _STAND_IN_REQUEST, data=data)
-                if all("vacancy" in (member.data or {}) for member in quorum.participants):
+                quorum = self._client.quorum(self._name, _STAND_IN_REQUEST, data=self._data)
+                if not _has_replicas(quorum):
                     time.sleep(_STAND_IN_REQUEST.total_seconds())
 
     def dismiss(self) -> None:
@@ -48,27 +61,24 @@ class _StandIn(threading.Thread):
 
 
 def serve(link: Link, order: Message) -> None:
-    # Trainers that are told to stop need the lighthouse to agree on their last checkpoint.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     Activity(link).switch(Phase.WAITING)
     with open(order["lock"], "a") as lock:
         # The trainers of a killed launch may still be saving; its lighthouse outlives them.
         fcntl.flock(lock, fcntl.LOCK_EX)
         server = LighthouseServer(
-            order["address"], 1, _JOIN_TIMEOUT_MS, _TICK_MS, _HEARTBEAT_TIMEOUT_MS
+            order["lighthouse"], 1, _JOIN_TIMEOUT_MS, _TICK_MS, _HEARTBEAT_TIMEOUT_MS
         )
-        client = LighthouseClient(f"http://{order['address']}", timedelta(seconds=60))
-        link.send("serving")
+        client = LighthouseClient(f"http://{order['lighthouse']}", timedelta(seconds=60))
         stand_ins: dict[int, _StandIn] = {}
         for message in link:
             replica = message["replica"]
             if replica in stand_ins:
                 stand_ins.pop(replica).dismiss()
             if message["type"] == "vacant":
-                stand_ins[replica] = _StandIn(client, Vacancy(replica, message["committed_term"]))
+                vacancy = Vacancy(replica, message["committed_term"])
+                stand_ins[replica] = _StandIn(client, order["secret"], vacancy)
             else:
                 link.send("cleared", token=message["token"])
-        try:
-            threading.Event().wait()
-        finally:
-            server.shutdown()
+        _outlast_replicas(client)
+        server.shutdown()

@@ -13,6 +13,7 @@ from torchft.process_group import ProcessGroupGloo, ProcessGroupNCCL
 from titan_elastic.protocol.hangs import Phase
 from titan_elastic.protocol.messages import Plan
 from titan_elastic.replica.activity import Activity
+from titan_elastic.replica.secret import seal, unseal
 
 _MAX_TIMEOUT = 600.0
 
@@ -59,17 +60,24 @@ class _Group:
 
 class Peers:
     def __init__(
-        self, backend: str, device: torch.device, timeout: float, activity: Activity
+        self,
+        backend: str,
+        device: torch.device,
+        timeout: float,
+        activity: Activity,
+        secret: str = "",
     ) -> None:
         # Where tensors must be in order to travel.
         self.device = device if backend == "nccl" else torch.device("cpu")
         self.replicas: list[int] = []
         self.index = 0
         self._backend = backend
+        self._secret = secret
+        self._group_name: str | None = None
         self._timeout = timeout
         self._activity = activity
         self._group: _Group | None = None
-        self._lost: set[str] = set()
+        self.lost: set[str] = set()
         self._timed_out_with: list[str] | None = None
         if backend == "nccl":
             # Read as each group is made, and TorchTitan's own exist by now. It sets 3, under which
@@ -82,6 +90,7 @@ class Peers:
         if self._group and self._group.name == plan.group:
             return
         self.close()
+        self._group_name = plan.group
         self.replicas = [member.replica for member in plan.members]
         self.index = index = self.replicas.index(replica)
         if (size := len(self.replicas)) == 1:
@@ -96,7 +105,7 @@ class Peers:
 
     def call(self, function: Callable[[Any], Any]) -> Any:
         group = self._group
-        if group is None or self._lost.intersection(group.tokens):
+        if group is None or self.lost.intersection(group.tokens):
             raise PeersLost("a peer is gone")
         group.calls.put(function)
         with self._activity(Phase.WAITING):
@@ -115,9 +124,18 @@ class Peers:
     def run(self, start: Callable[[Any], Any]) -> None:
         self.call(lambda backend: _finish(backend, start(backend)))
 
+    def seal(self, purpose: object, payload: bytes) -> bytes:
+        return seal(self._secret, (self._group_name, purpose), payload)
+
+    def unseal(self, purpose: object, sealed: bytes) -> bytes:
+        """Nothing from a peer is unpickled before it has passed here."""
+        if (payload := unseal(self._secret, (self._group_name, purpose), sealed)) is None:
+            raise PeersLost("a peer sent something that is not sealed with this run's secret")
+        return payload
+
     def lose(self, token: str) -> None:
         """Wakes a wait on a replica that is known to be dead. Any thread may call it."""
-        self._lost.add(token)
+        self.lost.add(token)
         group = self._group
         if group and token in group.tokens:
             group.results.put((None, "a peer is gone"))

@@ -1,10 +1,13 @@
 """A replica's line to torchft's lighthouse. Only rank 0 has one."""
 
+import base64
 import contextlib
 import http.client
+import json
 import logging
 import threading
 import time
+from collections.abc import Set
 from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
@@ -13,9 +16,12 @@ from urllib.parse import urlsplit
 from torchft._torchft import LighthouseClient
 
 from titan_elastic.protocol.messages import Report, Round, Rules, Vacancy
+from titan_elastic.replica.seat import Seat
+from titan_elastic.replica.secret import seal, unseal
 from titan_elastic.replica.store import open_store
 
 _HEARTBEAT_INTERVAL = 0.1
+_CONTACT_PATIENCE = 30.0
 _CONNECT_TIMEOUT = timedelta(seconds=300)
 # Long, because a request that is given up may still be counted, and then peers wait for us.
 _ROUND_TIMEOUT = timedelta(seconds=300)
@@ -26,6 +32,19 @@ _logger = logging.getLogger(__name__)
 def seat_name(replica: int) -> str:
     """The same for every life of a replica, so that no dead name is waited for."""
     return f"titan_elastic_{replica}"
+
+
+def sealed_entry(secret: str, entry: dict[str, Any]) -> dict[str, Any]:
+    sealed = seal(secret, "quorum", json.dumps(entry).encode())
+    return {"is_replica": "report" in entry, "sealed": base64.b64encode(sealed).decode()}
+
+
+def _opened_entry(secret: str, data: Any) -> dict[str, Any]:
+    """Empty if it is not from this run."""
+    try:
+        return dict(json.loads(unseal(secret, "quorum", base64.b64decode(data["sealed"])) or "{}"))
+    except (KeyError, TypeError, ValueError):
+        return {}
 
 
 def read_round(answer: dict[str, Any]) -> Round:
@@ -62,8 +81,13 @@ class _Tether:
 
 
 class Quorum:
-    def __init__(self, address: str, host: str, replica: int, rules: Rules) -> None:
-        self._name = seat_name(replica)
+    def __init__(self, seat: Seat, rules: Rules, lost: Set[str]) -> None:
+        """`lost` has the tokens that the controller has given up, and may grow at any time."""
+        address, host = seat.lighthouse, seat.host
+        self._name = seat_name(seat.replica)
+        self._secret = seat.secret
+        self._lost = lost
+        self._last_tokens: list[str] = []
         self._rules = asdict(rules)
         self._store = open_store(host)
         self._store_address = f"{host}:{self._store.port}"
@@ -77,12 +101,17 @@ class Quorum:
         """Returns the round that holds `report`, as JSON, or None if there was none."""
         if self._heart.ident is None:
             self._heart.start()
-        entry = {"report": asdict(report), "rules": self._rules, "store": self._store_address}
+        entry = {
+            "report": asdict(report),
+            "rules": self._rules,
+            "store": self._store_address,
+            # A replica that was given up may still run. Naming it here shuts it out for all.
+            "revoked": [token for token in self._last_tokens if token in self._lost],
+        }
+        step, data = report.mark.step if report.mark else 0, sealed_entry(self._secret, entry)
         try:
             self._tether.attach()
-            quorum = self._client.quorum(
-                self._name, _ROUND_TIMEOUT, step=report.mark.step if report.mark else 0, data=entry
-            )
+            quorum = self._client.quorum(self._name, _ROUND_TIMEOUT, step=step, data=data)
         except (OSError, RuntimeError) as error:
             if self._reachable:
                 _logger.warning("No answer from the lighthouse; trying on: %s", error)
@@ -93,6 +122,11 @@ class Quorum:
         same_lighthouse = self._tether.holds()
         entries = [self._checked(member) for member in quorum.participants]
         reports = [entry["report"] for entry in entries if "report" in entry]
+        self._last_tokens = [each["token"] for each in reports]
+        revoked = {token for entry in entries for token in entry.pop("revoked", [])}
+        if report.token in revoked:
+            raise RuntimeError("the controller has given this replica up")
+        entries = [e for e in entries if e and e.get("report", {}).get("token") not in revoked]
         # An older request under this name may have been answered in place of this one.
         if not any((r["token"], r["round"]) == (report.token, report.round) for r in reports):
             return None
@@ -103,18 +137,24 @@ class Quorum:
             "store": next(entry["store"] for entry in entries if "store" in entry),
         }
 
+    def confirm_contact(self) -> None:
+        """Raises OSError on a host that is cut off. A lighthouse that restarts is waited for."""
+        deadline = time.monotonic() + _CONTACT_PATIENCE
+        while time.monotonic() < deadline:
+            with contextlib.suppress(TimeoutError, RuntimeError):
+                return self._client.heartbeat(self._name, timedelta(seconds=1))
+            time.sleep(_HEARTBEAT_INTERVAL)
+        raise OSError("this host cannot reach the lighthouse")
+
     def close(self) -> None:
         self._closed.set()
         if self._heart.ident is not None:
             self._heart.join()
 
     def _checked(self, member: Any) -> dict[str, Any]:
-        entry: dict[str, Any] = member.data or {}
-        if "vacancy" not in entry and entry.pop("rules", None) != self._rules:
-            raise ValueError(
-                f"{member.replica_id} uses this lighthouse for another job, or with other "
-                f"settings than {self._rules}"
-            )
+        entry = _opened_entry(self._secret, member.data)
+        if (rules := entry.pop("rules", self._rules)) != self._rules:
+            raise ValueError(f"{member.replica_id} trains with {rules}, not with {self._rules}")
         return entry
 
     def _beat(self) -> None:

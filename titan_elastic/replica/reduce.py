@@ -8,6 +8,7 @@ import torch.distributed as dist
 from titan_elastic.devices.detect import float8_dtype
 from titan_elastic.protocol.messages import Plan
 from titan_elastic.replica.peers import Peers
+from titan_elastic.replica.secret import SEAL_BYTES
 
 # None stands for a parameter that the batch did not reach.
 Tensors = list[torch.Tensor | None]
@@ -161,16 +162,19 @@ def exchange_cursors(
 ) -> dict[int, bytes]:
     """Gives every replica the next cursor of every slot in the step (promise 3)."""
     own = {slot for s in plan.shares.get(peers.replicas[peers.index], ()) for slot in s.slots}
-    rooms = {slot: _LENGTH_BYTES + s.cursor_bytes for s in plan.counted for slot in s.slots}
+    rooms = {
+        slot: _LENGTH_BYTES + SEAL_BYTES + s.cursor_bytes for s in plan.counted for slot in s.slots
+    }
     # Each slot's place is filled by one replica and zero elsewhere, so a sum gathers them.
     table = bytearray()
     for slot, room in rooms.items():
-        cursor = cursor_after(slot) if slot in own else b""
+        cursor = peers.seal(slot, cursor_after(slot)) if slot in own else b""
         table += (len(cursor).to_bytes(_LENGTH_BYTES) + cursor).ljust(room, b"\0")
     travelling = torch.frombuffer(table, dtype=torch.uint8).to(peers.device)
     _all_reduce(peers, travelling)
     cursors = {}
     for slot, place in zip(rooms, travelling.cpu().split(list(rooms.values())), strict=True):
         entry = place.numpy().tobytes()
-        cursors[slot] = entry[_LENGTH_BYTES:][: int.from_bytes(entry[:_LENGTH_BYTES])]
+        length = int.from_bytes(entry[:_LENGTH_BYTES])
+        cursors[slot] = peers.unseal(slot, entry[_LENGTH_BYTES:][:length])
     return cursors

@@ -1,6 +1,7 @@
 """A trainer's place in the job, and its line to whoever started it."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ class Seat:
     lighthouse: str
     # The address that peers reach this host at.
     host: str
+    secret: str = field(default="", repr=False)
     # The rest is set only under the controller.
     link: Link | None = None
     run: str | None = None
@@ -43,6 +45,8 @@ class Seat:
                     admitted.set()
                 else:
                     on_lost(message["token"])
+            if not admitted.is_set():  # The agent is gone, and this replica holds nothing.
+                os._exit(1)
 
         threading.Thread(target=listen, name="link", daemon=True).start()
         link.send("ready")

@@ -52,12 +52,8 @@ class Session:
         seat = self.seat
         self.asked_to_leave = False
         self._member = Member(self.rules, seat.replica, seat.token, seat.committed_term)
-        self._quorum = (
-            None
-            if self.siblings.rank
-            else Quorum(seat.lighthouse, seat.host, seat.replica, self.rules)
-        )
-        self.drill = Drill(
+        self._quorum = None if self.siblings.rank else Quorum(seat, self.rules, self.peers.lost)
+        self._drill = Drill(
             seat, self.siblings.rank, self.peers.close, self.learner.shared_state.tensors
         )
         self._store_address = ""
@@ -66,6 +62,7 @@ class Session:
         self._agreed: tuple[Plan, reduce.Tensors, dict[int, bytes]] | None = None
         self._ending: Action | None = None
         self._rounds_waited = 0
+        self._slot_seconds = 0.0
 
     @property
     def step(self) -> int:
@@ -96,11 +93,11 @@ class Session:
         assert plan.mark and plan.outcome
         replica = self.seat.replica
         self._ahead = plan.slots.get(replica, ())
-        self.drill.all_present = len(plan.holders) == self.rules.group_size
+        self._drill.all_present = len(plan.holders) == self.rules.group_size
         with self.activity(Phase.CHECKPOINT):
             self.storage.wait_for_staging()
         with self.activity(Phase.APPLY):
-            self.drill.strike("apply", plan.outcome.step)
+            self._drill.strike("apply", plan.outcome.step)
             self._member.commit(plan)
             self._finished.clear()
             self.streams.advance(cursors, keep=(replica, *self._ahead))
@@ -115,9 +112,16 @@ class Session:
             tokens=sum(share.tokens for share in plan.counted),
             replicas=plan.holders,
             slots=sorted(cursors),
+            slot_seconds=self._slot_seconds * (replica in plan.shares),
         )
         if any(member.leaving for member in plan.members if member.replica == replica):
             self._ending = Action.STOP
+
+    def before_publishing(self, step: int) -> None:
+        """A host that is cut off must not add a checkpoint. Called on rank 0."""
+        assert self._quorum
+        self._drill.strike("checkpoint", step)
+        self._quorum.confirm_contact()
 
     def close(self) -> None:
         if self._quorum:
@@ -166,7 +170,7 @@ class Session:
         """None if this replica is to leave and there is no lighthouse to leave through."""
         member = self._member
         unanswered_since = math.inf
-        self.drill.strike("quorum", self.step + 1)
+        self._drill.strike("quorum", self.step + 1)
         while True:
             # In this order: a background write sets `saved` before it clears `saving`. All ranks
             # go by rank 0's view of it, or they would disagree on whether a checksum is due.
@@ -213,17 +217,19 @@ class Session:
             assert member.mark
             step, reseed = member.mark.step, partial(self.reseed, member.mark, slot)
             with self.activity(Phase.LOAD):
-                self.drill.strike("load", step + 1)
+                self._drill.strike("load", step + 1)
                 count = self.learner.batch_count(step)
                 batches = self.streams.read(slot, count, reseed)
             if not self.siblings.all(len(batches) == count):
                 member.exhausted = True
                 return
+            started = time.monotonic()
             with self.activity(Phase.COMPUTE):
                 result = self.learner.compute(step, batches, reseed)
                 is_first_try = slot == self.seat.replica and not member.spoiled
-                self.drill.strike("compute", step + 1, result.tensors if is_first_try else None)
+                self._drill.strike("compute", step + 1, result.tensors if is_first_try else None)
                 finite = all_finite(t for t in result.tensors if t is not None)
+            self._slot_seconds = time.monotonic() - started
             finites, tokens, valid_tokens, loss_sums, mean_losses, sizes = self.siblings.gather(
                 finite and math.isfinite(result.loss_sum),
                 result.tokens,
@@ -274,7 +280,7 @@ class Session:
     def _exchange(self, plan: Plan) -> None:
         def transfer() -> None:
             cursors = reduce.exchange_cursors(self.peers, plan, self.streams.cursor_after)
-            self.drill.strike("exchange", self.step + 1)
+            self._drill.strike("exchange", self.step + 1)
             self._agreed = plan, self.learner.exchange(self.peers, plan, self._finished), cursors
 
         if not self._with_peers(plan, Phase.EXCHANGE, transfer):
@@ -288,10 +294,12 @@ class Session:
 
         def transfer() -> None:
             if donors:
-                heal.receive(self.peers, state, donors, lambda: self.drill.strike("heal", step + 1))
+                heal.receive(
+                    self.peers, state, donors, lambda: self._drill.strike("heal", step + 1)
+                )
             for joiner, serving in plan.donors.items():
                 if replica in serving:
-                    midway = partial(self.drill.strike, "donate", step + 1)
+                    midway = partial(self._drill.strike, "donate", step + 1)
                     heal.donate(self.peers, state, joiner, serving, midway)
 
         if donors:

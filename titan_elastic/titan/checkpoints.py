@@ -149,6 +149,7 @@ class Checkpoints:
             self._idle.wait()
 
     def close(self) -> None:
+        self._idle.wait()
         if self._tidying:
             self._tidying.join()
 
@@ -174,8 +175,8 @@ class Checkpoints:
         if isinstance(error, CheckpointException):
             error = next(iter(error.failures.values()))[0]
         if error is None:
-            self.before_publishing(note.step)
             try:
+                self.before_publishing(note.step)
                 self._folder.publish(workspace, note)
             except OSError as failure:
                 error = failure
@@ -187,7 +188,8 @@ class Checkpoints:
             self._seat.tell("checkpoint_failed", step=note.step, cause=str(error), final=final)
             return
         self._seat.tell("checkpoint", step=note.step, seconds=time.monotonic() - started)
-        self.close()
+        if self._tidying:
+            self._tidying.join()
         self._tidying = threading.Thread(target=self._tidy, args=(note.step,), daemon=True)
         self._tidying.start()
 

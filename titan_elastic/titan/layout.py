@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
+import torch
 from torchtitan.components.tokenizer import build_hf_tokenizer
 from torchtitan.experiments import _supported_experiments
 from torchtitan.models import _supported_models
 from torchtitan.protocols import train_spec
 
 from titan_elastic.config import ConfigError
-from titan_elastic.devices.detect import gpu_count, pick_backend
+from titan_elastic.devices.detect import float8_dtype, gpu_count, pick_backend
 from titan_elastic.protocol.messages import Rules
 from titan_elastic.titan.config import spelt_as, suggestion
 
@@ -30,6 +31,9 @@ _LOWEST = {
     "fault_tolerance.sync_steps": 1,
     "fault_tolerance.num_fragments": 1,
     "fault_tolerance.fragment_sync_delay": 0,
+    "fault_tolerance.hosts_per_replica": 1,
+    "fault_tolerance.spare_hosts": 0,
+    "fault_tolerance.host_timeout_seconds": 1,
     "training.steps": 1,
     "training.local_batch_size": 1,
     "training.seq_len": 1,
@@ -55,8 +59,8 @@ class Layout:
     warnings: list[str]
 
 
-def resolve(config: Any, ranks: int = 0) -> Layout:
-    """Also respells names in `config`. `ranks` is given if a replica's size is a fact already."""
+def resolve(config: Any, ranks: int = 0, group_size: int = 0) -> Layout:
+    """Also respells names in `config`. `ranks` and `group_size` are given once they are facts."""
     found = version("torchtitan")
     if found.partition("+")[0] != _SUPPORTED_VERSION:
         raise ConfigError(
@@ -69,8 +73,10 @@ def resolve(config: Any, ranks: int = 0) -> Layout:
     _check_model(config)
     section = config.fault_tolerance
     section.enable &= not config.checkpoint.create_seed_checkpoint
-    group_size = (section.group_size or 2) if section.enable else 1
+    group_size = (group_size or _group_size(section)) if section.enable else 1
     ranks, data_ranks = _ranks(config, group_size, ranks or section.ranks_per_replica)
+    if section.launcher != "local" and not section.enable:
+        raise ConfigError("plain TorchTitan runs on this machine only: remove the launcher key")
     backend, warning = pick_backend(section.process_group)
     warnings = [warning] if warning else []
     if not gpu_count() and config.checkpoint.async_mode == "async_with_pinned_mem":
@@ -147,6 +153,26 @@ def _check_model(config: Any) -> None:
     config.optimizer.name = spelt_as(config.optimizer.name, ["Adam", "AdamW"])
 
 
+def _group_size(section: Any) -> int:
+    hosts = 0
+    if section.launcher == "local":
+        for key, default in ("hosts", []), ("hosts_per_replica", 1), ("spare_hosts", 0):
+            if getattr(section, key) != default:
+                raise ConfigError(f"fault_tolerance.{key} needs a launcher other than 'local'")
+        return int(section.group_size or 2)
+    if section.launcher == "hosts":
+        hosts = len(section.hosts)
+        needed = max(section.min_replica_size, section.group_size) * section.hosts_per_replica
+        if hosts < needed:
+            raise ConfigError(f"fault_tolerance.hosts lists {hosts}, but the job needs {needed}")
+    elif section.launcher == "slurm":
+        hosts = int(os.environ.get("SLURM_JOB_NUM_NODES", 0))
+    group_size = section.group_size or (hosts - section.spare_hosts) // section.hosts_per_replica
+    if group_size < 1:
+        raise ConfigError("set fault_tolerance.group_size, the number of replicas")
+    return int(group_size)
+
+
 def _ranks(config: Any, group_size: int, ranks: int) -> tuple[int, int]:
     degrees = config.parallelism
     shard = degrees.data_parallel_shard_degree
@@ -156,7 +182,15 @@ def _ranks(config: Any, group_size: int, ranks: int) -> tuple[int, int]:
         getattr(degrees, f"{kind}_parallel_degree") for kind in ("context", "tensor", "pipeline")
     )
     fewest = beside_data * degrees.data_parallel_replicate_degree * max(shard, 1)
-    ranks = ranks or (shard == -1 and gpu_count() // group_size) or fewest
+    section = config.fault_tolerance
+    hosts = section.hosts_per_replica
+    gpus = gpu_count() // group_size if section.launcher == "local" else gpu_count() * hosts
+    ranks = ranks or (shard == -1 and (gpus or math.lcm(fewest, hosts))) or fewest
+    if ranks % hosts:
+        raise ConfigError(
+            f"a replica of {ranks} ranks cannot be spread evenly over "
+            f"fault_tolerance.hosts_per_replica = {hosts}"
+        )
     if ranks % fewest or (shard != -1 and ranks != fewest):
         raise ConfigError(
             f"the [parallelism] degrees multiply to {fewest}, which does not fit a replica of "
@@ -201,6 +235,8 @@ def _rules(config: Any, group_size: int) -> Rules:
     if checkpoint.enable and checkpoint.keep_latest_k == 1:
         raise ConfigError("checkpoint.keep_latest_k is 1, but TorchTitan needs 0, 2 or more")
     semi_sync = section.semi_sync_method is not None
+    uses_float8 = section.should_quantize or any("float8" in c for c in config.model.converters)
+    device = torch.device("cuda" if gpu_count() else "cpu")
     return Rules(
         group_size=group_size,
         steps=config.training.steps,
@@ -210,6 +246,7 @@ def _rules(config: Any, group_size: int) -> Rules:
         own_slot_only=semi_sync,
         checkpoint_interval=checkpoint.interval * (checkpoint.enable and not checkpoint.load_only),
         checkpoint_first_step=checkpoint.enable_first_step_checkpoint,
+        float8=str(float8_dtype(device)) if uses_float8 else "",
     )
 
 

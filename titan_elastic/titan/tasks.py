@@ -3,11 +3,13 @@
 import os
 import pkgutil
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from torchtitan.tools.logging import init_logger
 
 from titan_elastic.config import ConfigError
+from titan_elastic.devices import health, masks
 from titan_elastic.devices.detect import gpu_count
 from titan_elastic.faults import Fault, parse_schedule
 from titan_elastic.job_file import JobFile
@@ -18,7 +20,16 @@ from titan_elastic.replica.store import open_store
 from titan_elastic.titan import trainer
 from titan_elastic.titan.checkpoint_folder import CheckpointFolder
 from titan_elastic.titan.config import parse
-from titan_elastic.titan.layout import describe, machine_problems, resolve
+from titan_elastic.titan.layout import Layout, describe, machine_problems, resolve
+
+_CLUSTER_KEYS = (
+    "launcher",
+    "hosts",
+    "hosts_per_replica",
+    "interface",
+    "slurm_options",
+    "kubernetes_selector",
+)
 
 
 def check(link: Link, order: Message) -> None:
@@ -27,11 +38,14 @@ def check(link: Link, order: Message) -> None:
         config = parse(JobFile(**order["job"]))
         section = config.fault_tolerance
         seeding = config.checkpoint.create_seed_checkpoint
-        layout = resolve(config, ranks=int(seeding) or section.ranks_per_replica or order["ranks"])
-        group_size = layout.rules.group_size
-        problems = machine_problems(config, group_size * layout.ranks)
-        if section.enable:
-            CheckpointFolder(config, None).check_streams(group_size * layout.data_ranks)
+        ranks = int(seeding) or section.ranks_per_replica or order["ranks"]
+        layout = resolve(config, ranks, order.get("group_size", 0))
+        group_size, is_local = layout.rules.group_size, section.launcher == "local"
+        problems = machine_problems(config, _ranks_on_a_host(config, layout))
+        if is_local or order["trains_here"]:
+            problems += filter(None, [health.problem(masks.vendor())])
+            if section.enable:
+                CheckpointFolder(config, None).check_streams(group_size * layout.data_ranks)
         faults = parse_schedule(section.inject, group_size, layout.ranks)
     except ConfigError as error:
         link.send("refused", reason=str(error))
@@ -50,13 +64,27 @@ def check(link: Link, order: Message) -> None:
         description=describe(config, layout),
         warnings=layout.warnings,
         problems=problems,
+        # Hosts whose traits differ cannot train together.
+        traits=f"{layout.ranks} ranks a replica, {layout.backend} {layout.rules.float8}".strip(),
+        title=config.job.description,
+        count=group_size * section.hosts_per_replica + section.spare_hosts,
+        fewest=section.min_replica_size * section.hosts_per_replica,
+        host_timeout=section.host_timeout_seconds,
+        **{key: getattr(section, key) for key in _CLUSTER_KEYS},
     )
+
+
+def _ranks_on_a_host(config: Any, layout: Layout) -> int:
+    section = config.fault_tolerance
+    if section.launcher == "local":
+        return layout.rules.group_size * layout.ranks
+    return int(layout.ranks // section.hosts_per_replica)
 
 
 def train(link: Link, order: Message) -> None:
     """Gets ready, and then waits to be told which rank of which replica it is."""
     config = parse(JobFile(**order["job"]))
-    layout = resolve(config, order["ranks"])
+    layout = resolve(config, order["ranks"], order.get("group_size", 0))
     trainer_class = pkgutil.resolve_name(order["trainer"])
 
     place = link.receive()
@@ -66,19 +94,19 @@ def train(link: Link, order: Message) -> None:
     rank, host = place["rank"], place["host"]
     if rank == 0:
         store = open_store(host)
-        link.send("store", host=host, port=store.port)
+        link.send("store", address=host, port=store.port)
     address = link.receive()
     os.environ.update(
         RANK=str(rank),
         WORLD_SIZE=str(layout.ranks),
         # An index among the GPUs that the user made visible, so no mask has to be rewritten.
         LOCAL_RANK=str(place["device"] if gpu_count() else 0),
-        MASTER_ADDR=address["host"],
+        MASTER_ADDR=address["address"],
         MASTER_PORT=str(address["port"]),
         TORCHELASTIC_USE_AGENT_STORE="True",  # Makes every rank a client of the store above.
     )
     if "OMP_NUM_THREADS" not in os.environ:
-        cores = len(os.sched_getaffinity(0)) // (layout.rules.group_size * layout.ranks)
+        cores = len(os.sched_getaffinity(0)) // _ranks_on_a_host(config, layout)
         torch.set_num_threads(max(1, cores))
     if not config.fault_tolerance.enable:
         trainer.train_plainly(trainer_class, config)
@@ -87,10 +115,11 @@ def train(link: Link, order: Message) -> None:
     seat = Seat(
         replica=replica,
         token=place["token"],
-        lighthouse=f"http://{place['lighthouse']}",
+        lighthouse=f"http://{order['lighthouse']}",
         host=host,
         link=link,
-        run=place["run"],
+        run=order["run"],
+        secret=order["secret"],
         committed_term=place["committed_term"],
         faults=[Fault(**fault) for fault in place["faults"]],
     )

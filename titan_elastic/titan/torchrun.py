@@ -47,6 +47,8 @@ def run(job: JobFile, trainer_class: type[Trainer]) -> None:
     init_logger()
     config = parse(job)
     section = config.fault_tolerance
+    section.launcher, section.hosts = "local", []  # torchrun has placed this rank already.
+    section.hosts_per_replica, section.spare_hosts = 1, 0
     section.enable = _wants_replicas(job, config)
     layout = resolve(config, ranks=int(os.environ["WORLD_SIZE"]))
     for problem in machine_problems(config, int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
@@ -68,5 +70,6 @@ def run(job: JobFile, trainer_class: type[Trainer]) -> None:
     for warning in layout.warnings:
         _logger.warning(warning)
     seat = Seat(section.replica_id, uuid.uuid4().hex[:12], lighthouse, _address_towards(lighthouse))
+    seat.secret = os.environ.get("TITAN_ELASTIC_SECRET", "")
     trainer.train(trainer_class, config, layout, seat, Activity(None))
     dist.destroy_process_group()

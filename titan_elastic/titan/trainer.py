@@ -165,14 +165,14 @@ class _Elastic(Trainer):
             seat=seat,
             activity=activity,
             siblings=siblings,
-            peers=Peers(layout.backend, self.device, timeout, activity),
+            peers=Peers(layout.backend, self.device, timeout, activity, seat.secret),
             streams=streams,
             learner=learner,
             storage=checkpoints,
             checksum_interval=layout.checksum_interval,
             reseed=self._reseed,
         )
-        checkpoints.before_publishing = lambda step: session.drill.strike("checkpoint", step)
+        checkpoints.before_publishing = session.before_publishing
         self.checkpointer = _QuorumCheckpointer(manager, session, checkpoints)
         return session
 

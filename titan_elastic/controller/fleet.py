@@ -1,0 +1,89 @@
+"""Which hosts are free, and which may not be used again."""
+
+import time
+from dataclasses import dataclass
+
+from titan_elastic.controller.host import Host
+from titan_elastic.controller.pool import Pool
+from titan_elastic.controller.record import Record
+from titan_elastic.protocol.hosts import Strikes
+
+
+@dataclass(frozen=True)
+class Berth:
+    """Room for one replica's ranks on one host. Only this machine has more than one."""
+
+    host: Host
+    first_device: int = 0
+
+
+@dataclass(frozen=True)
+class _Retirement:
+    reason: str
+    avoid: bool
+
+
+class Fleet:
+    def __init__(self, pool: Pool | None, record: Record) -> None:
+        """With no pool there is only this machine, which is never given up."""
+        self.hosts: list[Host] = []
+        self.free: list[Berth] = []
+        self._pool = pool
+        self._record = record
+        self._strikes = Strikes()
+        self._retiring: dict[Host, _Retirement] = {}
+
+    def add(self, host: Host, berths: int, ranks: int) -> None:
+        self.hosts.append(host)
+        self.free += [Berth(host, index * ranks) for index in range(berths)]
+
+    def take(self, count: int) -> list[Berth] | None:
+        if len(self.free) < count:
+            return None
+        taken, self.free = self.free[:count], self.free[count:]
+        return taken
+
+    def give_back(self, berth: Berth) -> None:
+        """To the front, so that a replica restarts in place before a spare is used."""
+        if berth.host in self._retiring:
+            self._release(berth.host)
+        elif berth.host in self.hosts:
+            self.free.insert(0, berth)
+
+    def is_retiring(self, host: Host) -> bool:
+        return host in self._retiring
+
+    def strike(self, host: Host) -> None:
+        if reason := self._strikes.add(host.name, time.monotonic(), self._record.step):
+            self.quarantine(host, reason)
+
+    def quarantine(self, host: Host, reason: str) -> None:
+        if self._pool and host.name not in self._pool.barred:
+            self._pool.barred.add(host.name)
+            self._record.write("quarantined", host=host.name, reason=reason)
+            self.retire(host, "quarantined", avoid=True)
+
+    def retire(self, host: Host, reason: str, avoid: bool) -> None:
+        """Gives the host up as soon as no replica is on it."""
+        if host in self.hosts:
+            self._retiring.setdefault(host, _Retirement(reason, avoid))
+            if any(berth.host is host for berth in self.free):
+                self._release(host)
+
+    def lose(self, host: Host, cause: str) -> None:
+        if host in self.hosts:
+            self._record.write("host_lost", host=host.name, cause=cause)
+            self._remove(host, avoid=False)
+            self.strike(host)
+
+    def _release(self, host: Host) -> None:
+        retirement = self._retiring[host]
+        self._record.write("host_released", host=host.name, reason=retirement.reason)
+        self._remove(host, retirement.avoid)
+
+    def _remove(self, host: Host, avoid: bool) -> None:
+        assert self._pool
+        self.hosts.remove(host)
+        self._retiring.pop(host, None)
+        self.free = [berth for berth in self.free if berth.host is not host]
+        self._pool.release(host, avoid)

@@ -1,0 +1,1 @@
+"""Ways to come by hosts that run `titan-elastic worker`."""

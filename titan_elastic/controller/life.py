@@ -1,0 +1,54 @@
+"""One life of a replica: its processes, on one host or several."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from titan_elastic.controller.fleet import Berth
+from titan_elastic.controller.host import Host
+from titan_elastic.link import Message
+
+
+class Stage(Enum):
+    STARTING = auto()
+    READY = auto()  # Warm, and waiting for its place to be cleared at the lighthouse.
+    ADMITTED = auto()
+    OUT = auto()
+
+
+@dataclass
+class Life:
+    replica: int
+    token: str
+    berths: list[Berth]
+    stage: Stage = Stage.STARTING
+    has_committed: bool = False
+    leaving: bool = False
+    ended: bool = False
+    drilled: bool = False
+    reported_slow: bool = False
+    pids: dict[Host, list[int]] = field(default_factory=dict)
+    # Why the ranks on each host exited, in the order that it was heard. None is a clean exit.
+    causes: dict[Host, Message | None] = field(default_factory=dict)
+
+    @property
+    def hosts(self) -> list[Host]:
+        return [berth.host for berth in self.berths]
+
+    def tell(self, type: str, **fields: Any) -> None:
+        for host in self.hosts:
+            host.tell(self.token, type, **fields)
+
+    def signal(self, number: int) -> None:
+        for host in self.hosts:
+            host.do("signal", name=self.token, number=number)
+
+    def kill(self) -> None:
+        """Unlike a signal, this is not reported as the cause of the exit."""
+        for host in self.hosts:
+            host.do("kill", name=self.token)
+
+    def root_cause(self) -> tuple[Host, Message] | None:
+        """The first cause that is not a mere echo of another."""
+        causes = [(host, cause) for host, cause in self.causes.items() if cause]
+        return min(causes, key=lambda item: item[1]["kind"] == "communicator", default=None)

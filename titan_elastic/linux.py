@@ -1,0 +1,28 @@
+"""Private. Process controls that Python's library lacks."""
+
+import ctypes
+import signal
+
+_LIBC = ctypes.CDLL(None)
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def die_with_parent() -> None:
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def signal_main_thread(pid: int, number: int) -> None:
+    _LIBC.tgkill(pid, pid, number)
+
+
+def ignore_sigterm() -> None:
+    """From any thread, and over Monarch's own handler.
+
+    A scheduler signals every process of a job, and trainers need the rest to leave in order.
+    """
+    _LIBC.signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_IGN))
