@@ -78,7 +78,8 @@ def measure(policy: str, options: argparse.Namespace) -> None:
                 next_usual = calm_step_time(job, folder, killed, options.replicas)
                 back = of_type(folder, "rejoined")[-1]["time"]
                 times = [step["time"] for step in of_type(folder, "step")]
-                gaps = [b - a for a, b in pairwise(times) if b > killed and a < back]
+                # Through the steps after the rejoin, which a cold replica would hold up.
+                gaps = [b - a for a, b in pairwise(times) if b > killed]
                 results["step"].append(usual)
                 results["stall"].append(max(gaps) - usual)
                 results["rejoin"].append(back - killed)

@@ -116,6 +116,7 @@ def test_the_hang_timeout_follows_the_step_time_unless_it_is_set():
     assert watch([slow], 290) is None
     assert watch([slow], 310) == 0
     assert watch([slow], 10, timeout=5) == 0
+    assert [watch([Pulse(Phase.APPLY, cold=True)], seconds) for seconds in (50, 70)] == [None, 0]
 
 
 def test_ranks_that_wait_are_not_blamed():

@@ -111,7 +111,7 @@ class Crew:
         async for message in rank.child.messages():
             match message.pop("type"):
                 case "pulse":
-                    pulse = Pulse(Phase(message["phase"]), message["serial"], message["usual"])
+                    pulse = Pulse(Phase(message.pop("phase")), **message)
                     self._detector.pulse(index, pulse)
                 case "done":
                     rank.done = True

@@ -7,7 +7,7 @@ _MIN_TIMEOUT = 10.0
 _TIMES_USUAL = 5
 # For work that has no usual length. A rank that falls silent in it is found sooner.
 PATIENT_TIMEOUT = 3600.0
-_PATIENT_SILENCE_FACTOR = 6
+_LENIENCE = 6
 PULSE_INTERVAL = 0.25
 
 
@@ -35,6 +35,8 @@ class Pulse:
     serial: int = 0
     # The longest that a timed phase has lately taken, in seconds.
     usual: float = 0.0
+    # The first time in this phase, when whatever is lazy gets set up.
+    cold: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ class HangDetector:
             self._silence[rank] += seconds
         usual = max(pulse.usual for pulse in self._pulses.values())
         timeout = self._timeout or max(_MIN_TIMEOUT, _TIMES_USUAL * usual)
+        if any(pulse.cold for pulse in self._pulses.values()):
+            timeout *= _LENIENCE
         busy = {r: p.phase for r, p in self._pulses.items() if p.phase is not Phase.WAITING}
         patient = not TIMED_PHASES.issuperset(busy.values())
 
@@ -81,7 +85,7 @@ class HangDetector:
             max(timeout, PATIENT_TIMEOUT) if patient else timeout
         )
         # The siblings of a silent rank are stuck because of it.
-        if silence > timeout * (_PATIENT_SILENCE_FACTOR if patient else 1) or (
+        if silence > timeout * (_LENIENCE if patient else 1) or (
             stuck and silence > 4 * PULSE_INTERVAL
         ):
             return Hang(quietest, f"silent for {silence:.0f} s: frozen, or holding the GIL")

@@ -17,6 +17,7 @@ class Activity:
         self.compiling = False
         # How long a slot may take, until one has been timed.
         self.first_guess = 0.0
+        self._cold = {Phase.COMPUTE, Phase.APPLY}
         self._phase = Phase.START
         self._serial = 0
         self._since = time.monotonic()
@@ -29,6 +30,7 @@ class Activity:
         # Short ones are left out, or the many pieces of one heal would push out a long step.
         if self._phase in TIMED_PHASES and now - self._since > PULSE_INTERVAL:
             self._durations.append(now - self._since)
+        self._cold.discard(self._phase)
         if self._phase is Phase.COMPUTE:
             self.first_guess = 0.0
         self._phase, self._since = phase, now
@@ -50,5 +52,7 @@ class Activity:
                 self._since = time.monotonic()
             phase = Phase.COMPILE if compiling else self._phase
             usual = max(self.first_guess, *self._durations.copy())
-            link.send("pulse", phase=phase, serial=self._serial, usual=usual)
+            link.send(
+                "pulse", phase=phase, serial=self._serial, usual=usual, cold=phase in self._cold
+            )
             time.sleep(PULSE_INTERVAL)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import FSDPModule
 from torchtitan.components.loss import IGNORE_INDEX
+from torchtitan.distributed.utils import clip_grad_norm_
 
 from titan_elastic.config import ConfigError
 from titan_elastic.replica.contracts import SlotResult
@@ -94,11 +95,13 @@ class Model:
             mean_loss=loss_sum / max(valid_tokens, 1),
         )
 
-    def warm_up(self, batch: Any) -> None:
+    def warm_up(self, batch: Any, weights_are_spare: bool) -> None:
         """Compiles and connects all that is lazy, before anybody has to wait for it."""
         before = {name: checksum([local(buffer)]) for name, buffer in self.buffers.items()}
         self.backward_only([batch], divisor=batch[1].numel())
         self._losses.clear()
+        if weights_are_spare and self.trainer.parallel_dims.world_size > 1:
+            self._rehearse_optimizer_step()
         self.trainer.optimizers.zero_grad()
         for tally in self.tallies:
             tally.zero_()
@@ -108,6 +111,17 @@ class Model:
                     f"the model changes its buffer {_plain_name(name)} in the forward pass, "
                     "so replicas would drift apart. This is not supported"
                 )
+
+    def _rehearse_optimizer_step(self) -> None:
+        """DTensor works out each operation's sharding at its first use, which takes a while."""
+        dims = self.trainer.parallel_dims
+        pipeline = dims.get_optional_mesh("pp")
+        clip_grad_norm_(
+            self.parameters, 1.0, foreach=True, pp_mesh=pipeline, ep_enabled=dims.ep_enabled
+        )
+        for optimizer in self.trainer.optimizers:  # The container's hooks must not fire.
+            optimizer.step()
+            optimizer.state.clear()
 
     def reshard(self) -> None:
         """Validation leaves some modules gathered, and only a backward pass would undo that."""

@@ -177,7 +177,7 @@ class _Elastic(Trainer):
         return session
 
     def _warm_up(self, streams: SlotStreams) -> Any:
-        """Returns a batch. The time that it takes is the first guess at how long a step is."""
+        """Returns a batch. The time that it takes is the first guess at how long a slot is."""
         replica, layout = self._seat.replica, self._layout
         start = Mark(term=0, step=0, lineage="", positions=())
         count = layout.accumulation * layout.rules.stride
@@ -185,7 +185,8 @@ class _Elastic(Trainer):
         if not batches:
             raise ConfigError(f"the data set has no batch for slot {replica}")
         started = time.monotonic()
-        self._model.warm_up(batches[0])
+        # Once training has begun, a new replica's weights are always replaced.
+        self._model.warm_up(batches[0], weights_are_spare=self._seat.committed_term > 0)
         self._activity.first_guess = count * (time.monotonic() - started)
         return batches[0]
 
