@@ -1,0 +1,200 @@
+"""Finds workers among the pods of a Deployment, and deletes lost ones so that it makes more."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+from kubernetes import client, config
+from urllib3.exceptions import HTTPError
+
+from titan_elastic.config import ConfigError
+from titan_elastic.controller.launchers.base import Door, LauncherError, Request
+
+# Monarch's KubernetesJob is of no use here: it has fixed ports and plain TCP.
+
+_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_PORT_NAME = "door"
+_LIST_SECONDS = 2.0
+_TIMEOUT_SECONDS = (3.0, 10.0)  # To connect, and to read.
+# A Deployment replaces a pod as soon as it is terminating, so nothing waits for the kubelet. With 0
+# the pod would vanish at once, and its successor could be put on the dead node that it left free.
+_GRACE_SECONDS = 1
+
+
+class _Refused(LauncherError):
+    def __init__(self, text: str, status: int) -> None:
+        super().__init__(text)
+        self.status = status
+
+
+class Kubernetes:
+    def __init__(self, request: Request) -> None:
+        self._selector = request.kubernetes_selector.strip()
+        if not self._selector:
+            raise ConfigError(
+                "fault_tolerance.kubernetes_selector is empty, which selects every pod. "
+                'Name the workers\' label, such as "app=titan-elastic-worker"'
+            )
+        settings, self._namespace = _find_cluster()
+        settings.retries = 0  # The controller tries again itself.
+        self._api = client.CoreV1Api(client.ApiClient(settings))
+        self._listing: list[Door] | LauncherError = []
+        self._next_listing = 0.0
+        self._found_any = False
+        self._discarded: set[Door] = set()
+        self._to_delete: set[Door] = set()
+        self._check_access()
+
+    def poll(self) -> list[Door]:
+        if time.monotonic() >= self._next_listing:
+            for door in list(self._to_delete):
+                # `discard` has reported it, and it must not hide the other workers.
+                with contextlib.suppress(LauncherError):
+                    self._replace(door)
+            try:
+                self._listing = self._doors()
+            except LauncherError as error:
+                self._listing = error
+            self._next_listing = time.monotonic() + _LIST_SECONDS
+        if isinstance(self._listing, LauncherError):
+            raise self._listing.with_traceback(None)
+        return [door for door in self._listing if door not in self._discarded]
+
+    def discard(self, door: Door, avoid: bool) -> None:
+        self._discarded.add(door)
+        # A pod that stays keeps its node full, so that no other worker is put there.
+        if not avoid:
+            self._to_delete.add(door)
+            self._replace(door)
+
+    def close(self) -> None:
+        """The Deployment is the user's, and its workers go on to serve the next controller."""
+        self._api.api_client.rest_client.pool_manager.clear()
+
+    def _check_access(self) -> None:
+        try:
+            self._pods()
+            # Better to learn of a missing right now than at the first lost node.
+            self._delete("titan-elastic-access-check", uid="none", dry_run="All")
+        except _Refused as error:
+            if error.status == HTTPStatus.BAD_REQUEST:
+                raise ConfigError(f"fault_tolerance.kubernetes_selector: {error}") from None
+            if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                raise ConfigError(str(error)) from None
+        except LauncherError:
+            pass  # The outage may end. Until then `poll` reports it.
+
+    def _doors(self) -> list[Door]:
+        pods = self._pods()
+        doors = [door for pod in pods if (door := _door(pod))]
+        self._found_any |= bool(doors)
+        # Until a worker has been seen, an empty list may well be a mistake that waiting won't mend.
+        if not self._found_any and not any(map(_port, pods)):
+            raise LauncherError(
+                f"no pod in namespace {self._namespace} matches {self._selector!r} and has a "
+                f"container port named {_PORT_NAME!r}. Apply the workers' Deployment, or correct "
+                "fault_tolerance.kubernetes_selector"
+            )
+        return doors
+
+    def _pods(self) -> list[dict[str, Any]]:
+        call = self._api.list_namespaced_pod
+        return self._ask("list", call, label_selector=self._selector)["items"] or []
+
+    def _replace(self, door: Door) -> None:
+        name, _, uid = door.key.partition("/")
+        self._delete(name, uid)
+        self._to_delete.discard(door)
+
+    def _delete(self, name: str, uid: str, dry_run: str | None = None) -> None:
+        body = client.V1DeleteOptions(
+            grace_period_seconds=_GRACE_SECONDS,
+            preconditions=client.V1Preconditions(uid=uid),
+            dry_run=[dry_run] if dry_run else None,
+        )
+        try:
+            self._ask("delete", self._api.delete_namespaced_pod, name=name, body=body)
+        except _Refused as error:
+            # Either way that pod is gone. A conflict means that another now has its name.
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                raise
+
+    def _ask(self, verb: str, call: Callable[..., Any], **arguments: Any) -> Any:
+        failure = f"cannot {verb} pods in namespace {self._namespace}"
+        try:
+            # Plain JSON: the client's models are slow to build, and refuse what they do not know.
+            response = call(
+                namespace=self._namespace,
+                _preload_content=False,
+                _request_timeout=_TIMEOUT_SECONDS,
+                **arguments,
+            )
+            if response.status < HTTPStatus.MULTIPLE_CHOICES:
+                return json.loads(response.data)
+            status, text = response.status, _explain(response.status, response.data)
+        except client.ApiException as error:
+            status = error.status or 0
+            text = _explain(status, error.body or error.reason)
+        except (HTTPError, OSError, ValueError, config.ConfigException) as error:
+            server = self._api.api_client.configuration.host
+            raise LauncherError(f"{failure}: {server}: {_root_cause(error)}") from None
+        raise _Refused(f"{failure}: {text}", status)
+
+
+def _find_cluster() -> tuple[client.Configuration, str]:
+    """How to reach the API server, and our namespace."""
+    settings = client.Configuration()
+    with contextlib.suppress(config.ConfigException, OSError):
+        config.load_incluster_config(settings)
+        return settings, _NAMESPACE_FILE.read_text().strip()
+    path = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    settings = client.Configuration()
+    try:
+        config.load_kube_config(path, client_configuration=settings, persist_config=False)
+        _, current = config.list_kube_config_contexts(path)
+        return settings, current["context"].get("namespace") or "default"
+    except Exception as error:  # A malformed file raises whatever the client trips over.
+        raise ConfigError(
+            f'fault_tolerance.launcher is "kubernetes", but this is no pod with a ServiceAccount '
+            f"token, and {path} names no cluster ({error}). Run the controller as in "
+            "configs/kubernetes/controller.yaml, or set KUBECONFIG"
+        ) from None
+
+
+def _port(pod: dict[str, Any]) -> int | None:
+    ports = (port for container in pod["spec"]["containers"] for port in container.get("ports", []))
+    return next((port["containerPort"] for port in ports if port.get("name") == _PORT_NAME), None)
+
+
+def _door(pod: dict[str, Any]) -> Door | None:
+    metadata, status = pod["metadata"], pod.get("status", {})
+    if status.get("phase") != "Running" or metadata.get("deletionTimestamp"):
+        return None
+    port, address = _port(pod), status.get("podIP")
+    if not (port and address):
+        return None
+    return Door(pod["spec"]["nodeName"], address, port, f"{metadata['name']}/{metadata['uid']}")
+
+
+def _explain(status: int, body: str | bytes | None) -> str:
+    try:
+        text = str(json.loads(body or "")["message"])
+    except (ValueError, LookupError, TypeError):  # A proxy's page, say.
+        text = f"HTTP status {status}" if status else str(body)
+    if status == HTTPStatus.UNAUTHORIZED:
+        return f"{text}. Renew the credentials in KUBECONFIG, or the pod's ServiceAccount"
+    if status == HTTPStatus.FORBIDDEN:
+        return f"{text}. Apply configs/kubernetes/access.yaml there, and use its ServiceAccount"
+    return text
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """urllib3's wrappers print object addresses, which would make each failure look new."""
+    while error.__cause__:
+        error = error.__cause__
+    return error
