@@ -12,7 +12,7 @@ SLOW = {"probe.step_seconds": 0.1, "training.steps": 45}
 SAVING = {"checkpoint.enable": True, "checkpoint.interval": 1000}
 
 
-def test_stopping_and_killing_the_launcher_lose_nothing_and_leave_no_process(start):
+def test_stopping_and_killing_the_launcher_or_its_agent_lose_nothing_and_leave_no_process(start):
     settings = DETERMINISTIC | SLOW | SAVING | {"ranks_per_replica": 2}
     settings |= {"metrics.enable_tensorboard": True}
     clean = start(settings | {"probe.step_seconds": 0}, name="clean")
@@ -40,6 +40,15 @@ def test_stopping_and_killing_the_launcher_lose_nothing_and_leave_no_process(sta
     wait_until(lambda: not job.processes(), "the trainers to save and exit")
     killed_at = max(entry["step"] for entry in job.audit())
 
+    job = start(settings)
+    job.wait_for_step(killed_at + 2)
+    assert job.events("restored")[0]["step"] == killed_at
+    [agent] = psutil.Process(job.process.pid).children()
+    agent.kill()
+    assert "the agent was lost" in job.wait(code=1).console
+    wait_until(lambda: not job.processes(), "the trainers to save and exit")
+    killed_at = max(entry["step"] for entry in job.audit())
+
     job = start(settings | {"probe.step_seconds": 0}).wait()
     assert job.events("restored")[0]["step"] == killed_at
     assert job.states() == clean.wait().states()
@@ -47,8 +56,9 @@ def test_stopping_and_killing_the_launcher_lose_nothing_and_leave_no_process(sta
 
 
 def test_a_live_folder_is_refused_and_sigterm_stops_the_job(start):
-    job = start(SLOW | {"training.steps": 10_000})
+    job = start(SLOW | {"training.steps": 10_000}, env={"LOG_RANK": "0"})
     job.wait_for_step(1)
+    wait_until(lambda: "[replica1_rank0] " in job.console, "LOG_RANK to show a rank's log")
     second = start(SLOW)
     assert "a job is running in" in second.wait(code=2).console
 

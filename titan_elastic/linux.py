@@ -20,9 +20,10 @@ def signal_main_thread(pid: int, number: int) -> None:
     _LIBC.tgkill(pid, pid, number)
 
 
-def ignore_sigterm() -> None:
+def ignore_preemption_signals() -> None:
     """From any thread, and over Monarch's own handler.
 
     A scheduler signals every process of a job, and trainers need the rest to leave in order.
     """
-    _LIBC.signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_IGN))
+    for number in signal.SIGTERM, signal.SIGUSR1:
+        _LIBC.signal(number, ctypes.c_void_p(signal.SIG_IGN))

@@ -23,7 +23,7 @@ import torch
 
 from titan_elastic.devices.detect import may_have_gpu
 from titan_elastic.link import Link, Message, encode, log_to
-from titan_elastic.linux import die_with_parent, ignore_sigterm, signal_main_thread
+from titan_elastic.linux import die_with_parent, ignore_preemption_signals, signal_main_thread
 
 # How long trainers may take to save their last step after the agent is gone.
 _ORPHAN_GRACE = 600.0
@@ -151,7 +151,7 @@ class _Nursery:
 
 def _main() -> None:
     _preload()
-    ignore_sigterm()
+    ignore_preemption_signals()
     nursery = _Nursery(socket.socket(fileno=int(sys.argv[1])))
     try:
         nursery.serve()

@@ -16,7 +16,7 @@ from titan_elastic.controller.children import Child, Nursery
 from titan_elastic.controller.crew import Crew
 from titan_elastic.devices import health, masks
 from titan_elastic.link import Message
-from titan_elastic.linux import ignore_sigterm
+from titan_elastic.linux import ignore_preemption_signals
 
 _TRAIN = "titan_elastic.titan.tasks:train"
 _OF_ONE_HOST = re.compile(r"SLURM|HOSTNAME$|\w+_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$")
@@ -26,8 +26,10 @@ _MONARCHS = re.compile(r"HYPERACTOR_|MONARCH_|BOOTSTRAP_")
 def _trainer_environment(given: dict[str, str], interface: str, remote: bool) -> dict[str, str]:
     """The user's environment. On a worker, what the worker itself was started with wins."""
     if remote:
+        paths = filter(None, (os.environ.get("PYTHONPATH"), given.get("PYTHONPATH")))
         given = {name: value for name, value in given.items() if not _OF_ONE_HOST.match(name)}
         given |= {name: value for name, value in os.environ.items() if not _MONARCHS.match(name)}
+        given["PYTHONPATH"] = os.pathsep.join(paths)
     sockets = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
     return {"RUST_LOG": "warn"} | sockets | given
 
@@ -36,8 +38,7 @@ class Agent(Actor):
     def __init__(
         self, environment: dict[str, str], directory: str, interface: str, remote: bool
     ) -> None:
-        if remote:
-            ignore_sigterm()
+        ignore_preemption_signals()
         self._environment = _trainer_environment(environment, interface, remote)
         self._directory = directory
         self._current_nursery: Nursery | None = None

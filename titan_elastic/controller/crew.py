@@ -17,6 +17,7 @@ _ECHO_WAIT = 0.25
 _STACK_DUMP_WAIT = 0.3
 _DRAIN_WAIT = 1.0
 _DETAIL_CHARACTERS = 8000
+_SIGNAL_NAMES = {known.value: known.name for known in signal.Signals}
 
 
 @dataclass
@@ -155,7 +156,7 @@ def _explain(rank: _Rank, code: int) -> Message:
         detail, summary, signature = error["traceback"], error["summary"], error["origin"]
     elif code < 0:
         kind, output = "signal", rank.output()
-        summary = signature = f"killed by {signal.Signals(-code).name}"
+        summary = signature = f"killed by {_SIGNAL_NAMES.get(-code, f'signal {-code}')}"
         crash = output.rfind("Fatal Python error")
         detail = output[crash:][:_DETAIL_CHARACTERS] if crash >= 0 else ""
     else:

@@ -6,6 +6,7 @@ a new address, and this connection tells both sides when the other is gone.
 
 import asyncio
 import contextlib
+import errno
 import json
 import socket
 from typing import Any
@@ -37,9 +38,11 @@ class Connection:
             try:
                 async with timer:
                     line = await self._reader.readline()
-            except TimeoutError:
-                if not timer.expired():
+            except OSError as error:
+                if error.errno in (errno.ETIMEDOUT, errno.ENETUNREACH, errno.EHOSTUNREACH):
                     raise Silence("the network no longer reaches the other side") from None
+                if not timer.expired():
+                    raise
                 silent += BEAT_INTERVAL
                 continue
             if not line.endswith(b"\n"):

@@ -24,14 +24,20 @@ class _Retirement:
 
 
 class Fleet:
-    def __init__(self, pool: Pool | None, record: Record) -> None:
+    def __init__(self, pool: Pool | None, record: Record, fewest: int) -> None:
         """With no pool there is only this machine, which is never given up."""
         self.hosts: list[Host] = []
         self.free: list[Berth] = []
         self._pool = pool
         self._record = record
+        self._fewest = fewest
         self._strikes = Strikes()
         self._retiring: dict[Host, _Retirement] = {}
+
+    @property
+    def spares(self) -> int:
+        """Free hosts that no replica is about to need."""
+        return len(self.free) - len(self._retiring)
 
     def add(self, host: Host, berths: int, ranks: int) -> None:
         self.hosts.append(host)
@@ -54,7 +60,9 @@ class Fleet:
         return host in self._retiring
 
     def strike(self, host: Host) -> None:
-        if reason := self._strikes.add(host.name, time.monotonic(), self._record.step):
+        reason = self._strikes.add(host.name, time.monotonic(), self._record.step)
+        others = [each for each in self.hosts if each is not host and each not in self._retiring]
+        if reason and len(others) >= self._fewest:  # A poor host is better than none.
             self.quarantine(host, reason)
 
     def quarantine(self, host: Host, reason: str) -> None:
@@ -73,7 +81,7 @@ class Fleet:
     def lose(self, host: Host, cause: str) -> None:
         if host in self.hosts:
             self._record.write("host_lost", host=host.name, cause=cause)
-            self._remove(host, avoid=False)
+            self._remove(host, avoid=host in self._retiring and self._retiring[host].avoid)
             self.strike(host)
 
     def _release(self, host: Host) -> None:

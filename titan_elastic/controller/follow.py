@@ -2,9 +2,8 @@
 
 import asyncio
 import os
-import sys
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from titan_elastic.config import ConfigError
@@ -30,11 +29,10 @@ async def following(paths: Sequence[Path]) -> AsyncIterator[None]:
         logs = [stack.enter_context(path.open("a+", errors="replace")) for path in paths]
 
         def copy() -> None:
-            for path, log in zip(paths, logs, strict=True):
-                sys.stdout.writelines(
-                    f"[{path.stem}] {line.rstrip()}\n" for line in log.readlines()
-                )
-            sys.stdout.flush()
+            with suppress(OSError):  # A closed terminal must not end the job.
+                for path, log in zip(paths, logs, strict=True):
+                    for line in log.readlines():
+                        print(f"[{path.stem}] {line.rstrip()}", flush=True)
 
         async def keep_copying() -> None:
             while logs:
@@ -46,5 +44,4 @@ async def following(paths: Sequence[Path]) -> AsyncIterator[None]:
             yield
         finally:
             copying.cancel()
-            if logs:
-                copy()
+            copy()

@@ -49,14 +49,14 @@ class Host:
 
     async def close(self) -> None:
         """Kills what still runs there. A lost agent's children are wound up by their nursery."""
-        if not self._relaying.done():
+        if not (self._relaying.done() or self._relaying.cancelling()):
             with suppress(Exception):
                 await asyncio.wait_for(self._agent.close.call_one(), _CLOSE_TIMEOUT)
                 await asyncio.wait_for(self._relaying, _CLOSE_TIMEOUT)
                 await asyncio.wait_for(self._procs.stop(), _CLOSE_TIMEOUT)
 
     def abandon(self) -> None:
-        """For a host that cannot be reached, where stopping anything would hang."""
+        """Stops nothing there. On a host that cannot be reached, that would hang."""
         self._relaying.cancel()
 
     async def _next_events(self) -> list[Message]:

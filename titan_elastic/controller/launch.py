@@ -118,7 +118,8 @@ async def _supervise(
     pool = None
     if own:
         claim = {"run": order["run"], "interface": job["interface"], "timeout": job["host_timeout"]}
-        pool = Pool(make_launcher(job), host.inbox, own, environment, order, claim)
+        launcher = await asyncio.to_thread(make_launcher, job)
+        pool = Pool(launcher, host.inbox, own, environment, order, claim)
         title = f"{job['group_size']} replicas on {job['count']} hosts, by {job['launcher']}"
         job = job | {"description": [title], "warnings": []}
     record = Record(EventLog(Path(job["run_dir"])), Console(sys.stdout, job["log_interval"]))
@@ -127,10 +128,14 @@ async def _supervise(
     for warning in job["warnings"]:
         record.write("warning", text=warning)
     supervisor = Supervisor(host, pool, order, job, record)
+    orphans = True
     try:
         outcome = await supervisor.run()
+        orphans = outcome.orphans
     finally:
-        if pool:
+        if orphans:  # As if this process had been killed: the trainers save, and then exit.
+            host.abandon()
+        elif pool:
             await pool.close()
     record.write(
         "job_ended",

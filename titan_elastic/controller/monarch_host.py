@@ -4,12 +4,12 @@ import sys
 
 from monarch.actor import start_worker_loop_forever
 
-from titan_elastic.linux import die_with_parent, ignore_sigterm
+from titan_elastic.linux import die_with_parent, ignore_preemption_signals
 
 if __name__ == "__main__":
     die_with_parent()
     # Monarch's name for "no authority given here": the tls:// transport has its own.
     serving = start_worker_loop_forever(address=sys.argv[1], ca="trust_all_connections")
-    ignore_sigterm()
+    ignore_preemption_signals()
     print("serving", flush=True)
     serving.get()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import socket
 import ssl
 import time
@@ -23,6 +24,8 @@ _POLL_INTERVAL = 0.5
 _KNOCK_TIMEOUT = 3.0
 _KNOCK_SAY_SECONDS = 15.0
 _KNOCK_GIVE_UP_SECONDS = 60.0
+_SAY_AGAIN_SECONDS = 900.0
+_CHECK_TIMEOUT = 900.0
 
 
 class _Unfit(Exception):
@@ -60,7 +63,8 @@ class Pool:
         self._visits: dict[Door, tuple[_Visit, asyncio.Task[None]]] = {}
         self._shut_since: dict[Door, float] = {}
         self._retired_instances: set[str] = set()
-        self._said: set[str] = set()
+        self._refused: set[Door] = set()
+        self._said: dict[str, float] = {}
         self._thread = ThreadPoolExecutor(1)
         self._polling = asyncio.create_task(self._poll())
 
@@ -84,16 +88,16 @@ class Pool:
     def _post(self, type: str, **fields: Any) -> None:
         self._inbox.put_nowait({"type": type, "name": None, **fields})
 
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+    def _say(self, text: str) -> None:
+        if time.monotonic() - self._said.get(text, -math.inf) > _SAY_AGAIN_SECONDS:
+            self._said[text] = time.monotonic()
             self._post("notice", text=text)
 
     async def _ask(self, call: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, call, *arguments)
         except LauncherError as error:
-            self._say_once(str(error))
+            self._say(str(error))
         except Exception as error:
             reason = str(error) if isinstance(error, ConfigError) else repr(error)
             self._post("cluster_failed", reason=reason)
@@ -102,7 +106,12 @@ class Pool:
     async def _poll(self) -> None:
         while True:
             for door in await self._ask(self._launcher.poll) or []:
-                if door not in self._visits and door.name not in self.barred:
+                if door in self._visits or door in self._refused:
+                    continue
+                if door.name in self.barred:  # The launcher may not have heard.
+                    self._refused.add(door)
+                    await self._ask(self._launcher.discard, door, True)
+                else:
                     visit = _Visit(door)
                     self._visits[door] = visit, asyncio.create_task(self._visit(visit))
             await asyncio.sleep(_POLL_INTERVAL)
@@ -132,9 +141,9 @@ class Pool:
         except OSError as error:
             shut_for = time.monotonic() - self._shut_since.setdefault(door, time.monotonic())
             if isinstance(error, ssl.SSLError):
-                self._say_once(f"{door.name} has other credentials than this controller: {error}")
+                self._say(f"{door.name} has other credentials than this controller: {error}")
             elif shut_for > _KNOCK_SAY_SECONDS:
-                self._say_once(f"no worker answers at {door.address}:{door.port} ({door.name})")
+                self._say(f"no worker answers at {door.address}:{door.port} ({door.name})")
             if shut_for > _KNOCK_GIVE_UP_SECONDS:
                 del self._shut_since[door]
                 await self._ask(self._launcher.discard, door, False)
@@ -153,7 +162,7 @@ class Pool:
             connection.send("claim", **self._claim)
             answer = await connection.receive(patience)
             if answer["type"] == "refused":
-                self._say_once(f"{name}: {answer['reason']}")
+                self._say(f"{name}: {answer['reason']}")
                 return None
             if answer["type"] == "unfit":
                 raise _Unfit(answer["reason"])
@@ -168,7 +177,7 @@ class Pool:
             if visit.host and visit.host.inbox is self._inbox and not visit.released.done():
                 visit.host.post("host_lost", cause=str(error) or repr(error))
             elif not visit.released.done():
-                self._say_once(f"{name} was lost while it was being set up: {error}")
+                self._say(f"{name} was lost while it was being set up: {error}")
         finally:
             if visit.host:
                 visit.host.abandon()
@@ -188,7 +197,11 @@ class Pool:
         mesh = await attach(answer["monarch"])
         interface = Interface(**answer["interface"])
         visit.host = host = Host(mesh, visit.door.name, interface, self._environment, remote=True)
-        job = await check_job(host, self._order, trains_here=True)
+        try:
+            async with asyncio.timeout(_CHECK_TIMEOUT):
+                job = await check_job(host, self._order, trains_here=True)
+        except TimeoutError:
+            raise _Unfit(f"it did not read the job within {_CHECK_TIMEOUT:g} s") from None
         if job["problems"]:
             raise _Unfit(job["problems"][0])
         host.inbox = self._inbox

@@ -31,6 +31,8 @@ class Replicas:
         self.policy = RestartPolicy(job["group_size"])
         self.restarts = 0
         self.ending = False
+        # The replicas in the last commit.
+        self.holders: list[int] = []
         self._order, self._job = {**order, "ranks": job["ranks"]}, job
         self._ranks_per_host = job["ranks"] // job["hosts_per_replica"]
         self._fleet = fleet
@@ -71,6 +73,18 @@ class Replicas:
             life.signal(signal.SIGTERM)
         elif not life.ended:
             life.kill()
+
+    def move_off_retiring_hosts(self) -> None:
+        """A replica that may hold the state stays until another does, and is staying."""
+        for life in self.lives.values():
+            if life.leaving or not any(map(self._fleet.is_retiring, life.hosts)):
+                continue
+            if life.stage is not Stage.ADMITTED or any(
+                other.replica in self.holders and other.has_committed and not other.leaving
+                for other in self.lives.values()
+                if other is not life and other.stage is Stage.ADMITTED
+            ):
+                self.ask_to_leave(life)
 
     def vacate(self, life: Life) -> None:
         if life.stage is Stage.OUT:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from signal import Signals
 
@@ -20,6 +21,8 @@ from titan_elastic.protocol.hosts import Stragglers
 
 # How long the other processes get to exit once a replica has finished the job.
 _FINISH_GRACE = 60.0
+# How long the last replica on a preempted host stays, for another to copy its state.
+_HANDOVER_PATIENCE = 15.0
 # With this many hosts unfit and none fit, the fault is the job's.
 _UNFIT_HOSTS = 3
 
@@ -31,6 +34,8 @@ class Outcome:
     reason: str = ""
     detail: str = ""
     checksum: int | None = None
+    # Trainers may still be saving, and must be left to end by themselves.
+    orphans: bool = False
 
 
 class Supervisor:
@@ -41,7 +46,7 @@ class Supervisor:
         self._order, self._job = order, job
         self._record = record
         self._run_dir = Path(job["run_dir"])
-        self._fleet = Fleet(pool, record)
+        self._fleet = Fleet(pool, record, job["fewest"])
         self._helpers = Helpers(local, order, self._run_dir, record, self._later)
         self._replicas = Replicas(order, job, self._fleet, self._helpers, record, self._later)
         self._stragglers = Stragglers()
@@ -66,7 +71,7 @@ class Supervisor:
         if job["writes_metrics"]:
             helpers.start(METRICS)
         requests.open_folder(self._run_dir)
-        self._take_requests()
+        self._look_around()
         await self._handle_while(lambda: bool(self._replicas.lives) or not self._outcome)
         helpers.finish_metrics()
         self._later(_FINISH_GRACE, self._abandon)
@@ -93,13 +98,10 @@ class Supervisor:
     def _end(self, outcome: Outcome) -> None:
         self._outcome, self._replicas.ending = outcome, True
         for life in self._replicas.lives.values():
-            if outcome.name == "failed":
-                life.kill()
-            else:
-                self._replicas.ask_to_leave(life)
+            self._replicas.ask_to_leave(life)  # Even a failed job saves what it has.
 
     def _fail(self, reason: str, detail: str = "") -> None:
-        if not self._outcome or self._outcome.name != "failed":
+        if not self._outcome or self._outcome.name == "stopped":
             self._end(Outcome("failed", 1, reason, detail))
 
     def _from_elsewhere(self, event: Message) -> None:
@@ -114,6 +116,7 @@ class Supervisor:
                 self._end(Outcome("stopped", 128 + event["number"]))
             case "agent_lost" if host is self._local:
                 self._outcome = self._outcome or Outcome("failed", 1, event["reason"])
+                self._outcome.orphans = True
                 self._abandon()
             case "agent_lost" | "host_lost":
                 cause = event.get("cause") or event["reason"]
@@ -132,8 +135,10 @@ class Supervisor:
                 self._replicas.health_checked(host)
             case "preempted":
                 self._fleet.retire(host, "preempted", avoid=False)
+                patience = _HANDOVER_PATIENCE * (self._job["group_size"] > 1)
                 for life in self._replicas.on(host):
-                    self._replicas.ask_to_leave(life)
+                    self._later(patience, partial(self._replicas.ask_to_leave, life))
+                self._replicas.move_off_retiring_hosts()
             case "notice":
                 self._record.write("warning", text=event["text"])
             case "cluster_failed":
@@ -164,11 +169,12 @@ class Supervisor:
         if not self._has_layout and len(self._pool.barred) >= min(_UNFIT_HOSTS, self._job["count"]):
             self._fail(f"no host can run this job: {reason}")
 
-    def _take_requests(self) -> None:
-        self._later(requests.POLL_INTERVAL, self._take_requests)
+    def _look_around(self) -> None:
+        self._later(requests.POLL_INTERVAL, self._look_around)
         with contextlib.suppress(OSError, ValueError):  # Withdrawn, or the disk is full.
             for path, request in requests.pending(self._run_dir):
                 requests.answer(path, *self._drain(request["host"]))
+        self._replicas.move_off_retiring_hosts()
         listed = self._job["hosts"]
         if self._pool and listed and len(listed) - len(self._pool.barred) < self._job["fewest"]:
             self._fail("too many of the listed hosts are quarantined to go on")
@@ -240,7 +246,8 @@ class Supervisor:
             case "healed" | "regroup" | "checkpoint" | "checkpoint_failed":
                 record.write(kind, replica=replica, **fields)
                 if event.get("final"):
-                    self._fail(f"the last checkpoint could not be written: {event['cause']}")
+                    reason = f"the last checkpoint could not be written: {event['cause']}"
+                    self._end(Outcome("failed", 1, reason))
             case "failed":
                 self._fail(event["reason"], self._last_detail)
             case "ended":
@@ -263,27 +270,19 @@ class Supervisor:
             # Only now, so that warming the spares does not slow this replica's own start.
             life.has_committed = True
             replicas.warm_spares(life.hosts)
-        if commit["slot_seconds"] and not life.reported_slow:
+        replicas.holders = commit["replicas"]
+        if commit["slot_seconds"]:
             self._judge_speed(life, commit["slot_seconds"])
-        if not life.leaving and any(map(self._fleet.is_retiring, life.hosts)):
-            self._move(life, commit["replicas"])
 
     def _judge_speed(self, life: Life, seconds: float) -> None:
-        if slower := self._stragglers.add(life.replica, seconds):
+        if not (slower := self._stragglers.add(life.replica, seconds)):
+            return
+        if not life.reported_slow:
             life.reported_slow = True
             self._record.write("slow", replica=life.replica, times=round(slower, 2))
-            if len(self._fleet.free) >= len(life.hosts):
-                for host in life.hosts:
-                    self._fleet.quarantine(host, f"its replica was {slower:.1f} times slower")
-
-    def _move(self, life: Life, holders: list[int]) -> None:
-        """Not until another replica holds the state and is staying."""
-        if any(
-            other.replica in holders and other.stage is Stage.ADMITTED and not other.leaving
-            for other in self._replicas.lives.values()
-            if other is not life
-        ):
-            self._replicas.ask_to_leave(life)
+        if self._fleet.spares >= len(life.hosts):
+            for host in life.hosts:
+                self._fleet.quarantine(host, f"its replica was {slower:.1f} times slower")
 
     def _injected(self, number: int, step: int) -> None:
         if fault := self._replicas.faults.pop(number, None):

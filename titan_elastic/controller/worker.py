@@ -25,6 +25,7 @@ from titan_elastic.linux import adopt_orphans
 
 _GREETING_PATIENCE = 10.0
 _UNCLAIMED_SECONDS = 120.0
+_LEFTOVER_GRACE = 60.0
 
 
 @dataclass
@@ -125,8 +126,11 @@ class _Worker:
 
     async def _lend(self, connection: Connection, claim: Message) -> None:
         """Ends with an error, when the connection does."""
-        # Trainers that this job has given up are killed; another job's may still be saving.
-        await _until_alone(kill=claim["run"] == self._last_run)
+        # Trainers of the last session may still be saving. Another job's get as long as they need.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LEFTOVER_GRACE if claim["run"] == self._last_run else None):
+                await _until_alone(kill=False)
+        await _until_alone(kill=True)
         self._last_run = claim["run"]
         interface = self._interface
         if claim["interface"] not in ("", interface.name):

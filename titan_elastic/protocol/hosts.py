@@ -27,7 +27,7 @@ class Strikes:
             and now - first_time < _STRIKE_MEMORY_SECONDS
             and step > first_step
         ):
-            return f"{_STRIKES} faults within {now - first_time:.0f} s, while others trained on"
+            return f"{_STRIKES} faults within {now - first_time:.0f} s"
         return None
 
 
