@@ -1,7 +1,11 @@
 import json
+import os
 
 import pytest
 from harness import Job
+
+# Read when torchft is imported. Its lighthouse would log every round among the test results.
+os.environ.setdefault("RUST_LOG", "warn")
 
 
 def _starter(folder):

@@ -1,0 +1,131 @@
+"""What both ways of using SLURM share: its commands, its queue and a worker's files."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from dataclasses import dataclass
+
+from titan_elastic.config import ConfigError
+from titan_elastic.controller.launchers.base import Door, LauncherError, Request
+
+# slurmctld serves the whole cluster, so it is not asked at every poll.
+QUEUE_SECONDS = 3.0
+COMMAND_SECONDS = 60.0
+FIRST_PAUSE_SECONDS = 5.0
+LONGEST_PAUSE_SECONDS = 600.0
+
+ENDED = {
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+}
+
+
+class Worker:
+    """One start of a worker, and the files through which it is heard."""
+
+    def __init__(self, request: Request) -> None:
+        folder = request.run_dir.absolute() / "slurm"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise LauncherError(f"cannot make {folder}: {error.strerror}") from None
+        # Never used twice, so what an earlier worker announced is not taken for this one's.
+        self.token = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
+        self.output = folder / f"{self.token}.log"
+        self._announcement = folder / f"{self.token}.json"
+        self.door: Door | None = None
+        # With no --name, it goes by SLURM's name for the node, which --exclude understands.
+        self.command = [sys.executable, "-m", "titan_elastic", "worker", "--port", "0", "--once"]
+        self.command += ["--announce", str(self._announcement)]
+        if request.interface:
+            self.command += ["--interface", request.interface]
+
+    def announces(self, key: str) -> bool:
+        """True once, when the worker is first found to listen."""
+        if self.door:
+            return False
+        try:
+            said = json.loads(self._announcement.read_text())
+        except (OSError, ValueError):
+            return False
+        self.door = Door(said["name"], said["address"], said["port"], key)
+        return True
+
+    def last_words(self) -> str:
+        try:
+            lines = self.output.read_text(errors="replace").strip().splitlines()
+        except OSError:
+            return f"It did not write {self.output}: is job.dump_folder shared with the node?"
+        return "\n".join([f"The end of {self.output}:", *(lines[-10:] or ["(empty)"])])
+
+
+@dataclass
+class Backoff:
+    pause: float = 0.0
+    until: float = 0.0
+
+    def fail(self) -> None:
+        self.pause = min(max(2 * self.pause, FIRST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS)
+        self.until = time.monotonic() + self.pause
+
+    def over(self) -> bool:
+        return time.monotonic() >= self.until
+
+
+class Queue:
+    def __init__(self) -> None:
+        self._next = 0.0
+
+    def read(self) -> dict[str, tuple[str, str]] | None:
+        """The state and nodes of each of the user's jobs, or None if it is too soon to ask."""
+        if time.monotonic() < self._next:
+            return None
+        try:
+            # Not --jobs, which fails once SLURM has forgotten the job.
+            mine = ["--all", "--states=all", f"--user={os.getuid()}"]
+            text = run("squeue", "--noheader", "--format=%i|%T|%N", *mine)
+        finally:
+            self._next = time.monotonic() + QUEUE_SECONDS
+        rows = (line.strip().split("|") for line in text.splitlines())
+        return {row[0]: (row[1], row[2]) for row in rows if len(row) == 3}
+
+
+def require(*programs: str) -> None:
+    for program in programs:
+        if not shutil.which(program):
+            raise ConfigError(f'fault_tolerance.launcher is "slurm", but {program} is not on PATH')
+
+
+def run(program: str, *arguments: str) -> str:
+    # A user's own defaults for these two would hide our jobs from them.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        result = subprocess.run(
+            [program, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=environment,
+            timeout=COMMAND_SECONDS,
+            # Ctrl-C must not end sbatch between submitting a job and telling its id.
+            start_new_session=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise LauncherError(f"{program} did not answer in {COMMAND_SECONDS:.0f} s") from None
+    except OSError as error:
+        raise LauncherError(f"cannot run {program}: {error.strerror}") from None
+    if result.returncode:
+        raise LauncherError(f"{program} failed: {(result.stderr or result.stdout).strip()}")
+    return result.stdout

@@ -1,0 +1,157 @@
+"""Submits a batch job for each host."""
+
+import contextlib
+import re
+import shlex
+from pathlib import Path
+
+from titan_elastic.config import ConfigError
+from titan_elastic.controller.launchers.base import Door, LauncherError, Request
+from titan_elastic.controller.launchers.slurm.common import (
+    ENDED,
+    Backoff,
+    Queue,
+    Worker,
+    require,
+    run,
+)
+
+# With any of these, sbatch does not return at once with one job that squeue lists.
+UNUSABLE = re.compile(r"--(array|clusters?|test-only|wait|wrap)(=|$)|-[aMW]")
+
+
+class Jobs:
+    """A job for each host, because SLURM ends all of a job that loses its first node."""
+
+    def __init__(self, request: Request) -> None:
+        require("sbatch", "squeue", "scancel", "scontrol")
+        self._request = request
+        self._options, self._excluded = _split_options(request.slurm_options)
+        self._queue = Queue()
+        self._backoff = Backoff()
+        self._jobs: dict[str, Worker] = {}
+        # Told to end by SLURM. They are replaced at once, but may still finish their step.
+        self._ending: set[str] = set()
+        self._to_cancel: set[str] = set()
+        try:
+            self._submit()
+        except LauncherError as error:
+            raise ConfigError(f"fault_tolerance.slurm_options: {error}") from None
+
+    def poll(self) -> list[Door]:
+        for job, worker in list(self._jobs.items()):
+            if worker.announces(job):
+                self._backoff = Backoff()
+            # It was placed just before its node was excluded.
+            if worker.door and worker.door.name in self._excluded:
+                self._drop(job)
+        if (queue := self._queue.read()) is not None:
+            self._follow(queue)
+            self._cancel()
+        while len(self._jobs.keys() - self._ending) < self._request.count and self._backoff.over():
+            try:
+                self._submit()
+            except LauncherError:
+                self._backoff.fail()
+                raise
+        return [worker.door for worker in self._jobs.values() if worker.door]
+
+    def discard(self, door: Door, avoid: bool) -> None:
+        if avoid and door.name not in self._excluded:
+            self._excluded.append(door.name)
+            # Or a job that is waiting would get the very node that is about to be free.
+            excluded = f"ExcNodeList={','.join(self._excluded)}"
+            for job in [job for job, worker in self._jobs.items() if not worker.door]:
+                with contextlib.suppress(LauncherError):  # It has started; `poll` sees where.
+                    run("scontrol", "update", f"JobId={job}", excluded)
+        if door.key in self._jobs:
+            self._drop(door.key)
+            with contextlib.suppress(LauncherError):  # `poll` tries again, and reports it.
+                self._cancel()
+
+    def close(self) -> None:
+        for job in list(self._jobs):
+            self._drop(job)
+        self._cancel()
+
+    def _submit(self) -> None:
+        worker = Worker(self._request)
+        # Of two values for one option sbatch takes the later, so users can override only these.
+        defaults = [
+            f"--job-name={self._request.description[:200] or 'titan-elastic'}",
+            "--exclusive",
+            "--export=ALL",
+            "--signal=B:USR1@120",
+        ]
+        fixed = ["--parsable", "--nodes=1", "--ntasks=1", "--no-requeue"]
+        fixed.append(f"--output={_as_file_pattern(worker.output)}")
+        if self._excluded:
+            fixed.append(f"--exclude={','.join(self._excluded)}")
+        # With exec, the signals that SLURM sends to the batch shell reach the worker.
+        script = f"--wrap=exec {shlex.join(worker.command)}"
+        answer = run("sbatch", *defaults, *self._options, *fixed, script)
+        # A site's wrapper may print more than the id.
+        if not (ids := re.findall(r"^(\d+)(?:;.*)?$", answer, re.MULTILINE)):
+            raise LauncherError(f"sbatch gave no job id: {answer.strip()}")
+        self._jobs[ids[-1]] = worker
+
+    def _follow(self, queue: dict[str, tuple[str, str]]) -> None:
+        complaint = ""
+        for job, worker in list(self._jobs.items()):
+            state, node = queue.get(job, ("", ""))
+            if state == "COMPLETING" and worker.door:
+                self._ending.add(job)
+            elif not state or state in ENDED:
+                del self._jobs[job]
+                self._ending.discard(job)
+                if not worker.door:
+                    where = f" on {node}" if node else ""
+                    complaint = (
+                        f"SLURM job {job} ended{where} ({state or 'no longer listed'}) before its "
+                        f"worker was up. {worker.last_words()}"
+                    )
+        if complaint:
+            self._backoff.fail()
+            raise LauncherError(complaint)
+
+    def _drop(self, job: str) -> None:
+        del self._jobs[job]
+        self._ending.discard(job)
+        self._to_cancel.add(job)
+
+    def _cancel(self) -> None:
+        if self._to_cancel:
+            run("scancel", "--quiet", *sorted(self._to_cancel))
+            self._to_cancel.clear()
+
+
+def _split_options(options: list[str]) -> tuple[list[str], list[str]]:
+    """Takes the user's --exclude out, because sbatch would heed only theirs or ours."""
+    rest: list[str] = []
+    excluded: list[str] = []
+    words = iter(options)
+    for word in words:
+        if UNUSABLE.match(word):
+            raise ConfigError(
+                f"fault_tolerance.slurm_options: remove {word}. Each host is one plain job on "
+                "the default cluster"
+            )
+        if not (match := re.fullmatch(r"--exclude(?:=(.*))?|-x(.*)", word)):
+            rest.append(word)
+            continue
+        nodes = next(words, "") if word in ("--exclude", "-x") else match[1] or match[2] or ""
+        if "/" in nodes:  # To sbatch, that makes it a file of names.
+            try:
+                nodes = re.sub(r"#.*", "", Path(nodes).read_text())
+            except OSError as error:
+                raise ConfigError(
+                    f"fault_tolerance.slurm_options: cannot read {nodes}: {error.strerror}"
+                ) from None
+        excluded += nodes.split()
+    return rest, excluded
+
+
+def _as_file_pattern(path: Path) -> str:
+    """SLURM expands `%` in a file name, unless the name has a backslash, which then escapes."""
+    text = str(path)
+    return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")

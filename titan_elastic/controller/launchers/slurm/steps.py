@@ -1,0 +1,158 @@
+"""Starts a step on each node of an existing allocation."""
+
+import os
+import re
+import subprocess
+import time
+from dataclasses import dataclass, field
+
+from titan_elastic.config import ConfigError
+from titan_elastic.controller.launchers.base import Door, LauncherError, Request
+from titan_elastic.controller.launchers.slurm.common import (
+    ENDED,
+    Backoff,
+    Queue,
+    Worker,
+    require,
+    run,
+)
+
+STEP_EXIT_SECONDS = 10.0
+# srun would apply these to our one task: the allocation's totals, or one task's share of a node.
+TASK_SHAPE = re.compile(
+    r"(SLURM|SRUN)_(NTASKS.*|NPROCS|GPUS|.*_PER_TASK|(CPU|GPU|MEM)_BIND.*|DISTRIBUTION)"
+)
+
+
+@dataclass
+class _Step:
+    worker: Worker
+    srun: subprocess.Popen[bytes]
+    kill_at: float = 0.0
+
+
+@dataclass
+class _Node:
+    step: _Step | None = None
+    backoff: Backoff = field(default_factory=Backoff)
+
+
+class Steps:
+    """A step for each host, on the nodes of the allocation that the controller runs in."""
+
+    def __init__(self, request: Request, allocation: str) -> None:
+        require("srun", "squeue", "scontrol")
+        self._request = request
+        self._allocation = allocation
+        self._queue = Queue()
+        self._stopping: list[_Step] = []
+        try:
+            self._nodelist = self._read_nodelist() or ""
+            self._nodes = {name: _Node() for name in _expand(self._nodelist)}
+        except LauncherError as error:
+            raise ConfigError(f'fault_tolerance.launcher is "slurm", but {error}') from None
+        if len(self._nodes) < request.count:
+            raise ConfigError(
+                f"fault_tolerance.group_size, hosts_per_replica and spare_hosts ask for "
+                f"{request.count} nodes, but SLURM job {allocation} has {len(self._nodes)}. "
+                "Allocate more, or unset SLURM_JOB_ID to submit a job for each host"
+            )
+
+    def poll(self) -> list[Door]:
+        self._reap()
+        self._forget_lost_nodes()
+        for name, node in self._nodes.items():
+            if node.step:
+                self._follow(name, node, node.step)
+        idle = [name for name, node in self._nodes.items() if not node.step]
+        missing = self._request.count - (len(self._nodes) - len(idle))
+        ready = [name for name in idle if self._nodes[name].backoff.over()]
+        for name in sorted(ready, key=lambda name: self._nodes[name].backoff.pause)[:missing]:
+            self._start(name)
+        workers = [node.step.worker for node in self._nodes.values() if node.step]
+        return [worker.door for worker in workers if worker.door]
+
+    def discard(self, door: Door, avoid: bool) -> None:
+        if not (node := self._nodes.get(door.name)):
+            return
+        if avoid or (node.step and node.step.worker.token == door.key):
+            self._stop(node)
+        if avoid:
+            del self._nodes[door.name]
+
+    def close(self) -> None:
+        for node in self._nodes.values():
+            self._stop(node)
+        while self._stopping:
+            time.sleep(0.05)
+            self._reap()
+
+    def _read_nodelist(self) -> str | None:
+        if (queue := self._queue.read()) is None:
+            return None
+        state, nodelist = queue.get(self._allocation, ("", ""))
+        return "" if state in ENDED else nodelist
+
+    def _forget_lost_nodes(self) -> None:
+        """SLURM takes a node that is down out of the allocation, and never gives it back."""
+        nodelist = self._read_nodelist()
+        if nodelist is None or nodelist == self._nodelist:
+            return
+        for name in self._nodes.keys() - _expand(nodelist):
+            self._stop(self._nodes.pop(name))
+        self._nodelist = nodelist
+
+    def _follow(self, name: str, node: _Node, step: _Step) -> None:
+        if step.worker.announces(step.worker.token):
+            node.backoff = Backoff()
+        if step.srun.poll() is None:
+            return
+        node.step = None
+        if not step.worker.door:
+            node.backoff.fail()
+            raise LauncherError(
+                f"the step on {name} ended before its worker was up. {step.worker.last_words()}"
+            )
+
+    def _start(self, name: str) -> None:
+        node, worker = self._nodes[name], Worker(self._request)
+        command = ["srun", f"--jobid={self._allocation}", f"--nodelist={name}"]
+        command += ["--nodes=1", "--ntasks=1", "--no-kill", "--overlap", "--job-name=titan-elastic"]
+        # The worker shares the node's CPUs and GPUs out among its ranks itself.
+        command += ["--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
+        gpus = os.environ.get("SLURM_GPUS_ON_NODE", "0")
+        if gpus != "0" and "SLURM_GPUS_PER_NODE" not in os.environ:
+            command.append(f"--gpus-per-node={gpus}")
+        environment = {k: v for k, v in os.environ.items() if not TASK_SHAPE.fullmatch(k)}
+        try:
+            with worker.output.open("wb") as output:
+                srun = subprocess.Popen(
+                    [*command, *worker.command],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env=environment,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            node.backoff.fail()
+            raise LauncherError(f"cannot start srun: {error}") from None
+        node.step = _Step(worker, srun)
+
+    def _stop(self, node: _Node) -> None:
+        if step := node.step:
+            node.step = None
+            # srun then kills its step, but waits for an answer that a dead node never gives.
+            step.srun.terminate()
+            step.kill_at = time.monotonic() + STEP_EXIT_SECONDS
+            self._stopping.append(step)
+
+    def _reap(self) -> None:
+        self._stopping = [step for step in self._stopping if step.srun.poll() is None]
+        for step in self._stopping:
+            if time.monotonic() > step.kill_at:
+                step.srun.kill()
+
+
+def _expand(nodelist: str) -> list[str]:
+    return run("scontrol", "show", "hostnames", nodelist).split() if nodelist else []
