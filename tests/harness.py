@@ -76,6 +76,7 @@ class Job:
             "PYTHONPATH": str(JOBS),
             "HF_HOME": str(self.folder.parent / "hf"),
             "HF_HUB_OFFLINE": "1",
+            "OMP_NUM_THREADS": "1",  # Each stand-in host would take all cores for its own.
             "TITAN_ELASTIC_TEST_TAG": self._tag,
             **(env or {}),
         }

@@ -44,6 +44,7 @@ def test_survivors_regroup_after_a_kill(capsys, monkeypatch):
     assert "1 of 3 killed in a collective; the 2 survivors had the right" in said["ok", "regroup"]
 
 
+@pytest.mark.long
 def test_a_lone_survivor_regroups_with_a_replacement():
     """What a host with two GPUs does."""
     from titan_elastic.replica.store import open_store

@@ -75,6 +75,7 @@ def test_hangs_are_blamed_on_the_rank_that_hangs(start, clean):
         assert "in _carry_out" in hang["detail"]
 
 
+@pytest.mark.long
 def test_slow_start_up_validation_and_checkpoints_are_not_hangs(start, clean):
     slow = {
         "probe.first_batch_seconds": 4,

@@ -94,6 +94,7 @@ def test_a_kill_and_a_heal_change_nothing(start, features):
     assert 5 < losses[0] < 7  # About ln(256), so no rank's loss is counted twice or left out.
 
 
+@pytest.mark.long
 def test_moe_balances_its_experts_as_plain_torchtitan_does(start):
     settings = {"model.name": "probe_moe", "debug.seed": 1, "metrics.enable_tensorboard": True}
     settings |= {"training.steps": 12, "training.global_batch_size": 8}

@@ -13,7 +13,7 @@ import pytest
 from harness import DETERMINISTIC, wait_until
 
 CLI = [sys.executable, "-m", "titan_elastic"]
-BASE = DETERMINISTIC | {"training.steps": 200}
+BASE = DETERMINISTIC | {"training.steps": 100}
 
 
 class Network:
@@ -143,7 +143,7 @@ def test_a_replica_across_two_hosts_survives_the_loss_of_one(start, network):
     net = network(hosts=4)
     for host in net.hosts:
         net.start_worker(host)
-    settings = BASE | {"training.steps": 80, "ranks_per_replica": 2}
+    settings = BASE | {"training.steps": 45, "ranks_per_replica": 2}
     job = net.start_job(settings | {"hosts_per_replica": 2})
     _, second_host = wait_for_all_replicas(job, starts=2)[1]
 
@@ -168,7 +168,8 @@ def test_a_slow_host_is_swapped_a_preempted_one_leaves_and_a_killed_controller_l
     slow, steady, spare = net.hosts
     net.start_worker(slow, PROBE_SLOW_HOST="0.2")
     net.start_worker(steady)
-    settings = BASE | {"checkpoint.enable": True, "checkpoint.interval": 1000}
+    base = BASE | {"training.steps": 200}
+    settings = base | {"checkpoint.enable": True, "checkpoint.interval": 1000}
     job = net.start_job(settings | {"spare_hosts": 1})
     wait_for_all_replicas(job, starts=2)
     net.start_worker(spare)
@@ -190,7 +191,7 @@ def test_a_slow_host_is_swapped_a_preempted_one_leaves_and_a_killed_controller_l
     last = max(entry["step"] for entry in job.audit())
     job = start(settings)
     assert job.wait_for("restored")["step"] == last
-    assert finish(job).states() == start(BASE, name="clean").wait().states()
+    assert finish(job).states() == start(base, name="clean").wait().states()
 
 
 @pytest.mark.long

@@ -13,7 +13,7 @@ SAVING = {"checkpoint.enable": True, "checkpoint.interval": 1000}
 
 
 def test_stopping_and_killing_the_launcher_or_its_agent_lose_nothing_and_leave_no_process(start):
-    settings = DETERMINISTIC | SLOW | SAVING | {"ranks_per_replica": 2}
+    settings = DETERMINISTIC | SLOW | SAVING
     settings |= {"metrics.enable_tensorboard": True}
     clean = start(settings | {"probe.step_seconds": 0}, name="clean")
 

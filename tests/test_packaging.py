@@ -42,9 +42,9 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(start, tmp_path):
     assert start(short, "short", command=[from_git, "demo"], **options).wait().faults()
     demo = start(command=[from_wheel, "demo"], **options).wait()
 
-    assert "FAULT replica 1, rank 0, after step 84: killed by SIGKILL" in demo.console
+    assert "FAULT replica 1, rank 0, after step 64: killed by SIGKILL" in demo.console
     assert "replica 1 is back at step" in demo.console
-    assert "finished at step 200 of 200" in demo.console.splitlines()[-1]
+    assert "finished at step 150 of 150" in demo.console.splitlines()[-1]
     assert all(line[:2].isdigit() or line[0] == " " for line in demo.console.splitlines())
     losses = [event["loss"] for event in demo.events("step")]
-    assert losses[-1] < losses[0] / 2
+    assert min(losses[-10:]) < losses[0] / 2

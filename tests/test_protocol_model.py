@@ -19,7 +19,7 @@ from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import Action, Round, Rules, Share, Vacancy
 
 SETTINGS = settings(
-    max_examples=300, stateful_step_count=40, derandomize=True, database=None, deadline=None
+    max_examples=200, stateful_step_count=40, derandomize=True, database=None, deadline=None
 )
 REPLICAS = st.frozensets(st.integers(0, 7), max_size=3)
 

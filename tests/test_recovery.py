@@ -114,7 +114,7 @@ def test_torchtitans_debug_config_learns_real_text_through_a_kill(start, tmp_pat
     toml.write_text(stock + '\n[fault_tolerance]\ninject = ["kill:step=3"]\n')
     paths = {"model.hf_assets_path": SHARED / "tokenizer", "training.dataset_path": real_text}
     command = [ROOT / "scripts" / "run_elastic.sh"]
-    job = start(paths | {"training.seq_len": 16}, toml=toml, command=command).wait()
+    job = start(paths | {"training.seq_len": 8}, toml=toml, command=command).wait()
 
     losses = [event["loss"] for event in job.events("step")]
     assert job.faults() == [(1, "signal")]

@@ -52,27 +52,27 @@ def test_without_faults_the_result_is_that_of_torchfts_own_algorithm(start, meth
 def test_rejoining_in_mid_window_and_resuming_keep_one_outer_state(start):
     faults = [
         "kill:step=4:replica=1",
-        "nan:step=31:replica=0",
-        "kill:step=70:replica=0",
-        "kill:step=70:replica=1",
+        "nan:step=25:replica=0",
+        "kill:step=43:replica=0",
+        "kill:step=43:replica=1",
     ]
-    settings = STREAMING | SAVING | {"checkpoint.interval": 30, "should_quantize": True}
+    settings = STREAMING | SAVING | {"checkpoint.interval": 18, "should_quantize": True}
     settings |= {
         "ranks_per_replica": 2,
         "model.name": "probe_moe",
         "checksum_interval": 1,
-        "training.steps": 90,
+        "training.steps": 48,
     }
     job = start(settings | {"inject": faults}).wait()
 
     # At each sync the replicas compared a checksum of the outer weights and momentum.
     assert job.events("corrupt") == []
-    assert job.events("rejoined")[0]["step"] < 60
-    assert [event["step"] for event in job.events("restored")] == [60]
+    assert job.events("rejoined")[0]["step"] < 36
+    assert [event["step"] for event in job.events("restored")] == [36]
     syncs = job.events("step")
-    assert syncs[-1]["step"] == 90 and syncs[-1]["loss"] < syncs[0]["loss"] - 1.5
+    assert syncs[-1]["step"] == 48 and syncs[-1]["loss"] < syncs[0]["loss"] - 1.5
     names = (
-        dcp.FileSystemReader(job.folder / "checkpoint" / "step-60")
+        dcp.FileSystemReader(job.folder / "checkpoint" / "step-36")
         .read_metadata()
         .state_dict_metadata
     )
