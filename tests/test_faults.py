@@ -94,6 +94,7 @@ def test_slow_start_up_validation_and_checkpoints_are_not_hangs(start, clean):
     assert job.states() == clean["three"]
 
 
+@pytest.mark.long
 def test_a_replica_that_was_only_paused_is_healed_and_not_restarted(start, clean):
     """Promise 5."""
     job = start(THREE | {"hang_timeout_seconds": 600, "probe.step_seconds": 0.05})
@@ -163,6 +164,7 @@ def test_the_same_command_resumes_after_power_cuts_and_does_not_retrain(start, c
     assert (result.stat().st_mtime_ns, len(job.audit())) == (written, steps_taken)
 
 
+@pytest.mark.long
 def test_checkpoints_pass_to_and_from_plain_torchtitan_and_to_another_group_size(start):
     """Four data streams: as 2 replicas of 2 ranks, in plain FSDP, and as 4 replicas of 1."""
     settings = {"model.flavor": "ledger", "checkpoint.last_save_model_only": False} | SAVING

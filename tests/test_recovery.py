@@ -97,6 +97,7 @@ def test_deaths_during_a_heal_and_in_the_last_step_leave_no_trace(start):
     assert job.events("job_ended")[0]["checksum"] == clean.events("job_ended")[0]["checksum"]
 
 
+@pytest.mark.long
 def test_below_min_replica_size_training_waits_and_says_so(start):
     job = start({"min_replica_size": 2, "probe.first_batch_seconds": 2, "probe.step_seconds": 0.05})
     job.wait_for_step(3)

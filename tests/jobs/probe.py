@@ -187,7 +187,7 @@ def audited(build_optimizers):
                 print(json.dumps(entry), file=file)
             # Steps of a tiny model are so short that the job could end before a replica is back.
             is_out = (folder / "events.jsonl").exists() and somebody_is_out(folder)
-            job.pause = min(1.0, 2 * job.pause + 0.02) if is_out else 0.0
+            job.pause = min(2.0, 2 * job.pause + 0.02, job.pause + 0.25) if is_out else 0.0
             # A test has more to do to this job, so it goes slowly, and slower near its end.
             near_end = entry["step"] > job.config.training.steps - 35
             held = (folder / "hold").exists() * (2.0 if near_end else 0.5)

@@ -26,6 +26,7 @@ class Phase(StrEnum):
 
 
 TIMED_PHASES = {Phase.LOAD, Phase.COMPUTE, Phase.EXCHANGE, Phase.APPLY, Phase.HEAL}
+PATIENT_PHASES = set(Phase) - TIMED_PHASES - {Phase.WAITING}
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class HangDetector:
         if any(pulse.cold for pulse in self._pulses.values()):
             timeout *= _LENIENCE
         busy = {r: p.phase for r, p in self._pulses.items() if p.phase is not Phase.WAITING}
-        patient = not TIMED_PHASES.issuperset(busy.values())
+        patient = not PATIENT_PHASES.isdisjoint(busy.values())
 
         quietest = max(self._silence, key=self._silence.__getitem__)
         silence = self._silence[quietest]

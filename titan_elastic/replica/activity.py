@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from titan_elastic.link import Link
-from titan_elastic.protocol.hangs import PULSE_INTERVAL, TIMED_PHASES, Phase
+from titan_elastic.protocol.hangs import PATIENT_PHASES, PULSE_INTERVAL, TIMED_PHASES, Phase
 
 _PHASES_REMEMBERED = 256
 
@@ -22,8 +22,10 @@ class Activity:
         self._serial = 0
         self._since = time.monotonic()
         self._durations = deque([0.0], maxlen=_PHASES_REMEMBERED)
+        self._link = link
+        self._pulsing = threading.Lock()
         if link:
-            threading.Thread(target=self._pulse, args=(link,), name="pulse", daemon=True).start()
+            threading.Thread(target=self._keep_pulsing, name="pulse", daemon=True).start()
 
     def switch(self, phase: Phase) -> None:
         now = time.monotonic()
@@ -33,8 +35,12 @@ class Activity:
         self._cold.discard(self._phase)
         if self._phase is Phase.COMPUTE:
             self.first_guess = 0.0
+        patience_changes = (self._phase in PATIENT_PHASES) != (phase in PATIENT_PHASES)
         self._phase, self._since = phase, now
         self._serial += 1
+        # A rank that falls silent is judged by its last pulse, which must not be out of date.
+        if patience_changes:
+            self._pulse()
 
     @contextmanager
     def __call__(self, phase: Phase) -> Iterator[None]:
@@ -45,14 +51,19 @@ class Activity:
         finally:
             self.switch(outer)
 
-    def _pulse(self, link: Link) -> None:
+    def _pulse(self) -> None:
+        if self._link is None:
+            return
+        with self._pulsing:
+            phase = Phase.COMPILE if self.compiling else self._phase
+            usual = max(self.first_guess, *self._durations.copy())
+            cold = phase in self._cold
+            self._link.send("pulse", phase=phase, serial=self._serial, usual=usual, cold=cold)
+
+    def _keep_pulsing(self) -> None:
         while True:
-            if compiling := self.compiling:
+            if self.compiling:
                 self._serial += 1
                 self._since = time.monotonic()
-            phase = Phase.COMPILE if compiling else self._phase
-            usual = max(self.first_guess, *self._durations.copy())
-            link.send(
-                "pulse", phase=phase, serial=self._serial, usual=usual, cold=phase in self._cold
-            )
+            self._pulse()
             time.sleep(PULSE_INTERVAL)

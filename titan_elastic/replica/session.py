@@ -94,8 +94,9 @@ class Session:
         replica = self.seat.replica
         self._ahead = plan.slots.get(replica, ())
         self._drill.all_present = len(plan.holders) == self.rules.group_size
-        with self.activity(Phase.CHECKPOINT):
-            self.storage.wait_for_staging()
+        if self.storage.saving:
+            with self.activity(Phase.CHECKPOINT):
+                self.storage.wait_for_staging()
         with self.activity(Phase.APPLY):
             self._drill.strike("apply", plan.outcome.step)
             self._member.commit(plan)
