@@ -84,6 +84,14 @@ def test_a_missing_tokenizer_and_too_few_gpus_are_named(monkeypatch):
     assert "model.hf_assets_path: there is no tokenizer in 'nowhere'" in tokenizer
 
 
+def test_what_needs_a_gpu_to_mean_anything_is_dropped_with_a_warning(monkeypatch):
+    monkeypatch.setattr(layout, "gpu_count", lambda: 0)
+    text = 'training.enable_cpu_offload = true\ncheckpoint.async_mode = "async_with_pinned_mem"'
+    config, found = read(text)
+    assert (config.training.enable_cpu_offload, config.checkpoint.async_mode) == (False, "async")
+    assert len(found.warnings) == 2
+
+
 def test_gpus_are_shared_evenly_among_replicas(monkeypatch):
     monkeypatch.setattr(layout, "gpu_count", lambda: 8)
     _, found = read("parallelism.tensor_parallel_degree = 2")

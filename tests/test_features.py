@@ -53,7 +53,6 @@ LARGE = {
     "HSDP": REPLICATE | {"ranks_per_replica": 4},
     "FSDP with TP": TENSOR | {"ranks_per_replica": 4},
     "FSDP with PP": PIPELINE | {"ranks_per_replica": 4},
-    "CPU offload": FSDP | {"training.enable_cpu_offload": True},
     "inductor": FSDP | {"compile.enable": True},
 }
 # With the number of GPUs that each needs.
@@ -61,6 +60,7 @@ ON_GPUS = {
     "NCCL": (2, {"process_group": "nccl"}),
     "gloo between GPUs": (2, {"process_group": "gloo"}),
     "real FP8": (2, FP8 | BF16),
+    "CPU offload": (4, FSDP | {"training.enable_cpu_offload": True}),
     "CP": (4, BF16 | {"parallelism.context_parallel_degree": 2}),
     "EP": (4, FSDP | {"model.name": "probe_moe", "parallelism.expert_parallel_degree": 2}),
 }

@@ -82,6 +82,9 @@ def resolve(config: Any, ranks: int = 0, group_size: int = 0) -> Layout:
     if not gpu_count() and config.checkpoint.async_mode == "async_with_pinned_mem":
         warnings.append('checkpoint.async_mode: pinned memory needs a GPU; using "async"')
         config.checkpoint.async_mode = "async"
+    if not gpu_count() and config.training.enable_cpu_offload:
+        warnings.append("training.enable_cpu_offload: there is no GPU to offload from; ignoring it")
+        config.training.enable_cpu_offload = False
     checksum_interval = 1 if config.debug.deterministic else _CHECKSUM_INTERVAL
     return Layout(
         rules=_rules(config, group_size) if section.enable else Rules(1, config.training.steps),
