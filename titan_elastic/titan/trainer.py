@@ -30,10 +30,10 @@ from titan_elastic.replica.streams import SlotStreams
 from titan_elastic.titan.checkpoints import Checkpoints, SlotCursors
 from titan_elastic.titan.cpu import for_this_machine
 from titan_elastic.titan.layout import Layout
+from titan_elastic.titan.loaders import make_cursors_exact
 from titan_elastic.titan.metrics import GlobalMetrics, LinkLogger
 from titan_elastic.titan.model import Model
 from titan_elastic.titan.semi_sync import SemiSynchronous
-from titan_elastic.titan.streaming import restore_epochs
 from titan_elastic.titan.synchronous import Synchronous
 
 
@@ -72,7 +72,7 @@ class _Elastic(Trainer):
         config.profiling.save_traces_folder += f"/replica_{seat.replica}"
         config.profiling.save_memory_snapshot_folder += f"/replica_{seat.replica}"
         config.comm.save_traces_folder += f"/replica_{seat.replica}"
-        restore_epochs()
+        make_cursors_exact()
         super().__init__(config)
         if self.dataloader is None:
             raise ConfigError(f"model {config.model.name} has no data loader to take slots from")

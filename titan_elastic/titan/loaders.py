@@ -1,10 +1,13 @@
-"""Makes TorchTitan's streaming data sets resume exactly, in every epoch (promise 3)."""
+"""Workarounds that make TorchTitan's data loaders resume exactly (promise 3)."""
 
+import copy
 from typing import Any
 
+from torchdata.stateful_dataloader import worker
 from torchtitan.hf_datasets.text_datasets import HuggingFaceTextDataset
 
 _load_state_dict = HuggingFaceTextDataset.load_state_dict
+_make_state_dict = worker._make_state_dict
 
 
 def _load_with_epoch(dataset: HuggingFaceTextDataset, state_dict: dict[str, Any]) -> None:
@@ -14,5 +17,12 @@ def _load_with_epoch(dataset: HuggingFaceTextDataset, state_dict: dict[str, Any]
     _load_state_dict(dataset, state_dict)
 
 
-def restore_epochs() -> None:
+def _copied_state(*arguments: Any) -> Any:
+    # A worker's queue pickles on another thread, by when TorchTitan's data set may have added
+    # the next row to the token buffer in its state. That row would be trained twice.
+    return copy.deepcopy(_make_state_dict(*arguments))
+
+
+def make_cursors_exact() -> None:
     HuggingFaceTextDataset.load_state_dict = _load_with_epoch
+    worker._make_state_dict = _copied_state
