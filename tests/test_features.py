@@ -30,11 +30,12 @@ PIPELINE = {
 }
 REPLICATE = {"parallelism.data_parallel_replicate_degree": 2}
 TENSOR = {"parallelism.tensor_parallel_degree": 2}
+OVERLAPPED_HEAL = {"probe.ballast": True}
 BF16 = {"training.dtype": "bfloat16", "training.mixed_precision_param": "bfloat16"}
 
 # Features that do not interact share a case, to keep the suite short.
 ANYWHERE = {
-    "FP8 all-gather, validation": FSDP | FP8 | FP8_ALL_GATHER | VALIDATION,
+    "FP8 all-gather, validation": FSDP | FP8 | FP8_ALL_GATHER | VALIDATION | OVERLAPPED_HEAL,
     "TP, own loader": TENSOR | {"probe.own_loader": True},
     "PP, streaming": PIPELINE | {"probe.streaming": True, "probe.rows": 12},
     "DDP, tied and frozen weights": REPLICATE | {"probe.tie_and_freeze": True},

@@ -46,7 +46,7 @@ class Job(RuleBasedStateMachine):
     @initialize(size=st.integers(2, 8), shrink=st.booleans(), interval=st.sampled_from([0, 3]))
     def launch(self, size, shrink, interval):
         self.rules = Rules(size, steps=10**6, shrink=shrink, checkpoint_interval=interval)
-        self.merge = size % 2 == 0
+        self.merge, self.bulky = size % 2 == 0, size % 3 != 0 or shrink
         self.serial = itertools.count()
         self.lighthouse, self.quorum_id, self.seats = 0, 0, None
         self.committed_term, self.commits, self.failed = 0, 0, False
@@ -100,7 +100,7 @@ class Job(RuleBasedStateMachine):
         round_ = Round(
             self.quorum_id,
             tuple(
-                p.member.report(stored=None if p.member.witness else stored)
+                p.member.report(stored=None if p.member.witness else stored, bulky=self.bulky)
                 for p in present.values()
             ),
             tuple(Vacancy(seat, self.committed_term) for seat in seats if seat not in present),
@@ -125,7 +125,7 @@ class Job(RuleBasedStateMachine):
         if plan.action is Action.FAIL:
             assert not self.disk and all(p.member.mark is None for p in self.alive.values())
             self.failed = True
-        if plan.action is Action.COMMIT and succeeds:
+        if plan.action is Action.COMMIT and succeeds & set(plan.holders):
             outcome = self.check_commit(plan)
         for replica, process in actors.items():
             member = process.member
@@ -141,6 +141,14 @@ class Job(RuleBasedStateMachine):
                 if replica in succeeds:
                     [process.state] = {self.alive[donor].state for donor in plan.donors[replica]}
                     member.adopt(plan.mark)
+            elif plan.action is Action.COMMIT and replica in succeeds - set(plan.holders):
+                member.adopt(None)
+                # Only a donor that has committed sends, and then it sends the outcome.
+                if replica not in plan.donors or not succeeds.issuperset(plan.donors[replica]):
+                    member.group = None
+                    continue
+                process.state = outcome
+                member.adopt(plan.outcome)
             elif plan.action is Action.COMMIT and replica in succeeds:
                 process.state = outcome
                 member.commit(plan)
@@ -152,7 +160,7 @@ class Job(RuleBasedStateMachine):
                 member.finish_slot(Share((slot,)), self.merge)
 
     def check_commit(self, plan):
-        states = {self.alive[member.replica].state for member in plan.members}
+        states = {self.alive[holder].state for holder in plan.holders}
         assert len(states) == 1, "promise 1"
         [state] = states
         slots = []

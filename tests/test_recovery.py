@@ -62,6 +62,7 @@ def test_shrink_skips_and_repeats_no_sample_and_unseeded_replicas_start_alike(st
         {
             "group_size": 3,
             "batch_policy": "shrink",
+            "probe.ballast": True,
             "model.flavor": "ledger",
             "training.steps": 50,
             "inject": [*kills, *(f"kill:step=23:replica=2:phase={p}" for p in ("load", "heal"))],
@@ -81,7 +82,7 @@ def test_shrink_skips_and_repeats_no_sample_and_unseeded_replicas_start_alike(st
 
 
 def test_deaths_during_a_heal_and_in_the_last_step_leave_no_trace(start):
-    settings = DETERMINISTIC | {"group_size": 3, "training.steps": 40}
+    settings = DETERMINISTIC | {"group_size": 3, "training.steps": 40, "probe.ballast": True}
     clean = start(settings, name="clean")
     faults = [
         "kill:step=3:replica=2",
@@ -92,6 +93,7 @@ def test_deaths_during_a_heal_and_in_the_last_step_leave_no_trace(start):
     job = start(settings | {"inject": faults}).wait()
 
     assert len(job.events("injected")) == 4
+    assert any(heal["overlapped"] for heal in job.events("healed"))
     assert sorted(job.faults()) == [(0, "signal"), (1, "signal"), (2, "signal"), (2, "signal")]
     assert job.states() == clean.wait().states()
     assert job.events("job_ended")[0]["checksum"] == clean.events("job_ended")[0]["checksum"]

@@ -25,6 +25,7 @@ from torchtitan.protocols.train_spec import register_train_spec
 from titan_elastic.titan.demo import ByteTokenizer, paragraphs
 
 DIGITS = 5
+DEAD_WEIGHT = 1 << 24
 job = SimpleNamespace(config=None, schedulers=None, pause=0.0)
 
 
@@ -113,6 +114,9 @@ class Llama(llama3.Transformer):
         super().__init__(args)
         probe = job.config.probe
         self.ledger = torch.nn.Parameter(torch.zeros(probe.rows)) if args.ledger else None
+        self.ballast = torch.nn.Parameter(torch.zeros(1 << 16)) if probe.ballast else None
+        if probe.ballast:
+            self.register_buffer("dead_weight", torch.zeros(DEAD_WEIGHT))
         if probe.dropout:
             for layer in self.layers.values():
                 layer.feed_forward.register_forward_hook(
@@ -129,6 +133,9 @@ class Llama(llama3.Transformer):
         super().init_weights(buffer_device=buffer_device)
         if self.ledger is not None:
             self.ledger.zero_()
+        if self.ballast is not None:
+            self.ballast.zero_()
+            self.dead_weight.zero_()
         if job.config.probe.batch_norm:
             self.running_mean.zero_()
 
@@ -141,6 +148,8 @@ class Llama(llama3.Transformer):
             self.running_mean.add_(logits.detach().mean())
         if probe.poisoned_row >= 0 and probe.poisoned_row in row_numbers(tokens):
             logits = logits * torch.inf
+        if self.ballast is not None:
+            logits = logits + self.ballast.view(256, -1).mean(1)
         if self.ledger is None:
             return logits
         return CountRows.apply(logits, self.ledger, row_numbers(tokens))
@@ -150,6 +159,7 @@ def state_digest(parts, optimizers):
     digest = hashlib.sha256()
     moments = [o.state[p] for o in optimizers for p in o.param_groups[0]["params"]]
     tensors = [t for part in parts for t in (*part.parameters(), *part.buffers())]
+    tensors = [tensor for tensor in tensors if tensor.numel() != DEAD_WEIGHT]
     for tensor in tensors + [value for state in moments for _, value in sorted(state.items())]:
         tensor = tensor.to_local() if isinstance(tensor, DTensor) else tensor
         plain = getattr(tensor, "_tensor", tensor).detach().cpu()

@@ -38,11 +38,12 @@ def decide(rules: Rules, round_: Round) -> Plan:
     if all_leaving:
         return _end(rules, plan, Action.STOP)
     if joiners := [r.replica for r in reports if r.replica not in plan.holders]:
-        return replace(plan, action=Action.HEAL, donors=history.pick_donors(plan.holders, joiners))
+        plan = replace(plan, donors=history.pick_donors(plan.holders, joiners))
+        return _commit_before_heal(rules, plan, holders) or replace(plan, action=Action.HEAL)
     if len(holders) < rules.min_replicas:
         reason = f"only {len(holders)} of the {rules.min_replicas} replicas"
         return replace(plan, reason=f"{reason} that min_replica_size asks for")
-    return _train(rules, plan, plan.mark)
+    return _train(rules, plan, holders)
 
 
 def checkpoint_due(rules: Rules, step: int) -> int:
@@ -107,8 +108,22 @@ def _writer(holders: Sequence[Report]) -> int:
     return max(holders, key=lambda holder: holder.saving).replica
 
 
-def _train(rules: Rules, plan: Plan, mark: Mark) -> Plan:
-    holders = plan.members
+def _commit_before_heal(rules: Rules, plan: Plan, holders: Sequence[Report]) -> Plan | None:
+    """Hides the heal behind the next step, if one follows at once and it is worth doing."""
+    if (
+        rules.own_slot_only
+        or len(holders) < rules.min_replicas
+        or not any(holder.bulky for holder in holders)
+        or any(member.leaving for member in plan.members)
+    ):
+        return None
+    step = _train(rules, plan, holders)
+    return step if step.action is Action.COMMIT and step.slots else None
+
+
+def _train(rules: Rules, plan: Plan, holders: Sequence[Report]) -> Plan:
+    mark = plan.mark
+    assert mark
     shares = accept_shares(holders)
     done = {slot for own in shares.values() for share in own for slot in share.slots}
     failures = Counter(slot for h in holders for slot in h.spoiled if slot not in done)
@@ -137,4 +152,6 @@ def _train(rules: Rules, plan: Plan, mark: Mark) -> Plan:
     # The next step starts on this plan's word, unless the quorum must first look at its state.
     pause = outcome.step >= rules.steps or checkpoint_due(rules, outcome.step) > mark.step
     ahead = [] if pause else wanted_slots(rules, staying, outcome.positions)
+    if not rules.shrink:  # A joiner has the weights sooner than another could do a second slot.
+        staying += plan.donors
     return replace(plan, action=Action.COMMIT, outcome=outcome, slots=assign_slots(ahead, staying))

@@ -41,6 +41,7 @@ class Member:
         leaving: bool = False,
         stored: int | None = None,
         saving: int = 0,
+        bulky: bool = False,
     ) -> Report:
         self.round += 1
         return Report(
@@ -57,6 +58,7 @@ class Member:
             spoiled=tuple(self.spoiled),
             exhausted=self.exhausted,
             leaving=leaving,
+            bulky=bulky,
             stored=stored,
             saved=self.saved,
             saving=saving,

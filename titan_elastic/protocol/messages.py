@@ -80,6 +80,8 @@ class Report:
     spoiled: tuple[int, ...] = ()
     exhausted: bool = False
     leaving: bool = False
+    # Its state takes so long to copy that training should not pause for it.
+    bulky: bool = False
     # Checkpoint steps: the newest on disk, the newest dealt with, and the one being written.
     stored: int | None = None
     saved: int = 0
@@ -142,6 +144,7 @@ class Plan:
     actor: int | None = None
     stored: int | None = None
     ending: Action | None = None
+    # By joiner. With a commit, they send its outcome while they compute the next step.
     donors: dict[int, tuple[int, ...]] = field(default_factory=dict)
     # The finished work that counts, and the slots to compute next, by replica.
     shares: dict[int, tuple[Share, ...]] = field(default_factory=dict)

@@ -32,12 +32,19 @@ def wanted_slots(rules: Rules, workers: Sequence[int], positions: Sequence[int])
     return sorted(by_lag[: len(workers)])
 
 
+def standby_slot(rules: Rules, replica: int) -> int | None:
+    """The slot that this replica is first in line to take over."""
+    if rules.shrink or rules.own_slot_only or rules.group_size == 1:
+        return None
+    return (replica + 1) % rules.group_size
+
+
 def assign_slots(
     slots: Collection[int],
     workers: Sequence[int],
     avoid: Mapping[int, Collection[int]] | None = None,
 ) -> dict[int, tuple[int, ...]]:
-    """Gives each slot to its own replica, or else to the least busy one.
+    """Gives each slot to its own replica, or else to the least busy one, its standby if it can.
 
     `avoid` lists, by replica, slots that should go to another if there is one.
     """
@@ -45,6 +52,7 @@ def assign_slots(
     assigned: dict[int, list[int]] = {worker: [] for worker in workers}
     for slot in sorted(slots, key=lambda s: (s not in assigned, s)):
         able = [w for w in workers if slot not in avoid.get(w, ())] or workers
-        worker = slot if slot in able else min(able, key=lambda w: len(assigned[w]))
+        nearest = sorted(able, key=lambda w: (w > slot, -w))
+        worker = slot if slot in able else min(nearest, key=lambda w: len(assigned[w]))
         assigned[worker].append(slot)
     return {worker: tuple(own) for worker, own in assigned.items() if own}

@@ -1,4 +1,9 @@
-"""Copies the training state from donors to a joiner, rank to rank, a chunk at a time."""
+"""Copies the training state from donors to a joiner, rank to rank, while both may compute.
+
+Weights go first, so that the joiner can begin. It receives them into buffers of its own, because
+an abandoned receive may be completed much later. Large moments are received in place: each heal
+allocates them anew, so a late write hits nothing.
+"""
 
 import pickle
 from collections import deque
@@ -7,28 +12,51 @@ from typing import Any
 
 import torch
 
-from titan_elastic.replica.peers import Peers
+from titan_elastic.replica.peers import Peers, finish
 from titan_elastic.replica.state import TrainingState
 
-_CHUNK_BYTES = 4 << 20
+# By where tensors travel. A CPU's buffers should stay in its cache; a GPU waits once a chunk.
+_CHUNK_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
 _CHUNKS_IN_FLIGHT_PER_DONOR = 3
+_SMALL_BYTES = 64 << 10
+_LARGEST_IN_PLACE = 32 << 20
 
 
-def _chunks(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    """Cuts contiguous tensors into lists of byte views, each list a chunk long."""
-    chunk: list[torch.Tensor] = []
-    room = _CHUNK_BYTES
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+def _chunks(tensors: Sequence[torch.Tensor], size: int) -> Iterator[list[torch.Tensor]]:
+    """Byte views of contiguous tensors, a list for each message. Small ones share a message."""
+    small: list[torch.Tensor] = []
+    room = size
     for tensor in tensors:
-        rest = tensor.view(-1).view(torch.uint8) if tensor.numel() else tensor
-        while rest.numel():
-            piece, rest = rest[:room], rest[room:]
-            chunk.append(piece)
-            room -= len(piece)
-            if not room:
-                yield chunk
-                chunk, room = [], _CHUNK_BYTES
-    if chunk:
-        yield chunk
+        if tensor.nbytes >= _SMALL_BYTES:
+            yield from ([piece] for piece in _as_bytes(tensor).split(size))
+        elif tensor.nbytes:
+            if tensor.nbytes > room:
+                yield small
+                small, room = [], size
+            small.append(_as_bytes(tensor))
+            room -= tensor.nbytes
+    if small:
+        yield small
+
+
+def _divide(
+    state: TrainingState, device: torch.device
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Returns the tensors that go through buffers, and byte views of those that go in place."""
+    tensors, weights = state.tensors(), len(state.weights)
+    staged = tensors[:weights]
+    in_place: list[torch.Tensor] = []
+    for moment in tensors[weights:]:
+        can_travel = moment.device.type == device.type and moment.is_contiguous()
+        if can_travel and moment.nbytes >= _SMALL_BYTES:
+            in_place += _as_bytes(moment).split(_LARGEST_IN_PLACE)
+        else:
+            staged.append(moment)
+    return staged, in_place
 
 
 def donate(
@@ -37,50 +65,65 @@ def donate(
     joiner: int,
     donors: Sequence[int],
     midway: Callable[[], None],
-) -> None:
-    """Sends this donor's stripe. The first donor also sends the description."""
-    target = peers.replicas.index(joiner)
-    stripe = donors.index(peers.replicas[peers.index])
-    sending: deque[tuple[Any, torch.Tensor]] = deque()
+) -> Callable[[], None]:
+    """Starts sending this donor's stripe. The state must stay as it is until the result returns."""
+    target, device = peers.replicas.index(joiner), peers.device
+    stripe = slice(donors.index(peers.replicas[peers.index]), None, len(donors))
 
-    def send(tensor: torch.Tensor) -> None:
-        tensor = tensor.to(peers.device)
-        sending.append((peers.call(lambda group: group.send([tensor], target, 0)), tensor))
-        if len(sending) == _CHUNKS_IN_FLIGHT_PER_DONOR:
-            peers.wait(sending.popleft()[0])
+    def send_now(tensor: torch.Tensor) -> None:
+        peers.run(lambda group: group.send([tensor.to(device)], target, 0))
 
-    if stripe == 0:
+    if stripe.start == 0:
         description = bytearray(peers.seal("heal", pickle.dumps(state.describe())))
-        send(torch.tensor([len(description)]))
-        send(torch.frombuffer(description, dtype=torch.uint8))
+        send_now(torch.tensor([len(description)]))
+        send_now(torch.frombuffer(description, dtype=torch.uint8))
     midway()
-    chunks = list(_chunks([tensor.contiguous() for tensor in state.tensors()]))
-    for chunk in chunks[stripe :: len(donors)]:
-        send(chunk[0] if len(chunk) == 1 else torch.cat([p.to(peers.device) for p in chunk]))
-    for work, _ in sending:
-        peers.wait(work)
+    staged, in_place = _divide(state, device)
+    contiguous = [tensor.contiguous() for tensor in staged]
+    chunks = list(_chunks(contiguous, _CHUNK_BYTES[device.type]))[stripe]
+    chunks += [[piece] for piece in in_place[stripe]]
+
+    def send(group: Any) -> Iterator[None]:
+        sending: deque[tuple[Any, torch.Tensor, bool]] = deque()
+        copies = 0
+        for chunk in chunks:
+            pieces = [piece.to(device) for piece in chunk]
+            tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+            sending.append((group.send([tensor], target, 0), tensor, tensor is not chunk[0]))
+            copies += tensor is not chunk[0]
+            while sending and (copies == _CHUNKS_IN_FLIGHT_PER_DONOR or chunk is chunks[-1]):
+                work, _, is_copy = sending.popleft()
+                finish(group, work)
+                copies -= is_copy
+                yield
+        # A donor that gave up has trained on, so what left it late is torn. It never gets here.
+        finish(group, group.send([torch.ones(1, device=device)], target, 0))
+
+    return peers.in_background(send)
 
 
 def receive(
     peers: Peers, state: TrainingState, donors: Sequence[int], midway: Callable[[], None]
-) -> None:
-    """Receives into buffers of its own: an abandoned receive may be completed much later."""
+) -> Callable[[], None]:
+    """Returns once the weights are in. Nothing can be trusted until the result returns too."""
     sources = [peers.replicas.index(donor) for donor in donors]
 
-    def post(buffer: torch.Tensor, source: int) -> Any:
-        return peers.call(lambda group: group.recv([buffer], source, 0))
+    def post(buffer: torch.Tensor, index: int) -> tuple[Any, torch.Tensor]:
+        source = sources[index % len(sources)]
+        return peers.call(lambda group: group.recv([buffer], source, 0)), buffer
 
     size = torch.empty(1, dtype=torch.int64, device=peers.device)
-    peers.wait(post(size, sources[0]))
+    peers.wait(post(size, 0)[0])
     description = torch.empty(int(size), dtype=torch.uint8, device=peers.device)
-    peers.wait(post(description, sources[0]))
+    peers.wait(post(description, 0)[0])
     state.prepare(pickle.loads(peers.unseal("heal", description.cpu().numpy().tobytes())))
 
-    tensors = state.tensors()
-    contiguous = [tensor.contiguous() for tensor in tensors]
-    chunks = list(_chunks(contiguous))
+    staged, in_place = _divide(state, peers.device)
+    contiguous = [tensor.contiguous() for tensor in staged]
+    chunk_bytes = _CHUNK_BYTES[peers.device.type]
+    chunks = list(_chunks(contiguous, chunk_bytes))
     depth = min(len(chunks), _CHUNKS_IN_FLIGHT_PER_DONOR * len(sources))
-    buffers = torch.empty(depth, _CHUNK_BYTES, dtype=torch.uint8, device=peers.device)
+    buffers = torch.empty(depth, chunk_bytes, dtype=torch.uint8, device=peers.device)
     arriving: deque[tuple[Any, torch.Tensor]] = deque()
     for index in range(len(chunks) + depth):
         if index >= depth:
@@ -92,8 +135,16 @@ def receive(
         if index == depth:
             midway()
         if index < len(chunks):
-            buffer = buffers[index % depth, : sum(map(len, chunks[index]))]
-            arriving.append((post(buffer, sources[index % len(sources)]), buffer))
-    for tensor, values in zip(tensors, contiguous, strict=True):
+            arriving.append(post(buffers[index % depth, : sum(map(len, chunks[index]))], index))
+    for tensor, values in zip(staged, contiguous, strict=True):
         if values is not tensor:
             tensor.copy_(values)
+
+    def receive_the_rest(group: Any) -> Iterator[None]:
+        pieces = [(piece, sources[at % len(sources)]) for at, piece in enumerate(in_place)]
+        pieces += [(torch.empty(1, device=peers.device), source) for source in sources]
+        for work in [group.recv([piece], source, 0) for piece, source in pieces]:
+            finish(group, work)
+            yield
+
+    return peers.in_background(receive_the_rest)

@@ -1,9 +1,11 @@
 """The process group that joins this rank to the same rank of the other replicas."""
 
+import contextlib
 import os
 import queue
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -37,10 +39,14 @@ class _Group:
         # The backend's own timeout only cleans up after a call that was walked away from.
         self._backend = kind(timeout=timedelta(seconds=timeout + 1))
         self._device = device
+        self.closed = False
+        # When a call in the background last got further.
+        self.progressed = 0.0
         self.thread = threading.Thread(target=self._serve, name="peers", daemon=True)
         self.thread.start()
 
     def close(self) -> None:
+        self.closed = True
         self.calls.put(None)
         if self._device.type == "cuda":
             self._backend.abort(errored=False)  # Frees the device from a kernel that waits.
@@ -69,6 +75,7 @@ class Peers:
     ) -> None:
         # Where tensors must be in order to travel.
         self.device = device if backend == "nccl" else torch.device("cpu")
+        self._own_device = device
         self.replicas: list[int] = []
         self.index = 0
         self._backend = backend
@@ -78,6 +85,7 @@ class Peers:
         self._activity = activity
         self._group: _Group | None = None
         self.lost: set[str] = set()
+        self.background_ended = 0.0
         self._timed_out_with: list[str] | None = None
         if backend == "nccl":
             # Read as each group is made, and TorchTitan's own exist by now. It sets 3, under which
@@ -104,25 +112,54 @@ class Peers:
         self.call(lambda backend: backend.configure(prefix, str(replica), index, size))
 
     def call(self, function: Callable[[Any], Any]) -> Any:
-        group = self._group
-        if group is None or self.lost.intersection(group.tokens):
-            raise PeersLost("a peer is gone")
+        group = self._living_group()
         group.calls.put(function)
-        with self._activity(Phase.WAITING):
-            try:
-                result, error = group.results.get(timeout=self._timeout)
-            except queue.Empty:
-                self._timed_out_with = group.tokens
-                raise PeersLost(f"no answer from the peers in {self._timeout:g} s") from None
-        if error:
-            raise PeersLost(error)
-        return result
+        return self._result(group)
 
     def wait(self, work: Any) -> None:
-        self.call(lambda backend: _finish(backend, work))
+        self.call(lambda backend: finish(backend, work))
 
     def run(self, start: Callable[[Any], Any]) -> None:
-        self.call(lambda backend: _finish(backend, start(backend)))
+        self.call(lambda backend: finish(backend, start(backend)))
+
+    def in_background(self, steps: Callable[[Any], Iterator[None]]) -> Callable[[], None]:
+        """Returns the way to wait for it, which must come before any other call.
+
+        Each yield renews the timeout, and is where it stops if the group has been closed.
+        """
+        group = self._living_group()
+        stream = None
+        if self._own_device.type == "cuda":  # Or the transfer would queue up with the compute.
+            stream = torch.cuda.Stream(self._own_device)
+            stream.wait_stream(torch.cuda.current_stream())
+
+        def run(backend: Any) -> None:
+            with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+                for _ in steps(backend):
+                    if group.closed:
+                        return
+                    group.progressed = time.monotonic()
+            self.background_ended = time.monotonic()
+
+        group.calls.put(run)
+        return lambda: self._result(group)
+
+    def _living_group(self) -> _Group:
+        if self._group is None or self.lost.intersection(self._group.tokens):
+            raise PeersLost("a peer is gone")
+        return self._group
+
+    def _result(self, group: _Group) -> Any:
+        since = time.monotonic()
+        with self._activity(Phase.WAITING):
+            while (left := max(since, group.progressed) + self._timeout - time.monotonic()) > 0:
+                with contextlib.suppress(queue.Empty):
+                    result, error = group.results.get(timeout=left)
+                    if error:
+                        raise PeersLost(error)
+                    return result
+        self._timed_out_with = group.tokens
+        raise PeersLost(f"no answer from the peers in {self._timeout:g} s")
 
     def seal(self, purpose: object, payload: bytes) -> bytes:
         return seal(self._secret, (self._group_name, purpose), payload)
@@ -147,7 +184,7 @@ class Peers:
             group.thread.join(linger)
 
 
-def _finish(backend: Any, work: Any) -> None:
+def finish(backend: Any, work: Any) -> None:
     work.wait()
     # On a GPU `wait` only orders streams; this waits for the device and reports an abort.
     if error := backend.errored():

@@ -11,21 +11,27 @@ from titan_elastic.protocol.hangs import Phase
 from titan_elastic.protocol.history import digest
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import Action, Mark, Plan, Rules, Share
-from titan_elastic.replica import heal, reduce
+from titan_elastic.protocol.slots import standby_slot
+from titan_elastic.replica import reduce
 from titan_elastic.replica.activity import Activity
 from titan_elastic.replica.contracts import Learner, Storage
 from titan_elastic.replica.drill import Drill
-from titan_elastic.replica.peers import Peers, PeersLost
+from titan_elastic.replica.peers import Peers
 from titan_elastic.replica.quorum import Quorum, read_round
 from titan_elastic.replica.seat import Seat
 from titan_elastic.replica.siblings import Siblings
 from titan_elastic.replica.streams import SlotStreams
 from titan_elastic.replica.tensors import all_finite, checksum
+from titan_elastic.replica.transfers import Agreed, Transfers
 
 _WAIT_INTERVAL = 0.02
 _ROUNDS_BEFORE_SAYING_SO = 50
 # How long a replica that has been told to leave still tries to reach the lighthouse.
 _LEAVING_PATIENCE = 5.0
+# A slow link's bytes a second, and the part of a slot's time that training may pause for a heal.
+# Pausing has the joiner back a step sooner.
+_HEAL_RATE = 1e9
+_BEARABLE_PAUSE = 0.1
 
 
 class JobFailed(Exception):
@@ -56,13 +62,16 @@ class Session:
         self._drill = Drill(
             seat, self.siblings.rank, self.peers.close, self.learner.shared_state.tensors
         )
-        self._store_address = ""
+        self._transfers = Transfers(
+            self._member, seat, self.activity, self.siblings, self.peers, self.learner, self._drill
+        )
         self._finished: dict[tuple[int, ...], reduce.Tensors] = {}
-        self._ahead: tuple[int, ...] = ()
-        self._agreed: tuple[Plan, reduce.Tensors, dict[int, bytes]] | None = None
+        self._applied: Plan | None = None
+        self._agreed: Agreed | None = None
         self._ending: Action | None = None
         self._rounds_waited = 0
         self._slot_seconds = 0.0
+        self._state_bytes = 0
 
     @property
     def step(self) -> int:
@@ -75,8 +84,9 @@ class Session:
 
     def agree(self) -> bool:
         """Works until the quorum agrees on a step, and returns False if it agrees to end."""
-        ahead, self._ahead = self._ahead, ()
-        self._compute(ahead)
+        applied, self._applied = self._applied, None
+        if applied:
+            self._go_on_from(applied)
         while not (self._agreed or self._ending):
             self._round()
         if self._agreed:
@@ -89,10 +99,10 @@ class Session:
     def apply(self) -> None:
         """The only place where training moves anything (promise 2)."""
         assert self._agreed
-        (plan, sums, cursors), self._agreed = self._agreed, None
+        plan, sums, cursors = self._agreed.plan, self._agreed.sums, self._agreed.cursors
+        self._applied, self._agreed = plan, None
         assert plan.mark and plan.outcome
         replica = self.seat.replica
-        self._ahead = plan.slots.get(replica, ())
         self._drill.all_present = len(plan.holders) == self.rules.group_size
         if self.storage.saving:
             with self.activity(Phase.CHECKPOINT):
@@ -101,8 +111,10 @@ class Session:
             self._drill.strike("apply", plan.outcome.step)
             self._member.commit(plan)
             self._finished.clear()
-            self.streams.advance(cursors, keep=(replica, *self._ahead))
+            self.streams.advance(cursors, keep=(replica, *plan.slots.get(replica, ())))
             self.learner.apply(plan, sums)
+        if not self._state_bytes:  # Only now has the optimizer its moments.
+            self._state_bytes = sum(tensor.nbytes for tensor in self.learner.state.tensors())
         self._tell(
             "commit",
             term=plan.term,
@@ -154,13 +166,14 @@ class Session:
             case Action.RESTORE if plan.actor == replica:
                 self._restore(plan)
             case Action.HEAL:
-                self._heal(plan)
+                self._begin_heal(plan)
+                self._transfers.end_heal()
             case Action.SAVE | Action.COMPUTE:
                 if plan.actor == replica:
                     self._save(plan)
                 self._compute(plan.slots.get(replica, ()))
             case Action.COMMIT:
-                self._exchange(plan)
+                self._commit(plan)
             case Action.FINISH | Action.STOP:
                 self._ending = plan.action
             case Action.FAIL:
@@ -185,12 +198,16 @@ class Session:
             if self._quorum:
                 stored = None if member.witness else self.storage.newest()
                 report = member.report(
-                    checksum=state_sum, leaving=leaving, stored=stored, saving=saving
+                    checksum=state_sum,
+                    leaving=leaving,
+                    stored=stored,
+                    saving=saving,
+                    bulky=self._state_bytes / _HEAL_RATE > _BEARABLE_PAUSE * self._slot_seconds,
                 )
                 with self.activity(Phase.WAITING):
                     answer = self._quorum.meet(report)
             if answer := self.siblings.share(answer):
-                self._store_address = answer["store"]
+                self._transfers.store_address = answer["store"]
                 return member.observe(read_round(answer), answer["same_lighthouse"])
             unanswered_since = min(unanswered_since, time.monotonic())
             if leaving and self.siblings.all(
@@ -258,62 +275,39 @@ class Session:
             member.finish_slot(share, merge)
             self._finished[member.shares[-1].slots] = tensors
             del result, tensors
+        if slots:
+            self._follow_standby()
 
-    def _with_peers(self, plan: Plan, phase: Phase, transfer: Callable[[], None]) -> bool:
-        """Runs a transfer, and returns whether it worked on every rank of this replica."""
-        worked, cause = True, "it failed on another rank"
-        with self.activity(phase):
-            try:
-                self.peers.connect(plan, self.seat.replica, self.siblings.rank, self._store_address)
-                transfer()
-            except PeersLost as error:
-                worked, cause = False, str(error)
-                self.seat.tell("regroup", step=self.step + 1, cause=cause)
-                self.peers.close()
-        if self.siblings.all(worked):
-            self._member.transfer_worked()
-            return True
-        self.peers.close()
-        if not self._member.transfer_failed(plan):
-            raise RuntimeError(f"transfers to the other replicas keep failing: {cause}")
-        return False
+    def _follow_standby(self) -> None:
+        mark, slot = self._member.mark, standby_slot(self.rules, self.seat.replica)
+        if mark and slot is not None:
+            # A replacement would hold the others up if it opened and sought a second stream.
+            may_seek = self.seat.committed_term == 0
+            count = self.learner.batch_count(mark.step)
+            self.streams.follow(slot, count, partial(self.reseed, mark, slot), may_seek)
 
-    def _exchange(self, plan: Plan) -> None:
-        def transfer() -> None:
-            cursors = reduce.exchange_cursors(self.peers, plan, self.streams.cursor_after)
-            self._drill.strike("exchange", self.step + 1)
-            self._agreed = plan, self.learner.exchange(self.peers, plan, self._finished), cursors
+    def _commit(self, plan: Plan) -> None:
+        agreed = self._transfers.exchange(plan, self._finished, self.streams.cursor_after)
+        if self.seat.replica in plan.holders:
+            self._agreed = agreed
+        elif agreed:
+            del agreed
+            self._go_on_from(plan)
 
-        if not self._with_peers(plan, Phase.EXCHANGE, transfer):
-            self._agreed = None
+    def _go_on_from(self, plan: Plan) -> None:
+        """The step after a commit: its slots, and behind them any heal that the plan holds."""
+        if not plan.donors or self._begin_heal(plan):
+            self._compute(plan.slots.get(self.seat.replica, ()))
+        self._transfers.end_heal()
 
-    def _heal(self, plan: Plan) -> None:
-        assert plan.mark
-        replica, state, step = self.seat.replica, self.learner.state, plan.mark.step
-        started = time.monotonic()
-        donors = plan.donors.get(replica)
-
-        def transfer() -> None:
-            if donors:
-                heal.receive(
-                    self.peers, state, donors, lambda: self._drill.strike("heal", step + 1)
-                )
-            for joiner, serving in plan.donors.items():
-                if replica in serving:
-                    midway = partial(self._drill.strike, "donate", step + 1)
-                    heal.donate(self.peers, state, joiner, serving, midway)
-
-        if donors:
+    def _begin_heal(self, plan: Plan) -> bool:
+        if self.seat.replica in plan.donors:
             self.storage.wait_for_staging()
-            self._member.adopt(None)
-        if self._with_peers(plan, Phase.HEAL, transfer) and donors:
-            with self.activity(Phase.HEAL):
-                state.refresh()
-            self._member.adopt(plan.mark)
-            self._tell("healed", step=step, donors=donors, seconds=time.monotonic() - started)
+        return self._transfers.begin_heal(plan)
 
     def _restore(self, plan: Plan) -> None:
         step, positions, finished = 0, (0,) * self.rules.group_size, False
+        self.learner.state.spare.clear()
         with self.activity(Phase.CHECKPOINT):
             if plan.stored is not None:
                 restored = self.storage.load(plan.stored)

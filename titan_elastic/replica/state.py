@@ -20,7 +20,9 @@ class _Blank:
     shape: tuple[int, ...] | None
     on_cpu: bool
 
-    def allocate(self, parameter: torch.Tensor) -> torch.Tensor:
+    def allocate(self, parameter: torch.Tensor, spare: Any) -> torch.Tensor:
+        if isinstance(spare, torch.Tensor) and _blank(spare, parameter) == self:
+            return spare
         if self.shape is None:
             return torch.empty_like(parameter, dtype=self.dtype)
         device = "cpu" if self.on_cpu else parameter.device
@@ -49,6 +51,8 @@ class TrainingState:
     objects: Mapping[str, Stateful] = field(default_factory=dict)
     # Rebuilds what is derived from the weights.
     refresh: Callable[[], None] = lambda: None
+    # Moments of no worth but their memory, by parameter. The first heal takes them over.
+    spare: dict[torch.Tensor, dict[str, Any]] = field(default_factory=dict)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -77,10 +81,11 @@ class TrainingState:
                 group.update(settings)
             optimizer.state.clear()
             for parameter, entries in zip(_parameters(optimizer), described["state"], strict=True):
+                spare = self.spare.pop(parameter, {})
                 for key, value in entries.items():
                     is_blank = isinstance(value, _Blank)
                     optimizer.state[parameter][key] = (
-                        value.allocate(parameter) if is_blank else value
+                        value.allocate(parameter, spare.get(key)) if is_blank else value
                     )
 
     def tensors(self) -> list[torch.Tensor]:

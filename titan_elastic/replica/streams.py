@@ -1,5 +1,6 @@
 """The slots' data streams. Cursors are replicated state, so any replica can take a slot over."""
 
+import logging
 import pickle
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from typing import Any
 from titan_elastic.config import ConfigError
 from titan_elastic.protocol.hangs import Phase
 from titan_elastic.replica.activity import Activity
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -36,6 +39,7 @@ class SlotStreams:
         self._iterate = iterate
         self._activity = activity
         self._streams: dict[int, _Stream] = {}
+        self._standby: int | None = None
 
     def read(self, slot: int, count: int, reseed: Callable[[], None]) -> list[Any]:
         """The batches at the slot's cursor. Fewer than `count` if the data runs out."""
@@ -58,6 +62,22 @@ class SlotStreams:
             )
         return stream.held
 
+    def follow(self, slot: int, count: int, reseed: Callable[[], None], may_seek: bool) -> None:
+        """Reads along with the slot's owner, so that a takeover finds the stream in place.
+
+        It seeks once at most: a loader whose cursors differ between processes would do so always.
+        """
+        stream = self._streams.get(slot)
+        may_seek, self._standby = may_seek and self._standby is None, slot
+        if may_seek or (stream and self.cursors[slot] in (stream.before, stream.after)):
+            try:
+                with self._activity(Phase.LOAD):
+                    self.read(slot, count, reseed)
+                return
+            except Exception:  # It is for the slot's owner to fail on its data.
+                _logger.exception("Giving up the standby stream of slot %d", slot)
+        self._streams.pop(slot, None)
+
     def cursor_after(self, slot: int) -> bytes:
         cursor = self._streams[slot].after
         assert cursor is not None
@@ -67,7 +87,8 @@ class SlotStreams:
         """Moves past a committed step, and closes the streams not in `keep` but for one standby."""
         for slot, cursor in cursors.items():
             self.cursors[slot] = cursor
-        for slot in [slot for slot in self._streams if slot not in keep][:-1]:
+        idle = [slot for slot in self._streams if slot not in keep]
+        for slot in sorted(idle, key=lambda slot: slot == self._standby)[:-1]:
             del self._streams[slot]
 
     def state_dict(self) -> dict[str, Any]:

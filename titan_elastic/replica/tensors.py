@@ -30,12 +30,8 @@ def shaped_like(parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     values = values.to(local(parameter))
     if not isinstance(parameter, DTensor):
         return values
-    mesh, placements = parameter.device_mesh, parameter.placements
-    tensor = DTensor.from_local(
-        values, mesh, placements, shape=parameter.shape, stride=parameter.stride()
-    )
-    # `from_local` moves to the mesh's device, but offloaded parameters live on the CPU.
-    return tensor.to(values.device)
+    # As FSDP does. `from_local` is slow, and would move an offloaded gradient to the GPU.
+    return DTensor(values, parameter._spec, requires_grad=False)
 
 
 def take_gradient(parameter: torch.Tensor) -> torch.Tensor | None:

@@ -55,6 +55,7 @@ class Model:
         self.expert_biases = {_plain_name(n): b for n, b in buffers.items() if n.endswith(_BIAS)}
         self._sharded = [module for module in modules.modules() if isinstance(module, FSDPModule)]
         self._losses: list[torch.Tensor] = []
+        self.spare_moments: dict[torch.Tensor, dict[str, Any]] = {}
 
     def step(self, batches: Sequence[Any], microbatch: ForwardBackward) -> None:
         self.microbatch = microbatch
@@ -100,7 +101,7 @@ class Model:
         before = {name: checksum([local(buffer)]) for name, buffer in self.buffers.items()}
         self.backward_only([batch], divisor=batch[1].numel())
         self._losses.clear()
-        if weights_are_spare and self.trainer.parallel_dims.world_size > 1:
+        if weights_are_spare:
             self._rehearse_optimizer_step()
         self.trainer.optimizers.zero_grad()
         for tally in self.tallies:
@@ -113,7 +114,7 @@ class Model:
                 )
 
     def _rehearse_optimizer_step(self) -> None:
-        """DTensor works out each operation's sharding at its first use, which takes a while."""
+        """DTensor plans each operation at its first use, and new memory is slow to write to."""
         dims = self.trainer.parallel_dims
         pipeline = dims.get_optional_mesh("pp")
         clip_grad_norm_(
@@ -121,6 +122,7 @@ class Model:
         )
         for optimizer in self.trainer.optimizers:  # The container's hooks must not fire.
             optimizer.step()
+            self.spare_moments.update(optimizer.state)
             optimizer.state.clear()
 
     def reshard(self) -> None:

@@ -32,6 +32,7 @@ class Synchronous:
             optimizers=list(trainer.optimizers),
             objects=objects,
             refresh=model.refresh,
+            spare=model.spare_moments,
         )
         self.merges_slots = not trainer.job_config.debug.deterministic
         self.checkpointed: dict[str, Any] = {}

@@ -68,6 +68,8 @@ class _Elastic(Trainer):
     def __init__(self, config: Any, layout: Layout, seat: Seat, activity: Activity) -> None:
         self._layout, self._seat, self._activity = layout, seat, activity
         self._has_stepped = False
+        # Once training has begun, a new replica's weights are always replaced.
+        self.weights_are_spare = seat.committed_term > 0
         # Replicas would overwrite each other's files.
         config.profiling.save_traces_folder += f"/replica_{seat.replica}"
         config.profiling.save_memory_snapshot_folder += f"/replica_{seat.replica}"
@@ -185,8 +187,7 @@ class _Elastic(Trainer):
         if not batches:
             raise ConfigError(f"the data set has no batch for slot {replica}")
         started = time.monotonic()
-        # Once training has begun, a new replica's weights are always replaced.
-        self._model.warm_up(batches[0], weights_are_spare=self._seat.committed_term > 0)
+        self._model.warm_up(batches[0], self.weights_are_spare)
         self._activity.first_guess = count * (time.monotonic() - started)
         return batches[0]
 

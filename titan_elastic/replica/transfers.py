@@ -1,0 +1,125 @@
+"""Exchanges and heals as a whole replica sees them: they work on all its ranks or on none."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from titan_elastic.protocol.hangs import Phase
+from titan_elastic.protocol.member import Member
+from titan_elastic.protocol.messages import Action, Plan
+from titan_elastic.replica import heal, reduce
+from titan_elastic.replica.activity import Activity
+from titan_elastic.replica.contracts import Learner
+from titan_elastic.replica.drill import Drill
+from titan_elastic.replica.peers import Peers, PeersLost
+from titan_elastic.replica.seat import Seat
+from titan_elastic.replica.siblings import Siblings
+
+
+@dataclass
+class Agreed:
+    """A step that is ready to be applied."""
+
+    plan: Plan
+    sums: reduce.Tensors
+    cursors: dict[int, bytes]
+
+
+@dataclass(eq=False)
+class Transfers:
+    member: Member
+    seat: Seat
+    activity: Activity
+    siblings: Siblings
+    peers: Peers
+    learner: Learner
+    drill: Drill
+    # The store through which the last round's members find each other.
+    store_address: str = ""
+
+    def __post_init__(self) -> None:
+        self._heal: tuple[Plan, Callable[[], None], float] | None = None
+
+    def exchange(
+        self, plan: Plan, own: reduce.Shares, cursor_after: Callable[[int], bytes]
+    ) -> Agreed | None:
+        agreed = None
+
+        def transfer() -> None:
+            nonlocal agreed
+            cursors = reduce.exchange_cursors(self.peers, plan, cursor_after)
+            self.drill.strike("exchange", plan.mark.step + 1 if plan.mark else 1)
+            agreed = Agreed(plan, self.learner.exchange(self.peers, plan, own), cursors)
+
+        return agreed if self._attempt(plan, Phase.EXCHANGE, transfer) else None
+
+    def begin_heal(self, plan: Plan) -> bool:
+        """Does this replica's part, if any, so far that it can compute. Returns whether it can."""
+        mark = plan.outcome or plan.mark
+        assert mark
+        replica, state, started = self.seat.replica, self.learner.state, time.monotonic()
+        donors, rest = plan.donors.get(replica), None
+
+        def transfer() -> None:
+            nonlocal rest
+            if donors:
+                midway = partial(self.drill.strike, "heal", mark.step + 1)
+                rest = heal.receive(self.peers, state, donors, midway)
+            for joiner, serving in plan.donors.items():
+                if replica in serving:
+                    midway = partial(self.drill.strike, "donate", mark.step + 1)
+                    rest = heal.donate(self.peers, state, joiner, serving, midway)
+
+        if donors:
+            self.member.adopt(None)
+        if self._attempt(plan, Phase.HEAL, transfer, is_whole=False) and rest:
+            self._heal = plan, rest, started
+            if donors:
+                with self.activity(Phase.HEAL):
+                    state.refresh()
+                self.member.adopt(mark)
+        return self.member.mark is not None
+
+    def end_heal(self) -> None:
+        """Call before the state is reported, changed or saved."""
+        if self._heal is None:
+            return
+        (plan, rest, started), self._heal = self._heal, None
+        worked = self._attempt(plan, Phase.HEAL, rest)
+        if not (donors := plan.donors.get(self.seat.replica)):
+            return
+        if not worked:
+            self.member.adopt(None)
+        elif self.siblings.rank == 0:
+            assert self.member.mark
+            self.seat.tell(
+                "healed",
+                step=self.member.mark.step,
+                donors=donors,
+                seconds=self.peers.background_ended - started,
+                overlapped=plan.action is Action.COMMIT,
+            )
+
+    def _attempt(
+        self, plan: Plan, phase: Phase, transfer: Callable[[], None], is_whole: bool = True
+    ) -> bool:
+        worked, cause = True, "it failed on another rank"
+        with self.activity(phase):
+            try:
+                self.peers.connect(plan, self.seat.replica, self.siblings.rank, self.store_address)
+                transfer()
+            except PeersLost as error:
+                worked, cause = False, str(error)
+                mark = self.member.mark
+                self.seat.tell("regroup", step=(mark.step if mark else 0) + 1, cause=cause)
+                self.peers.close()
+        if self.siblings.all(worked):
+            # An exchange that a heal follows must not hide that the heal keeps failing.
+            if is_whole and not (phase is Phase.EXCHANGE and plan.donors):
+                self.member.transfer_worked()
+            return True
+        self.peers.close()
+        if not self.member.transfer_failed(plan):
+            raise RuntimeError(f"transfers to the other replicas keep failing: {cause}")
+        return False
