@@ -44,6 +44,8 @@ def _preload() -> None:
     gc.disable()
     for module in modules:
         importlib.import_module(module)
+    if not may_have_gpu():
+        pkgutil.resolve_name("titan_elastic.titan.config:warm_parser")()
     gc.freeze()  # Or each child's first collection would copy every page.
     gc.enable()
 

@@ -12,7 +12,7 @@ from titan_elastic.controller.host import Host
 from titan_elastic.controller.life import Life, Stage
 from titan_elastic.controller.record import Record
 from titan_elastic.link import Message
-from titan_elastic.protocol.restarts import RestartPolicy
+from titan_elastic.protocol.restarts import RestartPolicy, WarmUps
 
 
 class Replicas:
@@ -28,6 +28,7 @@ class Replicas:
         """`order` is what a trainer needs to warm up, and `job` what the check found."""
         self.lives: dict[str, Life] = {}
         self.faults = {fault["number"]: fault for fault in job["faults"]}
+        self.warm_ups = WarmUps(job["group_size"], job["shrink"])
         self.policy = RestartPolicy(job["group_size"])
         self.restarts = 0
         self.ending = False
@@ -193,6 +194,7 @@ class Replicas:
                     "log": str(log_path(Path(self._job["run_dir"]), replica, first + offset)),
                     "token": token,
                     "committed_term": self._record.term,
+                    "cold_slot_seconds": self.warm_ups.needless_at,
                     "faults": faults,
                 }
                 for offset in range(self._ranks_per_host)

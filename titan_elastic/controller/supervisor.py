@@ -226,6 +226,7 @@ class Supervisor:
                 life.tell("store", **fields)
             case "ready" if event["rank"] == 0 and life.stage is Stage.STARTING:
                 life.stage = Stage.READY
+                self._replicas.warm_ups.cold_slot(event["cold_slot_seconds"])
                 self._helpers.clear(replica, life.token)
             case "commit":
                 self._committed(life, event)
@@ -272,6 +273,7 @@ class Supervisor:
             replicas.warm_spares(life.hosts)
         replicas.holders = commit["replicas"]
         if commit["slot_seconds"]:
+            replicas.warm_ups.slot(commit["slot_seconds"])
             self._judge_speed(life, commit["slot_seconds"])
 
     def _judge_speed(self, life: Life, seconds: float) -> None:

@@ -25,6 +25,8 @@ class Seat:
     link: Link | None = None
     run: str | None = None
     committed_term: int = 0
+    # Set if the job's first slot took hardly longer than its others, so a warm-up would not pay.
+    cold_slot_seconds: float = 0.0
     faults: list[Fault] = field(default_factory=list)
 
     def tell(self, type: str, **fields: Any) -> None:
@@ -33,7 +35,7 @@ class Seat:
         if type != "commit":
             _logger.info("titan-elastic: %s %s", type, fields)
 
-    def enter(self, on_lost: Callable[[str], None]) -> None:
+    def enter(self, on_lost: Callable[[str], None], cold_slot_seconds: float) -> None:
         """Waits until the controller has stopped calling this place vacant."""
         if (link := self.link) is None:
             return
@@ -49,5 +51,5 @@ class Seat:
                 os._exit(1)
 
         threading.Thread(target=listen, name="link", daemon=True).start()
-        link.send("ready")
+        link.send("ready", cold_slot_seconds=cold_slot_seconds)
         admitted.wait()

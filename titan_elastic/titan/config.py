@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import typeguard
+import tyro
 from torchtitan.config import ConfigManager, JobConfig
 
 from titan_elastic.config import ConfigError, FaultTolerance
@@ -63,6 +64,11 @@ def parse(job: JobFile) -> Any:
                 f"experimental.custom_import: {error}. Install it, or put it on PYTHONPATH"
             ) from None
     return config
+
+
+def warm_parser() -> None:
+    """tyro keeps the source that it reads for each field's help, so forks need not read it."""
+    tyro.cli(JobConfig, args=[])
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -13,7 +13,8 @@ from torchtitan.distributed.utils import clip_grad_norm_
 from titan_elastic.config import ConfigError
 from titan_elastic.replica.contracts import SlotResult
 from titan_elastic.replica.reduce import Tensors
-from titan_elastic.replica.tensors import checksum, local
+from titan_elastic.replica.shortcuts import OnShards
+from titan_elastic.replica.tensors import checksum, local, shaped_like
 
 ForwardBackward = Callable[..., torch.Tensor]
 
@@ -96,13 +97,11 @@ class Model:
             mean_loss=loss_sum / max(valid_tokens, 1),
         )
 
-    def warm_up(self, batch: Any, weights_are_spare: bool) -> None:
+    def warm_up(self, batch: Any) -> None:
         """Compiles and connects all that is lazy, before anybody has to wait for it."""
         before = {name: checksum([local(buffer)]) for name, buffer in self.buffers.items()}
         self.backward_only([batch], divisor=batch[1].numel())
         self._losses.clear()
-        if weights_are_spare:
-            self._rehearse_optimizer_step()
         self.trainer.optimizers.zero_grad()
         for tally in self.tallies:
             tally.zero_()
@@ -113,17 +112,21 @@ class Model:
                     "so replicas would drift apart. This is not supported"
                 )
 
-    def _rehearse_optimizer_step(self) -> None:
-        """DTensor plans each operation at its first use, and new memory is slow to write to."""
+    def rehearse_optimizer_step(self) -> None:
+        """Spoils the weights. A first step is slow, for DTensor's plans and for new memory."""
         dims = self.trainer.parallel_dims
         pipeline = dims.get_optional_mesh("pp")
-        clip_grad_norm_(
-            self.parameters, 1.0, foreach=True, pp_mesh=pipeline, ep_enabled=dims.ep_enabled
-        )
-        for optimizer in self.trainer.optimizers:  # The container's hooks must not fire.
-            optimizer.step()
-            self.spare_moments.update(optimizer.state)
-            optimizer.state.clear()
+        for parameter in self.trained:
+            parameter.grad = shaped_like(parameter, torch.zeros_like(local(parameter)))
+        with OnShards():
+            clip_grad_norm_(
+                self.parameters, 1.0, foreach=True, pp_mesh=pipeline, ep_enabled=dims.ep_enabled
+            )
+            for optimizer in self.trainer.optimizers:  # The container's hooks must not fire.
+                optimizer.step()
+                self.spare_moments.update(optimizer.state)
+                optimizer.state.clear()
+        self.trainer.optimizers.zero_grad()
 
     def reshard(self) -> None:
         """Validation leaves some modules gathered, and only a backward pass would undo that."""

@@ -9,6 +9,7 @@ from titan_elastic.protocol.messages import Plan
 from titan_elastic.replica import reduce
 from titan_elastic.replica.contracts import SlotResult
 from titan_elastic.replica.peers import Peers
+from titan_elastic.replica.shortcuts import OnShards
 from titan_elastic.replica.state import TrainingState
 from titan_elastic.replica.tensors import local, shaped_like, take_gradient
 from titan_elastic.titan.layout import Layout
@@ -81,7 +82,8 @@ class Synchronous:
             return torch.zeros((), device=model.trainer.device)
 
         self._metrics.count(plan)
-        model.step([self._any_batch], hand_over)
+        with OnShards():
+            model.step([self._any_batch], hand_over)
         model.trainer.optimizers.zero_grad()
         gradients.clear()  # The closure outlives this call, and the next step needs the memory.
 

@@ -57,6 +57,7 @@ def check(link: Link, order: Message) -> None:
         group_size=group_size,
         ranks=layout.ranks,
         steps=layout.rules.steps,
+        shrink=layout.rules.shrink,
         log_interval=config.metrics.log_freq,
         hang_timeout=section.hang_timeout_seconds,
         writes_metrics=config.metrics.enable_tensorboard or config.metrics.enable_wandb,
@@ -121,6 +122,7 @@ def train(link: Link, order: Message) -> None:
         run=order["run"],
         secret=order["secret"],
         committed_term=place["committed_term"],
+        cold_slot_seconds=place["cold_slot_seconds"],
         faults=[Fault(**fault) for fault in place["faults"]],
     )
     trainer.train(trainer_class, config, layout, seat, activity)

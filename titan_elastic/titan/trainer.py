@@ -1,5 +1,6 @@
 """Extends a TorchTitan trainer class so that its steps go through the quorum."""
 
+import contextlib
 import copy
 import dataclasses
 import signal
@@ -25,6 +26,7 @@ from titan_elastic.replica.contracts import seed_generators
 from titan_elastic.replica.peers import Peers
 from titan_elastic.replica.seat import Seat
 from titan_elastic.replica.session import Session
+from titan_elastic.replica.shortcuts import rough_weights
 from titan_elastic.replica.siblings import Siblings
 from titan_elastic.replica.streams import SlotStreams
 from titan_elastic.titan.checkpoints import Checkpoints, SlotCursors
@@ -75,7 +77,8 @@ class _Elastic(Trainer):
         config.profiling.save_memory_snapshot_folder += f"/replica_{seat.replica}"
         config.comm.save_traces_folder += f"/replica_{seat.replica}"
         make_cursors_exact()
-        super().__init__(config)
+        with rough_weights() if self.weights_are_spare else contextlib.nullcontext():
+            super().__init__(config)
         if self.dataloader is None:
             raise ConfigError(f"model {config.model.name} has no data loader to take slots from")
         self.gradient_accumulation_steps = layout.accumulation
@@ -104,7 +107,7 @@ class _Elastic(Trainer):
         for number in signal.SIGTERM, signal.SIGINT:
             signal.signal(number, lambda *_: setattr(session, "asked_to_leave", True))
         self._activity.switch(Phase.WAITING)
-        self._seat.enter(session.peers.lose)
+        self._seat.enter(session.peers.lose, self._activity.first_guess)
         self._activity.switch(Phase.BETWEEN_STEPS)
         super().train()
 
@@ -186,9 +189,13 @@ class _Elastic(Trainer):
         batches = streams.read(replica, count, lambda: self._reseed(start, replica))
         if not batches:
             raise ConfigError(f"the data set has no batch for slot {replica}")
-        started = time.monotonic()
-        self._model.warm_up(batches[0], self.weights_are_spare)
-        self._activity.first_guess = count * (time.monotonic() - started)
+        self._activity.first_guess = self._seat.cold_slot_seconds
+        if not self._seat.cold_slot_seconds:
+            started = time.monotonic()
+            self._model.warm_up(batches[0])
+            self._activity.first_guess = count * (time.monotonic() - started)
+        if self.weights_are_spare:
+            self._model.rehearse_optimizer_step()
         return batches[0]
 
     def _dp_rank(self, slot: int) -> int:
