@@ -21,9 +21,9 @@ def _shard(tensor: Any) -> Any:
 
 
 def _lines_up(tensors: tuple[Any, ...]) -> bool:
-    first, *others = [t for t in tensors if isinstance(t, DTensor)] or [None]
-    if first is None:
+    if not (sharded := [t for t in tensors if isinstance(t, DTensor)]):
         return True
+    first, *others = sharded
     return (
         all(isinstance(t, DTensor) or getattr(t, "ndim", 0) == 0 for t in tensors)
         and not any(placement.is_partial() for placement in first.placements)

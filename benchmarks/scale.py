@@ -1,0 +1,35 @@
+"""How the stall and each replica's data loading grow from 4 to 32 replicas of a tiny model."""
+
+import random
+import statistics
+
+from benchmarks.faults import kill_once, step_times
+from benchmarks.systems import CONSTANT, GPUS, SHRINK, Job, Run
+
+SIZES = 4, 32
+# Replicas share the cores, so the model's compute is a sleep, and the protocol's cost is left.
+ENVIRONMENT = {"ACCELERATOR_SECONDS": "0.5"} | ({"CUDA_VISIBLE_DEVICES": ""} if GPUS else {})
+
+
+def measure_one(system, replicas, kills):
+    dice = random.Random(replicas)
+    with Run(system, Job("tiny", 2, replicas, ranks=1, environment=ENVIRONMENT)) as run:
+        run.calm_steps(3)
+        calm = run.calm_steps(10)
+        usual = statistics.median(step_times(calm))
+        first, last = calm[0].read, calm[-1].read
+        return {
+            "step": step_times(calm),
+            "stall": [
+                kill_once(run, dice, usual, dice.randrange(replicas))[0] for _ in range(kills)
+            ],
+            "kB read a step": [(last[r] - first[r]) / (len(calm) - 1) / 1000 for r in first],
+        }
+
+
+def measure(repeats):
+    return {
+        f"{system}, {size} replicas": measure_one(system, size, repeats + 1)
+        for system in (SHRINK, CONSTANT)
+        for size in SIZES
+    }
