@@ -30,7 +30,7 @@ PIPELINE = {
 }
 REPLICATE = {"parallelism.data_parallel_replicate_degree": 2}
 TENSOR = {"parallelism.tensor_parallel_degree": 2}
-OVERLAPPED_HEAL = {"probe.ballast": True}
+OVERLAPPED_HEAL = {"probe.ballast": True, "validation.freq": 10}
 BF16 = {"training.dtype": "bfloat16", "training.mixed_precision_param": "bfloat16"}
 
 # Features that do not interact share a case, to keep the suite short.
@@ -54,6 +54,7 @@ LARGE = {
     "HSDP": REPLICATE | {"ranks_per_replica": 4},
     "FSDP with TP": TENSOR | {"ranks_per_replica": 4},
     "FSDP with PP": PIPELINE | {"ranks_per_replica": 4},
+    "MoE with PP, validation": PIPELINE | VALIDATION | {"model.name": "probe_moe"},
     "inductor": FSDP | {"compile.enable": True},
 }
 # With the number of GPUs that each needs.

@@ -12,7 +12,7 @@ from titan_elastic.protocol.hangs import HangDetector, Phase, Pulse
 from titan_elastic.protocol.hosts import Stragglers, Strikes
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import Action, Mark, Report, Round, Rules, Share, Vacancy
-from titan_elastic.protocol.restarts import RestartPolicy
+from titan_elastic.protocol.restarts import RestartPolicy, WarmUps
 from titan_elastic.protocol.slots import CATCH_UP_BLOCK, assign_slots, wanted_slots
 
 RULES = Rules(group_size=3, steps=100)
@@ -157,3 +157,14 @@ def test_a_replica_is_slow_only_if_it_is_so_persistently():
 
     assert verdicts(lambda step: 2.0) == {2.0}
     assert verdicts(lambda step: 9.0 if step % 3 == 0 else 1.2) == set()
+
+
+@pytest.mark.parametrize(
+    ("shrink", "cold", "skipped"), [(False, 1.5, True), (False, 3, False), (True, 1.5, False)]
+)
+def test_a_warm_up_is_skipped_only_where_it_costs_more_than_it_saves(shrink, cold, skipped):
+    warm_ups = WarmUps(group_size=16, shrink=shrink)
+    warm_ups.cold_slot(cold)
+    assert not warm_ups.needless_at
+    warm_ups.slot(1.0)
+    assert warm_ups.needless_at == cold * skipped

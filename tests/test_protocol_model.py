@@ -46,7 +46,7 @@ class Job(RuleBasedStateMachine):
     @initialize(size=st.integers(2, 8), shrink=st.booleans(), interval=st.sampled_from([0, 3]))
     def launch(self, size, shrink, interval):
         self.rules = Rules(size, steps=10**6, shrink=shrink, checkpoint_interval=interval)
-        self.merge, self.bulky = size % 2 == 0, size % 3 != 0 or shrink
+        self.merge, self.heals_behind = size % 2 == 0, size % 3 != 0 or shrink
         self.serial = itertools.count()
         self.lighthouse, self.quorum_id, self.seats = 0, 0, None
         self.committed_term, self.commits, self.failed = 0, 0, False
@@ -100,7 +100,7 @@ class Job(RuleBasedStateMachine):
         round_ = Round(
             self.quorum_id,
             tuple(
-                p.member.report(stored=None if p.member.witness else stored, bulky=self.bulky)
+                p.member.report(stored=None if p.member.witness else stored, heals_behind=self.heals_behind)
                 for p in present.values()
             ),
             tuple(Vacancy(seat, self.committed_term) for seat in seats if seat not in present),

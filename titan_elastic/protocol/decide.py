@@ -113,7 +113,7 @@ def _commit_before_heal(rules: Rules, plan: Plan, holders: Sequence[Report]) -> 
     if (
         rules.own_slot_only
         or len(holders) < rules.min_replicas
-        or not any(holder.bulky for holder in holders)
+        or not any(holder.heals_behind for holder in holders)
         or any(member.leaving for member in plan.members)
     ):
         return None

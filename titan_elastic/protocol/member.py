@@ -41,7 +41,7 @@ class Member:
         leaving: bool = False,
         stored: int | None = None,
         saving: int = 0,
-        bulky: bool = False,
+        heals_behind: bool = False,
     ) -> Report:
         self.round += 1
         return Report(
@@ -58,7 +58,7 @@ class Member:
             spoiled=tuple(self.spoiled),
             exhausted=self.exhausted,
             leaving=leaving,
-            bulky=bulky,
+            heals_behind=heals_behind,
             stored=stored,
             saved=self.saved,
             saving=saving,

@@ -80,8 +80,8 @@ class Report:
     spoiled: tuple[int, ...] = ()
     exhausted: bool = False
     leaving: bool = False
-    # Its state takes so long to copy that training should not pause for it.
-    bulky: bool = False
+    # It would rather send its state while it computes the next step than pause for a heal.
+    heals_behind: bool = False
     # Checkpoint steps: the newest on disk, the newest dealt with, and the one being written.
     stored: int | None = None
     saved: int = 0

@@ -39,7 +39,7 @@ class _Group:
         # The backend's own timeout only cleans up after a call that was walked away from.
         self._backend = kind(timeout=timedelta(seconds=timeout + 1))
         self._device = device
-        self.closed = False
+        self.closed = self.in_background = False
         # When a call in the background last got further.
         self.progressed = 0.0
         self.thread = threading.Thread(target=self._serve, name="peers", daemon=True)
@@ -81,7 +81,7 @@ class Peers:
         self._backend = backend
         self._secret = secret
         self._group_name: str | None = None
-        self._timeout = timeout
+        self.timeout = timeout
         self._activity = activity
         self._group: _Group | None = None
         self.lost: set[str] = set()
@@ -105,9 +105,9 @@ class Peers:
             return
         # A timeout after which nobody is missing was too short for this network.
         if self._timed_out_with == [member.token for member in plan.members]:
-            self._timeout = max(self._timeout, min(2 * self._timeout, _MAX_TIMEOUT))
+            self.timeout = max(self.timeout, min(2 * self.timeout, _MAX_TIMEOUT))
         self._timed_out_with = None
-        self._group = _Group(plan, self._backend, self.device, self._timeout)
+        self._group = _Group(plan, self._backend, self.device, self.timeout)
         prefix = f"{store}/{plan.group}/{rank}"
         self.call(lambda backend: backend.configure(prefix, str(replica), index, size))
 
@@ -137,10 +137,12 @@ class Peers:
             with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
                 for _ in steps(backend):
                     if group.closed:
-                        return
+                        raise PeersLost("the transfer was given up")
                     group.progressed = time.monotonic()
+            group.in_background = False
             self.background_ended = time.monotonic()
 
+        group.in_background = True
         group.calls.put(run)
         return lambda: self._result(group)
 
@@ -152,14 +154,14 @@ class Peers:
     def _result(self, group: _Group) -> Any:
         since = time.monotonic()
         with self._activity(Phase.WAITING):
-            while (left := max(since, group.progressed) + self._timeout - time.monotonic()) > 0:
+            while (left := max(since, group.progressed) + self.timeout - time.monotonic()) > 0:
                 with contextlib.suppress(queue.Empty):
                     result, error = group.results.get(timeout=left)
                     if error:
                         raise PeersLost(error)
                     return result
         self._timed_out_with = group.tokens
-        raise PeersLost(f"no answer from the peers in {self._timeout:g} s")
+        raise PeersLost(f"no answer from the peers in {self.timeout:g} s")
 
     def seal(self, purpose: object, payload: bytes) -> bytes:
         return seal(self._secret, (self._group_name, purpose), payload)
@@ -176,6 +178,8 @@ class Peers:
         group = self._group
         if group and token in group.tokens:
             group.results.put((None, "a peer is gone"))
+            if group.in_background:  # A kernel that waits for it could hold up the compute.
+                group.close()
 
     def close(self, linger: float = 0) -> None:
         group, self._group = self._group, None

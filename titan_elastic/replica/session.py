@@ -53,6 +53,8 @@ class Session:
     checksum_interval: int
     # Seeds the random generators for a slot of the step after a mark.
     reseed: Callable[[Mark, int], None]
+    # Whether validation follows a step.
+    validates: Callable[[int], bool]
 
     def __post_init__(self) -> None:
         seat = self.seat
@@ -70,7 +72,7 @@ class Session:
         self._agreed: Agreed | None = None
         self._ending: Action | None = None
         self._rounds_waited = 0
-        self._slot_seconds = 0.0
+        self._slot_seconds = self._apply_seconds = 0.0
         self._state_bytes = 0
 
     @property
@@ -102,7 +104,7 @@ class Session:
         plan, sums, cursors = self._agreed.plan, self._agreed.sums, self._agreed.cursors
         self._applied, self._agreed = plan, None
         assert plan.mark and plan.outcome
-        replica = self.seat.replica
+        replica, started = self.seat.replica, time.monotonic()
         self._drill.all_present = len(plan.holders) == self.rules.group_size
         if self.storage.saving:
             with self.activity(Phase.CHECKPOINT):
@@ -113,6 +115,7 @@ class Session:
             self._finished.clear()
             self.streams.advance(cursors, keep=(replica, *plan.slots.get(replica, ())))
             self.learner.apply(plan, sums)
+        self._apply_seconds = time.monotonic() - started
         if not self._state_bytes:  # Only now has the optimizer its moments.
             self._state_bytes = sum(tensor.nbytes for tensor in self.learner.state.tensors())
         self._tell(
@@ -202,7 +205,7 @@ class Session:
                     leaving=leaving,
                     stored=stored,
                     saving=saving,
-                    bulky=self._state_bytes / _HEAL_RATE > _BEARABLE_PAUSE * self._slot_seconds,
+                    heals_behind=self._should_heal_behind(),
                 )
                 with self.activity(Phase.WAITING):
                     answer = self._quorum.meet(report)
@@ -214,6 +217,14 @@ class Session:
                 time.monotonic() - unanswered_since > _LEAVING_PATIENCE
             ):
                 return None
+
+    def _should_heal_behind(self) -> bool:
+        """Not if the joiner would time out while the donors apply the step, or validate."""
+        return (
+            self._state_bytes / _HEAL_RATE > _BEARABLE_PAUSE * self._slot_seconds
+            and self._apply_seconds < self.peers.timeout / 2
+            and not self.validates(self.step + 1)
+        )
 
     def _checksum_due(self, leaving: bool) -> bool:
         """Also before a checkpoint, so that a corrupt state is not made durable."""

@@ -41,14 +41,16 @@ class SlotStreams:
         self._streams: dict[int, _Stream] = {}
         self._standby: int | None = None
 
-    def read(self, slot: int, count: int, reseed: Callable[[], None]) -> list[Any]:
+    def read(
+        self, slot: int, count: int, reseed: Callable[[], None], phase: Phase = Phase.LOAD
+    ) -> list[Any]:
         """The batches at the slot's cursor. Fewer than `count` if the data runs out."""
         cursor = self.cursors[slot]
         stream = self._streams.get(slot)
         if stream and stream.held and stream.before == cursor and len(stream.held) == count:
             return stream.held
         in_place = stream is not None and stream.after == cursor
-        with self._activity(Phase.LOAD if in_place else Phase.SEEK):
+        with self._activity(phase if in_place else Phase.SEEK):
             if stream is None or not in_place:
                 stream = self._streams[slot] = self._seek(slot, cursor, stream)
             before = cursor or pickle.dumps(stream.loader.state_dict())
@@ -71,8 +73,8 @@ class SlotStreams:
         may_seek, self._standby = may_seek and self._standby is None, slot
         if may_seek or (stream and self.cursors[slot] in (stream.before, stream.after)):
             try:
-                with self._activity(Phase.LOAD):
-                    self.read(slot, count, reseed)
+                # With no deadline, or one slow read would have both replicas killed as hung.
+                self.read(slot, count, reseed, Phase.SEEK)
                 return
             except Exception:  # It is for the slot's owner to fail on its data.
                 _logger.exception("Giving up the standby stream of slot %d", slot)

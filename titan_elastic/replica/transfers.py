@@ -48,6 +48,7 @@ class Transfers:
 
         def transfer() -> None:
             nonlocal agreed
+            self._connect(plan)
             cursors = reduce.exchange_cursors(self.peers, plan, cursor_after)
             self.drill.strike("exchange", plan.mark.step + 1 if plan.mark else 1)
             agreed = Agreed(plan, self.learner.exchange(self.peers, plan, own), cursors)
@@ -63,6 +64,7 @@ class Transfers:
 
         def transfer() -> None:
             nonlocal rest
+            self._connect(plan)
             if donors:
                 midway = partial(self.drill.strike, "heal", mark.step + 1)
                 rest = heal.receive(self.peers, state, donors, midway)
@@ -101,13 +103,15 @@ class Transfers:
                 overlapped=plan.action is Action.COMMIT,
             )
 
+    def _connect(self, plan: Plan) -> None:
+        self.peers.connect(plan, self.seat.replica, self.siblings.rank, self.store_address)
+
     def _attempt(
         self, plan: Plan, phase: Phase, transfer: Callable[[], None], is_whole: bool = True
     ) -> bool:
         worked, cause = True, "it failed on another rank"
         with self.activity(phase):
             try:
-                self.peers.connect(plan, self.seat.replica, self.siblings.rank, self.store_address)
                 transfer()
             except PeersLost as error:
                 worked, cause = False, str(error)

@@ -57,6 +57,19 @@ class Model:
         self._sharded = [module for module in modules.modules() if isinstance(module, FSDPModule)]
         self._losses: list[torch.Tensor] = []
         self.spare_moments: dict[torch.Tensor, dict[str, Any]] = {}
+        if trainer.parallel_dims.pp_enabled and self.tallies:
+            schedule = trainer.pp_schedule
+            for stage in getattr(schedule, "_stages", None) or [schedule._stage]:
+                self._forget_shape_inference(stage)
+
+    def _forget_shape_inference(self, stage: Any) -> None:
+        """A pipeline finds its shapes by a real forward pass: at first, and after validation."""
+        if clean_up := getattr(stage, "_post_metadata_inference_cleanup", None):
+            stage._post_metadata_inference_cleanup = lambda: (clean_up(), self._clear_tallies())
+
+    def _clear_tallies(self) -> None:
+        for tally in self.tallies:
+            tally.zero_()
 
     def step(self, batches: Sequence[Any], microbatch: ForwardBackward) -> None:
         self.microbatch = microbatch
@@ -77,8 +90,7 @@ class Model:
                 raise _BackwardDone
             return loss
 
-        for tally in self.tallies:
-            tally.zero_()
+        self._clear_tallies()
         with contextlib.suppress(_BackwardDone):
             self.step(batches, microbatch)
 
@@ -88,10 +100,12 @@ class Model:
         losses, self._losses = self._losses, []
         has_loss = not dims.pp_enabled or self.trainer.pp_has_last_stage
         loss_sum = float(torch.stack(losses).sum()) if has_loss else 0.0
+        tokens = sum(labels.numel() for _, labels in batches)
+        self.trainer.metrics_processor.ntokens_since_last_log += tokens
         valid_tokens = sum(int((labels != IGNORE_INDEX).sum()) for _, labels in batches)
         return SlotResult(
             tensors=tensors,
-            tokens=sum(labels.numel() for _, labels in batches) / dims.non_data_parallel_size,
+            tokens=tokens / dims.non_data_parallel_size,
             valid_tokens=valid_tokens / dims.non_data_parallel_size,
             loss_sum=loss_sum / dims.tp,
             mean_loss=loss_sum / max(valid_tokens, 1),
@@ -103,8 +117,7 @@ class Model:
         self.backward_only([batch], divisor=batch[1].numel())
         self._losses.clear()
         self.trainer.optimizers.zero_grad()
-        for tally in self.tallies:
-            tally.zero_()
+        self._clear_tallies()
         for name, buffer in self.buffers.items():
             if checksum([local(buffer)]) != before[name]:
                 raise ConfigError(

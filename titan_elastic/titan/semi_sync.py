@@ -105,6 +105,7 @@ class SemiSynchronous:
             optimizers=list(trainer.optimizers),
             objects={**objects, "window": self},
             refresh=self._refresh,
+            spare=model.spare_moments,
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -176,6 +176,7 @@ class _Elastic(Trainer):
             storage=checkpoints,
             checksum_interval=layout.checksum_interval,
             reseed=self._reseed,
+            validates=validator.should_validate if validator else lambda step: False,
         )
         checkpoints.before_publishing = session.before_publishing
         self.checkpointer = _QuorumCheckpointer(manager, session, checkpoints)
@@ -190,7 +191,8 @@ class _Elastic(Trainer):
         if not batches:
             raise ConfigError(f"the data set has no batch for slot {replica}")
         self._activity.first_guess = self._seat.cold_slot_seconds
-        if not self._seat.cold_slot_seconds:
+        # DDP adds up in another order in its first backward pass (promise 4).
+        if not self._seat.cold_slot_seconds or self.job_config.debug.deterministic:
             started = time.monotonic()
             self._model.warm_up(batches[0])
             self._activity.first_guess = count * (time.monotonic() - started)
@@ -228,13 +230,15 @@ class _Elastic(Trainer):
         batches = self.batch_generator(iter(loader))
 
         def next_batch() -> Any:
-            seen = self.ntokens_seen
+            metrics = self.metrics_processor
+            seen = self.ntokens_seen, metrics.ntokens_since_last_log
             try:
                 return next(batches, None)
             except DataloaderExhaustedError:
                 return None
             finally:
-                self.ntokens_seen = seen  # Tokens count when they commit (promise 2).
+                # Tokens count when they commit (promise 2), and for speed when they are computed.
+                self.ntokens_seen, metrics.ntokens_since_last_log = seen
 
         return iter(next_batch, None)
 
