@@ -11,7 +11,7 @@ from slurm_cluster import Cluster, why_not
 
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.launchers.base import Door, LauncherError, Request
-from titan_elastic.controller.launchers.slurm import Slurm
+from titan_elastic.controller.launchers.slurm import slurm_launcher
 
 ODD = """it's "$HOME" `id` 100%j"""
 # Held steps take half a second or more, so this leaves time to replace two hosts.
@@ -129,7 +129,7 @@ def test_inside_an_allocation_lost_steps_are_replaced_and_nothing_is_submitted(c
 
 def test_a_node_to_avoid_is_kept_from_waiting_jobs_and_later_ones(cluster, one_host):
     with cluster.inside():
-        launcher = Slurm(replace(one_host, slurm_options=["--hold", "--exclude=node1"]))
+        launcher = slurm_launcher(replace(one_host, slurm_options=["--hold", "--exclude=node1"]))
         launcher.discard(Door("node2", "127.0.0.1", 1), avoid=True)
         [waiting] = cluster.queue()
         assert cluster.queue("%x") == ["node[1-2]"]
@@ -147,7 +147,7 @@ def test_jobs_that_die_early_are_reported_and_others_jobs_are_left_alone(cluster
     broken = ["--export=ALL,PYTHONHOME=/nowhere", "-x", "node[1-2]", "--exclude=node3"]
     with cluster.inside():
         other = cluster.run("sbatch", "--parsable", "--hold", "-Jtitan-elastic", "--wrap=true")
-        launcher = Slurm(replace(one_host, slurm_options=broken))
+        launcher = slurm_launcher(replace(one_host, slurm_options=broken))
         with pytest.raises(LauncherError, match=r"(?s)on node4 \(FAILED\).*Fatal Python error"):
             wait_until(launcher.poll, "the job to fail")
         assert launcher.poll() == []
@@ -159,9 +159,9 @@ def test_jobs_that_die_early_are_reported_and_others_jobs_are_left_alone(cluster
 
 def test_options_that_sbatch_refuses_are_a_mistake_in_the_config(cluster, one_host):
     with cluster.inside(), pytest.raises(ConfigError, match=r"(?s)slurm_options: .*partition"):
-        Slurm(replace(one_host, slurm_options=["--partition=absent"]))
+        slurm_launcher(replace(one_host, slurm_options=["--partition=absent"]))
     with cluster.inside(), pytest.raises(ConfigError, match="slurm_options: remove --array"):
-        Slurm(replace(one_host, slurm_options=["--array=1-4"]))
+        slurm_launcher(replace(one_host, slurm_options=["--array=1-4"]))
     assert cluster.queue(states="all") == []
 
 
@@ -169,4 +169,4 @@ def test_without_slurm_the_launcher_is_refused(one_host, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     with pytest.raises(ConfigError, match=r"fault_tolerance\.launcher .* sbatch is not on PATH"):
-        Slurm(one_host)
+        slurm_launcher(one_host)

@@ -7,7 +7,6 @@ import contextlib
 import ipaddress
 import os
 import platform
-import queue
 import socket
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from importlib import metadata
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Pipe
 from typing import Any
 
 import psutil
@@ -29,7 +28,6 @@ _PACKAGES = ("titan-elastic", "torch", "torchtitan", "torchft", "torchmonarch", 
 _TIMEOUT = 120.0
 _RESOLVE_TIMEOUT = 5.0
 _REPLICAS = 3
-_ELEMENTS = 1 << 20
 # Stands in for the missed heartbeats, and lets the survivors get stuck before they are told.
 _NOTICE_DELAY = 0.3
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -178,7 +176,8 @@ def _regroup(start: Callable[[str], "_Child"], store: str, backend: str, size: i
 
     def start_replica(replica: int, device: int) -> _Child:
         child = start(f"replica {replica}")
-        child.tell("prepare", replica, backend, device)
+        # A shorter timeout than ours, so that the backend's own account of a failure gets out.
+        child.tell("prepare", replica, backend, device, _TIMEOUT / 2)
         return child
 
     def reduce(group: str) -> None:
@@ -223,7 +222,7 @@ class _Child:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "titan_elastic.doctor", str(theirs.fileno())],
+                [sys.executable, "-m", "titan_elastic.replica.patient", str(theirs.fileno())],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
@@ -280,100 +279,3 @@ def _children(environment: dict[str, str]) -> Iterator[Callable[[str], _Child]]:
             child.kill()
         for child in children:
             child.close()
-
-
-class _Patient:
-    """The child's side. Each public method but `serve` is a command, and returns its answer."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._commands: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-
-    def serve(self) -> None:
-        threading.Thread(target=self._listen, daemon=True).start()
-        while True:
-            name, *arguments = self._commands.get()
-            self._connection.send(getattr(self, name)(*arguments))
-
-    def _listen(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
-            while True:
-                command = self._connection.recv()
-                if command[0] == "lose":  # The main thread is inside the collective.
-                    self._peers.lose(str(command[1]))
-                else:
-                    self._commands.put(command)
-        os._exit(1)  # The doctor was killed.
-
-    def inspect(self) -> dict[str, Any]:
-        import torch
-
-        from titan_elastic.devices import detect
-        from titan_elastic.replica.store import open_store
-
-        hip, cuda = torch.version.hip, torch.version.cuda
-        devices = []
-        for index in range(detect.gpu_count()):
-            gpu = torch.cuda.get_device_properties(index)
-            architecture = gpu.gcnArchName if hip else f"sm_{gpu.major}{gpu.minor}"
-            float8 = detect.float8_dtype(torch.device("cuda", index))
-            description = f"{gpu.name} ({architecture}), {gpu.total_memory >> 30} GiB"
-            devices.append((description, str(float8).removeprefix("torch.")))
-        version = ".".join(map(str, torch.cuda.nccl.version())) if devices else ""
-        backend, warning = detect.pick_backend("auto")
-        self._store = open_store("127.0.0.1")
-        return {
-            "vendor": "amd" if hip else "nvidia" if cuda else None,
-            "build": f"ROCm {hip}" if hip else f"CUDA {cuda}" if cuda else "the CPU",
-            "devices": devices,
-            "library": f"{'RCCL' if hip else 'NCCL'} {version}",
-            "backend": backend,
-            "warning": warning,
-            "store": f"127.0.0.1:{self._store.port}",
-        }
-
-    def prepare(self, replica: int, backend: str, index: int) -> None:
-        import torch
-
-        from titan_elastic.replica.activity import Activity
-        from titan_elastic.replica.peers import Peers
-
-        torch.set_num_threads(1)
-        device = torch.device("cuda", index) if backend == "nccl" else torch.device("cpu")
-        if backend == "nccl":
-            torch.cuda.set_device(device)
-        self._replica = replica
-        # Shorter than the doctor's, so that the backend's own account of a failure gets out.
-        self._peers = Peers(backend, device, _TIMEOUT / 2, Activity(None))
-        # Whole numbers that float32 adds exactly.
-        self._values = (torch.arange(_ELEMENTS, device=device) % 1000 + 1).float()
-
-    def reduce(self, store: str, group: str, replicas: list[int]) -> bool:
-        from titan_elastic.protocol.messages import Action, Plan, Report
-
-        members = tuple(Report(replica, token=str(replica), round=0) for replica in replicas)
-        plan = Plan(Action.COMMIT, members=members, group=group)
-        self._peers.connect(plan, self._replica, 0, store)
-        # Powers of two, so that no other set of replicas has the same sum.
-        return bool(self._sum().equal(self._values * sum(2**replica for replica in replicas)))
-
-    def reduce_until_lost(self) -> None:
-        """Answers twice: when the collectives are under way, and when one has been given up."""
-        from titan_elastic.replica.peers import PeersLost
-
-        self._sum()
-        self._connection.send(None)
-        with contextlib.suppress(PeersLost):
-            while True:
-                self._sum()
-        self._peers.close()
-
-    def _sum(self) -> Any:
-        from titan_elastic.replica.reduce import sum_shares
-
-        share = self._values * 2**self._replica
-        return sum_shares(self._peers, [share], {(self._replica,): [share]})[0]
-
-
-if __name__ == "__main__":
-    _Patient(Connection(int(sys.argv[1]))).serve()

@@ -8,7 +8,7 @@ from pathlib import Path
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.launchers.base import Launcher, Request
 from titan_elastic.controller.launchers.listed import Listed
-from titan_elastic.controller.launchers.slurm import Slurm
+from titan_elastic.controller.launchers.slurm import slurm_launcher
 from titan_elastic.job_file import JobFile
 from titan_elastic.link import Message
 
@@ -33,7 +33,7 @@ def make_launcher(job: Message) -> Launcher:
     if job["launcher"] == "hosts":
         return Listed(request)
     if job["launcher"] == "slurm":
-        return Slurm(request)
+        return slurm_launcher(request)
     try:
         from titan_elastic.controller.launchers.kubernetes import Kubernetes
     except ModuleNotFoundError as error:

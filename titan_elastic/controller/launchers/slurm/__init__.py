@@ -4,21 +4,11 @@
 
 import os
 
-from titan_elastic.controller.launchers.base import Door, Launcher, Request
+from titan_elastic.controller.launchers.base import Launcher, Request
 from titan_elastic.controller.launchers.slurm.jobs import Jobs
 from titan_elastic.controller.launchers.slurm.steps import Steps
 
 
-class Slurm:
-    def __init__(self, request: Request) -> None:
-        allocation = os.environ.get("SLURM_JOB_ID")
-        self._way: Launcher = Steps(request, allocation) if allocation else Jobs(request)
-
-    def poll(self) -> list[Door]:
-        return self._way.poll()
-
-    def discard(self, door: Door, avoid: bool) -> None:
-        self._way.discard(door, avoid)
-
-    def close(self) -> None:
-        self._way.close()
+def slurm_launcher(request: Request) -> Launcher:
+    allocation = os.environ.get("SLURM_JOB_ID")
+    return Steps(request, allocation) if allocation else Jobs(request)
