@@ -7,10 +7,10 @@ from statistics import median
 
 from matplotlib.figure import Figure
 
-from benchmarks import faults, heal, overhead, scale
+from benchmarks import faults, heal, overhead, readers, scale
 from benchmarks.systems import STOCK
 
-PARTS = {"faults": faults, "overhead": overhead, "heal": heal, "scale": scale}
+PARTS = {"faults": faults, "overhead": overhead, "heal": heal, "scale": scale, "readers": readers}
 PLOTTED = {
     "stall": "Survivors' stall, s",
     "rejoin": "Kill to first commit, s",

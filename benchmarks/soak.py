@@ -92,6 +92,8 @@ def soak(options: argparse.Namespace) -> bool:
     print(f"{injected.total()} faults in {steps} steps, {overlapping} while a replica was out")
     print(", ".join(f"{kind} {count}" for kind, count in sorted(injected.items())))
     print(f"returns to a checkpoint: {sum(event['type'] == 'rewind' for event in events)}")
+    heals = Counter(event["overlapped"] for event in events if event["type"] == "healed")
+    print(f"heals: {heals.total()}, {heals[True]} of them behind a step")
     print(f"the final state equals the clean run's: {same}")
     flat, fifth = True, len(samples) // 5
     for name in samples[fifth]:

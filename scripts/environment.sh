@@ -11,8 +11,9 @@ sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))' "${@:2}" 2>/dev/
 }
 
 ensure_installed() {
-  local extra=${1:-} base=${PYTHON:-python3} needed=(titan_elastic torchtitan triton cryptography psutil)
-  [[ $extra == dev ]] && needed+=(pytest xdist hypothesis kubernetes build hatchling wandb ruff mypy importlinter)
+  local extra=${1:-} base=${PYTHON:-python3} needed=(titan_elastic torchtitan triton)
+  needed+=(cryptography psutil matplotlib prometheus_client rich)
+  [[ $extra == dev ]] && needed+=(pytest xdist hypothesis kubernetes build hatchling playwright wandb ruff mypy importlinter)
   for python in "$root/.venv/bin/python" "$base"; do
     has_modules "$python" "${needed[@]}" && return
   done

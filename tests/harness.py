@@ -15,6 +15,8 @@ import psutil
 import pytest
 
 from titan_elastic.events import read_events
+from titan_elastic.report.status import status_of
+from titan_elastic.report.story import read_story
 
 ROOT = Path(__file__).parents[1]
 JOBS = ROOT / "tests" / "jobs"
@@ -85,6 +87,7 @@ class Job:
                 [*map(str, command), *([str(toml)] if toml else []), *arguments],
                 env=environment,
                 cwd=self.folder.parent,
+                stdin=subprocess.DEVNULL,
                 stdout=console,
                 stderr=console,
                 start_new_session=True,
@@ -100,6 +103,7 @@ class Job:
         finally:
             print(self.console)
         assert self.process.returncode == code
+        assert "the status may be wrong" not in self.console
         return self
 
     def processes(self):
@@ -145,6 +149,12 @@ class Job:
 
     def faults(self):
         return [(event["replica"], event["kind"]) for event in self.events("fault")]
+
+    def status(self):
+        return status_of(read_story(self.folder))
+
+    def incidents(self):
+        return [(each.kind, each.replicas) for each, _ in read_story(self.folder).incidents]
 
     def audit(self):
         """What the model itself recorded at each optimizer step, over all launches."""

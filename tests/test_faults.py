@@ -54,6 +54,8 @@ def test_crashes_bad_numbers_and_lost_lighthouses_leave_no_trace(start, clean):
     assert "string_at" in segfault["detail"]
     assert [event["step"] for event in job.events("step")][-1] == STEPS
     assert job.events("rewind") == []
+    assert {kind for kind, _ in job.incidents()} >= {"bad numbers", "corruption", "user code"}
+    assert job.incidents().count(("signal", [1])) == 1
 
 
 def test_hangs_are_blamed_on_the_rank_that_hangs(start, clean):
@@ -69,6 +71,7 @@ def test_hangs_are_blamed_on_the_rank_that_hangs(start, clean):
     hangs = job.events("fault")
     blamed = [(hang["kind"], hang["replica"], hang["rank"]) for hang in hangs]
     assert blamed == [("hang", 0, 1), ("hang", 1, 0), ("hang", 0, 1), ("hang", 1, 1)]
+    assert job.incidents() == [("hang", [replica]) for _, replica, _ in blamed]
     causes = "frozen", "GIL", "stuck in loading data", "stuck in exchanging gradients"
     for hang, cause in zip(hangs, causes, strict=True):
         assert cause in hang["cause"]

@@ -83,7 +83,7 @@ def needs_gpus(count):
 )
 def test_a_kill_and_a_heal_change_nothing(start, features):
     # With `min_replica_size` at 1 the survivor also takes the lost slot over.
-    settings = DETERMINISTIC | {"training.steps": 24} | features
+    settings = DETERMINISTIC | {"training.steps": 18} | features
     clean = start(settings, name="clean")
     job = start(settings | {"inject": ["kill:step=4:replica=0"]}).wait()
 

@@ -32,7 +32,9 @@ def group(monkeypatch):
     plan = Plan(Action.HEAL, members=tuple(Report(r, str(r), 1) for r in range(3)), group="g")
     peers = [Peers("gloo", torch.device("cpu"), 60, Activity(None)) for _ in plan.members]
     with ThreadPoolExecutor(3) as threads:
-        list(threads.map(lambda r: peers[r].connect(plan, r, 0, f"127.0.0.1:{store.port}"), range(3)))
+        list(
+            threads.map(lambda r: peers[r].connect(plan, r, 0, f"127.0.0.1:{store.port}"), range(3))
+        )
         yield peers, threads
     for each in peers:
         each.close(linger=60)

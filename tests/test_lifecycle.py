@@ -5,8 +5,13 @@ import signal
 import struct
 
 import psutil
+import pytest
 from harness import DETERMINISTIC, scalars, wait_until
 from wandb.proto.wandb_internal_pb2 import Record
+
+from titan_elastic.config import ConfigError
+from titan_elastic.controller import requests
+from titan_elastic.events import read_events
 
 SLOW = {"probe.step_seconds": 0.1, "training.steps": 45}
 SAVING = {"checkpoint.enable": True, "checkpoint.interval": 1000}
@@ -39,6 +44,7 @@ def test_stopping_and_killing_the_launcher_or_its_agent_lose_nothing_and_leave_n
     job.process.kill()
     wait_until(lambda: not job.processes(), "the trainers to save and exit")
     killed_at = max(entry["step"] for entry in job.audit())
+    assert job.status()["state"] == "controller dead"
 
     job = start(settings)
     job.wait_for_step(killed_at + 2)
@@ -52,6 +58,9 @@ def test_stopping_and_killing_the_launcher_or_its_agent_lose_nothing_and_leave_n
     job = start(settings | {"probe.step_seconds": 0}).wait()
     assert job.events("restored")[0]["step"] == killed_at
     assert job.states() == clean.wait().states()
+    status, launched = job.status(), next(read_events(job.folder))["time"]
+    assert status["lost_seconds"]["between launches"] > 0
+    assert status["wall_seconds"] == pytest.approx(job.events("job_ended")[0]["time"] - launched)
     assert scalars(job.folder, "loss_metrics/global_avg_loss")[-1][0] == 45
 
 
@@ -61,6 +70,10 @@ def test_a_live_folder_is_refused_and_sigterm_stops_the_job(start):
     wait_until(lambda: "[replica1_rank0] " in job.console, "LOG_RANK to show a rank's log")
     second = start(SLOW)
     assert "a job is running in" in second.wait(code=2).console
+    with pytest.raises(ConfigError, match="would lose its progress"):
+        requests.ask(job.folder, {"type": "stop", "without_checkpoint": False})
+    with pytest.raises(ConfigError, match="only sound copy"):
+        requests.ask(job.folder, {"type": "inject", "fault": "bit_flip"})
 
     job.process.terminate()
     assert job.wait(code=143).events("job_ended")[0]["outcome"] == "stopped"
@@ -77,6 +90,7 @@ def test_an_error_on_every_replica_ends_the_job_with_its_traceback_shown_once(st
         assert words in job.events("job_ended")[0]["detail"]
         assert {kind for _, kind in job.faults()} == {"exception"}
         assert job.processes() == []
+    assert [kind for kind, _ in at_start.incidents()] == ["user code"]
 
 
 def wandb_records(file):
@@ -106,3 +120,4 @@ def test_wandb_gets_one_run_with_every_step_whichever_replica_dies(start):
     ]
     assert losses == [event["loss"] for event in job.events("step")]
     assert len(losses) == 30
+    assert b"fault_tolerance/goodput" in file.read_bytes()

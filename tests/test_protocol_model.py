@@ -100,7 +100,9 @@ class Job(RuleBasedStateMachine):
         round_ = Round(
             self.quorum_id,
             tuple(
-                p.member.report(stored=None if p.member.witness else stored, heals_behind=self.heals_behind)
+                p.member.report(
+                    stored=None if p.member.witness else stored, heals_behind=self.heals_behind
+                )
                 for p in present.values()
             ),
             tuple(Vacancy(seat, self.committed_term) for seat in seats if seat not in present),

@@ -4,12 +4,14 @@ import argparse
 import os
 import socket
 import sys
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from titan_elastic import run_lock
 from titan_elastic.config import ConfigError, FaultTolerance
 from titan_elastic.controller import requests
 from titan_elastic.controller.launchers.base import DEFAULT_PORT
@@ -50,7 +52,11 @@ def with_job(arguments: Sequence[str], action: Callable[[JobFile], int]) -> int:
         return 2
 
 
-def run(arguments: Sequence[str], trainer: str = STOCK_TRAINER) -> int:
+def run(
+    arguments: Sequence[str],
+    trainer: str = STOCK_TRAINER,
+    afterwards: Callable[[Path], None] = lambda run_dir: None,
+) -> int:
     dry_run = "--dry-run" in arguments
     arguments = [argument for argument in arguments if argument != "--dry-run"]
     if arguments[:1] in (["-h"], ["--help"]):
@@ -65,12 +71,12 @@ def run(arguments: Sequence[str], trainer: str = STOCK_TRAINER) -> int:
     def start(job: JobFile) -> int:
         from titan_elastic.controller.launch import launch
 
-        return launch(job, trainer, dry_run)
+        return launch(job, trainer, dry_run, afterwards)
 
     return with_job(arguments, start)
 
 
-def main() -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="titan-elastic", description="Drop-in fault tolerance for TorchTitan."
     )
@@ -90,21 +96,43 @@ def main() -> int:
     drain.add_argument("host")
     drain.add_argument("run_dir", type=Path, nargs="?", default="outputs", help="job.dump_folder")
 
+    def on_a_run(name: str, purpose: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.add_argument("run_dir", type=Path, help="the job's dump_folder")
+        return command
+
+    status = on_a_run("status", "show how a job stands, live or ended")
+    status.add_argument("--json", action="store_true", help="print one JSON object")
+    status.add_argument("--watch", action="store_true", help="keep on until the job ends")
+    report = on_a_run("report", "write one HTML page on a job, live or ended")
+    report.add_argument("--output", type=Path, metavar="FILE", help="RUN_DIR/report.html if absent")
+    report.add_argument("--compare", type=Path, metavar="OTHER_RUN", help="overlay this run's loss")
+    stop = on_a_run("stop", "have a job write a checkpoint and exit, and wait for that")
+    stop.add_argument("--without-checkpoint", action="store_true", help="even if it writes none")
+    inject = on_a_run("inject", "strike a running job with a fault, as a drill")
+    inject.add_argument("fault", help="such as kill:replica=1 or freeze:replica=0:rank=3")
+    return parser
+
+
+def main() -> int:
+    parser = _parser()
     chosen, rest = parser.parse_known_args()
     if chosen.command == "run":
         return run(rest)
     if chosen.command == "demo":
-        return run([str(Path(__file__).with_name("demo.toml")), *rest])
+        return run([str(Path(__file__).with_name("demo.toml")), *rest], afterwards=_report)
     try:
         return _operate(vars(parser.parse_args()))
     except ConfigError as error:
         print(f"titan-elastic: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
 
 
 def _operate(options: dict[str, Any]) -> int:
     # Imported on demand: some take seconds, and a trainer under torchrun needs none.
-    match options.pop("command"):
+    match command := options.pop("command"):
         case "doctor":
             from titan_elastic import doctor
 
@@ -117,6 +145,39 @@ def _operate(options: dict[str, Any]) -> int:
             from titan_elastic.controller import credentials
 
             print(credentials.make_authority())
-        case "drain":
-            print(requests.ask(options["run_dir"], {"type": "drain", "host": options["host"]}))
+        case "status":
+            from titan_elastic.report.panel import show
+
+            show(options["run_dir"], options["json"], options["watch"])
+        case "report":
+            _report(**options)
+        case "drain" | "inject" | "stop":
+            run_dir = options.pop("run_dir")
+            sees_lock = run_lock.is_held(run_dir)
+            print(requests.ask(run_dir, {"type": command, **options}), flush=True)
+            if command == "stop":
+                return _await_end(run_dir, sees_lock, not options["without_checkpoint"])
     return 0
+
+
+def _report(run_dir: Path, output: Path | None = None, compare: Path | None = None) -> None:
+    from titan_elastic.report.page import write_page
+
+    output = output or run_dir / "report.html"
+    write_page(run_dir, output, compare)
+    print(f"the report is in {output}")
+
+
+def _await_end(run_dir: Path, sees_lock: bool, must_save: bool) -> int:
+    from titan_elastic.report.status import status_of
+    from titan_elastic.report.story import read_story
+    from titan_elastic.report.words import printable
+
+    while run_lock.is_held(run_dir) if sees_lock else not read_story(run_dir).current.ended:
+        time.sleep(requests.POLL_INTERVAL)
+    status = status_of(read_story(run_dir))
+    print(printable(f"{status['state']} at step {status['step']}. {status['reason']}".strip()))
+    if must_save and (status["checkpoint_step"] or 0) < status["step"]:
+        print(printable(f"that step was not saved. {status['checkpoint_error']}".strip()))
+        return 1
+    return 0 if status["state"] in ("stopped", "finished") else 1

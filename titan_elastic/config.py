@@ -99,3 +99,6 @@ class FaultTolerance:
 
     should_quantize: bool = False
     """DiLoCo: send a fragment's change as FP8."""
+
+    prometheus_port: int = 0
+    """Serves the job's status to Prometheus on this port of the controller's host. 0 is off."""

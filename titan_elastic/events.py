@@ -32,19 +32,20 @@ class EventLog:
             self._line_is_open = self._file.write(line) != len(line)
         except OSError:
             self._line_is_open = True
-        return event
+        return strict
+
+
+def parse_event(line: bytes) -> Event | None:
+    """None for a line that is blank or was cut off."""
+    try:
+        event: Event = json.loads(line)
+    except ValueError:
+        return None
+    if event["v"] > VERSION:
+        raise ValueError(f"the event log has format version {event['v']}; upgrade titan-elastic")
+    return event
 
 
 def read_events(run_dir: Path) -> Iterator[Event]:
-    """Yields every whole event, and passes over lines that were cut off."""
     with (run_dir / FILE_NAME).open("rb") as lines:
-        for line in lines:
-            try:
-                event = json.loads(line)
-            except ValueError:
-                continue
-            if event["v"] > VERSION:
-                raise ValueError(
-                    f"{lines.name} has format version {event['v']}; upgrade titan-elastic"
-                )
-            yield event
+        yield from filter(None, map(parse_event, lines))

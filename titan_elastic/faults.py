@@ -38,7 +38,9 @@ class Fault:
     seconds: float
 
 
-def parse_schedule(entries: list[str], group_size: int, ranks: int) -> list[Fault]:
+def parse_schedule(
+    entries: list[str], group_size: int, ranks: int, key: str = "fault_tolerance.inject"
+) -> list[Fault]:
     faults: list[Fault] = []
     for entry in entries:
         try:
@@ -48,7 +50,7 @@ def parse_schedule(entries: list[str], group_size: int, ranks: int) -> list[Faul
             for kind, options in drawn:
                 faults.append(_fault(len(faults), kind, options, group_size, ranks))
         except ValueError as error:
-            raise ConfigError(f'fault_tolerance.inject: in "{entry}", {error}') from None
+            raise ConfigError(f'{key}: in "{entry}", {error}') from None
     return faults
 
 

@@ -1,34 +1,71 @@
-"""Tells the story of a job in plain lines, one for each event that matters."""
+"""Tells the story of a job: a line for each event that matters, and on a terminal a live panel."""
 
 import contextlib
-import re
+import io
+import math
+import os
 import time
+from collections.abc import Callable
 from typing import TextIO
 
+import rich.console
+from rich.live import Live
+
 from titan_elastic.events import Event
+from titan_elastic.report.panel import panel
+from titan_elastic.report.status import Status
+from titan_elastic.report.words import duration, plural, printable
 
-# An exception's message must not be able to move the cursor or recolour the terminal.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+_REDRAW_INTERVAL = 0.5
 
 
 class Console:
+    """A closed terminal must not end the job, so errors in writing are passed over."""
+
     def __init__(self, stream: TextIO, log_interval: int) -> None:
         self._stream = stream
         self._log_interval = log_interval
         self._job: Event = {}
         self._shown: Event | None = None
         self._tokens = 0
+        self._drawn = 0.0
+        self._live = None
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # Not every terminal speaks UTF-8.
+        terminal = rich.console.Console(file=stream)
+        if stream.isatty() and terminal.is_interactive and "SLURM_JOB_ID" not in os.environ:
+            self._live = Live(console=terminal, auto_refresh=False)
 
-    def show(self, event: Event) -> None:
-        if text := self._describe(event):
+    def show(self, event: Event, status: Callable[[], Status]) -> None:
+        if event["type"] == "job_ended":
+            self._drawn = 0
+            self.refresh(status)
+            self.close()
+        if event["type"] == "step":
+            text = None if self._live else self._progress(event, status)
+        else:
+            text = self._describe(event)
+        if text:
             clock = time.strftime("%H:%M:%S", time.localtime(event["time"]))
-            text = _CONTROL_CHARACTERS.sub("?", text).replace("\n", "\n" + " " * 10)
-            with contextlib.suppress(OSError):  # A closed terminal must not end the job.
-                print(f"{clock}  {text}", file=self._stream, flush=True)
+            line = f"{clock}  " + printable(text).replace("\n", "\n" + " " * 10)
+            with contextlib.suppress(OSError):
+                if self._live:
+                    self._live.console.out(line, highlight=False)
+                else:
+                    print(line, file=self._stream, flush=True)
+
+    def refresh(self, status: Callable[[], Status]) -> None:
+        if self._live and time.monotonic() - self._drawn > _REDRAW_INTERVAL:
+            self._drawn = time.monotonic()
+            with contextlib.suppress(OSError):
+                self._live.start()
+                self._live.update(panel(status()), refresh=True)
+
+    def close(self) -> None:
+        live, self._live = self._live, None
+        if live:
+            with contextlib.suppress(OSError):
+                live.stop()
 
     def _describe(self, event: Event) -> str | None:
         who = f"replica {event.get('replica')}"
@@ -48,8 +85,6 @@ class Console:
                 return f"WARNING host {event['host']} is quarantined: {event['reason']}"
             case "slow":
                 return f"WARNING {who} takes {event['times']:.1f} times as long as its peers"
-            case "step":
-                return self._progress(event)
             case "injected":
                 return f"drill: {event['kind']} at step {event['step']}"
             case "fault" if event["replica"] is None:
@@ -79,13 +114,15 @@ class Console:
                 return f"waiting: {event['reason']}"
             case "warning":
                 return f"WARNING {event['text']}"
+            case "stopping" if not event["signal"]:
+                return "stopping after this step, as asked"
             case "stopping":
                 return f"{event['signal']}: stopping after this step; once more to stop at once"
             case "job_ended":
                 return self._summary(event)
         return None
 
-    def _progress(self, event: Event) -> str | None:
+    def _progress(self, event: Event, status: Callable[[], Status]) -> str | None:
         step, steps, shown = event["step"], self._job["steps"], self._shown
         self._tokens += event["tokens"]
         if (
@@ -95,19 +132,22 @@ class Console:
             and event["replicas"] == shown["replicas"]
         ):
             return None
+        loss = math.nan if event["loss"] is None else event["loss"]
         line = (
-            f"step {step:>{len(str(steps))}}/{steps}  loss {event['loss']:7.4f}  "
+            f"step {step:>{len(str(steps))}}/{steps}  loss {loss:7.4f}  "
             f"replicas {len(event['replicas'])}/{self._job['group_size']}"
         )
         if shown and event["time"] > shown["time"]:
             line += f"  {self._tokens / (event['time'] - shown['time']):,.0f} tokens/s"
+            now = status()
+            line += f"  goodput {now['goodput']:.1%}  ETA {duration(now['eta_seconds'])}"
         self._shown, self._tokens = event, 0
         return line
 
     def _summary(self, event: Event) -> str:
         line = (
             f"{event['outcome']} at step {event['step']} of {self._job['steps']} after "
-            f"{event['time'] - self._job['time']:.0f} s, with {_plural(event['faults'], 'fault')} "
-            f"and {_plural(event['restarts'], 'restart')}"
+            f"{event['time'] - self._job['time']:.0f} s, with {plural(event['faults'], 'fault')} "
+            f"and {plural(event['restarts'], 'restart')}"
         )
         return "\n".join(filter(None, [line, event["reason"], event["detail"].rstrip()]))

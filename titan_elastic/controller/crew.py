@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import time
@@ -57,6 +58,8 @@ class Crew:
         self._detector = HangDetector(list(range(len(children))), hang_timeout)
         self._cause: Message | None = None
         self._killed = False
+        # The first sign of trouble. A hang began some time before it was found.
+        self._failed_at = math.inf
         for rank, order in zip(self._ranks, orders, strict=True):
             rank.mark_log()
             rank.child.tell(order)
@@ -67,6 +70,8 @@ class Crew:
         watch.cancel()
         for rank in self._ranks:
             rank.child.close()
+        if self._cause:  # As an age, because hosts' clocks differ.
+            self._cause["age"] = time.monotonic() - self._failed_at
         self._emit({"type": "exited", "cause": self._cause})
 
     def tell(self, message: Message) -> None:
@@ -92,11 +97,13 @@ class Crew:
         listening = asyncio.create_task(self._listen(index))
         code = await rank.child.code
         self._detector.forget(index)
+        exited = time.monotonic()
         # The link stays open if something that the rank started has left its process group.
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(listening, _DRAIN_WAIT)
         if rank.done:
             return
+        self._failed_at = min(self._failed_at, exited)
         echo = bool(rank.error and rank.error["echo"])
         ours = self._killed and code == -signal.SIGKILL and not rank.error
         if not ours and (
@@ -118,6 +125,7 @@ class Crew:
                     rank.done = True
                 case "error":
                     rank.error = message
+                    self._failed_at = min(self._failed_at, time.monotonic())
                 case other:
                     self._emit({"type": other, "rank": self._first_rank + index, **message})
 
@@ -132,6 +140,7 @@ class Crew:
     async def _put_down(self, hang: Hang) -> None:
         rank = self._ranks[hang.rank]
         rank.mark_log()
+        self._failed_at = min(self._failed_at, time.monotonic() - hang.seconds)
         self._cause = {"rank": self._first_rank + hang.rank, "code": None, "kind": "hang"}
         self._cause |= {"summary": hang.cause, "signature": "hang", "detail": ""}
         self.signal(signal.SIGUSR1)

@@ -1,17 +1,17 @@
 """Checks a job, runs it to its end, and returns the exit code."""
 
 import asyncio
-import fcntl
 import os
 import secrets
 import signal
 import sys
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import IO
 
+from titan_elastic import run_lock
 from titan_elastic.config import ConfigError
 from titan_elastic.controller import credentials
 from titan_elastic.controller.check import Interrupted, check_job
@@ -27,9 +27,14 @@ from titan_elastic.controller.supervisor import Supervisor
 from titan_elastic.events import EventLog
 from titan_elastic.job_file import JobFile
 from titan_elastic.link import Message
+from titan_elastic.report.prometheus import Exporter
+from titan_elastic.report.story import Story, read_story
 
 
-def launch(job_file: JobFile, trainer: str, dry_run: bool) -> int:
+def launch(
+    job_file: JobFile, trainer: str, dry_run: bool, afterwards: Callable[[Path], None]
+) -> int:
+    """`afterwards` is given the dump folder once a fault-tolerant job has ended."""
     order = {"job": asdict(job_file), "trainer": trainer, "ranks": _ranks_from_environment()}
     environment, interface, own = dict(os.environ), LOOPBACK, None
     with ExitStack() as stack:
@@ -39,7 +44,7 @@ def launch(job_file: JobFile, trainer: str, dry_run: bool) -> int:
             own = stack.enter_context(credentials.identity(interface.address))
             use_tls(own, interface)
         try:
-            return asyncio.run(_launch(order, environment, interface, own, dry_run))
+            return asyncio.run(_launch(order, environment, interface, own, dry_run, afterwards))
         except Interrupted as early:
             if text := str(early).rstrip():
                 print(text, file=sys.stderr if early.code else sys.stdout)
@@ -54,6 +59,7 @@ async def _launch(
     interface: Interface,
     own: credentials.Identity | None,
     dry_run: bool,
+    afterwards: Callable[[Path], None],
 ) -> int:
     async with this_machine(interface, environment) as host:
         for number in signal.SIGINT, signal.SIGTERM:
@@ -70,11 +76,14 @@ async def _launch(
         run_dir = Path(job["run_dir"])
         shown = ranks_to_show("" if job["enable"] else "0")
         logs = [log_path(run_dir, r, rank) for r in range(job["group_size"]) for rank in shown]
-        with _claim(run_dir):
+        with run_lock.claim(run_dir):
             async with following(logs):
                 if not job["enable"]:
                     return await run_plainly(host, {**order, "ranks": job["ranks"]}, job)
-                return await _supervise(host, order, job, environment, own)
+                with _open_record(job, host.address) as record:
+                    code = await _supervise(host, order, job, environment, own, record)
+        afterwards(run_dir)
+        return code
 
 
 def _ranks_from_environment() -> int:
@@ -85,21 +94,16 @@ def _ranks_from_environment() -> int:
     return int(text)
 
 
-def _claim(run_dir: Path) -> IO[str]:
-    """The lock lasts until the file is closed or this process dies."""
-    try:
-        (run_dir / "logs").mkdir(parents=True, exist_ok=True)
-        lock = (run_dir / ".controller.lock").open("a")
-    except OSError as error:
-        raise ConfigError(f"job.dump_folder: cannot write to {run_dir}: {error.strerror}") from None
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        lock.close()
-        raise ConfigError(
-            f"job.dump_folder: a job is running in {run_dir}. Stop it, or pick another folder"
-        ) from None
-    return lock
+@contextmanager
+def _open_record(job: Message, address: str) -> Iterator[Record]:
+    run_dir, port, story = Path(job["run_dir"]), job["prometheus_port"], Story()
+    with suppress(ConfigError):  # A log that is missing or unreadable must not stop the job.
+        story = read_story(run_dir)
+    story.is_live = True
+    with ExitStack() as stack:
+        exporter = stack.enter_context(closing(Exporter(address, port))) if port else None
+        console = stack.enter_context(closing(Console(sys.stdout, job["log_interval"])))
+        yield Record(EventLog(run_dir), story, console, exporter)
 
 
 async def _supervise(
@@ -108,6 +112,7 @@ async def _supervise(
     job: Message,
     environment: dict[str, str],
     own: credentials.Identity | None,
+    record: Record,
 ) -> int:
     order = order | {
         "run": secrets.token_hex(4),
@@ -122,8 +127,8 @@ async def _supervise(
         pool = Pool(launcher, host.inbox, own, environment, order, claim)
         title = f"{job['group_size']} replicas on {job['count']} hosts, by {job['launcher']}"
         job = job | {"description": [title], "warnings": []}
-    record = Record(EventLog(Path(job["run_dir"])), Console(sys.stdout, job["log_interval"]))
     facts = {key: job[key] for key in ("run_dir", "group_size", "steps", "description")}
+    facts["name"] = job["title"]
     record.write("job_started", pid=os.getpid(), ranks=None if pool else job["ranks"], **facts)
     for warning in job["warnings"]:
         record.write("warning", text=warning)

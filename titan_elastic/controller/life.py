@@ -16,7 +16,7 @@ class Stage(Enum):
     OUT = auto()
 
 
-@dataclass
+@dataclass(eq=False)
 class Life:
     replica: int
     token: str

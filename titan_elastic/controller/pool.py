@@ -14,7 +14,7 @@ from typing import Any
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.check import Interrupted, check_job
 from titan_elastic.controller.credentials import Identity
-from titan_elastic.controller.door import Connection
+from titan_elastic.controller.door import Connection, Silence
 from titan_elastic.controller.host import Host, attach
 from titan_elastic.controller.launchers.base import Door, Launcher, LauncherError
 from titan_elastic.controller.network import Interface
@@ -175,7 +175,8 @@ class Pool:
             return True
         except Exception as error:  # Monarch's errors have no common class.
             if visit.host and visit.host.inbox is self._inbox and not visit.released.done():
-                visit.host.post("host_lost", cause=str(error) or repr(error))
+                age = patience * isinstance(error, Silence)
+                visit.host.post("host_lost", cause=str(error) or repr(error), age=age)
             elif not visit.released.done():
                 self._say(f"{name} was lost while it was being set up: {error}")
         finally:

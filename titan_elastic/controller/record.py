@@ -1,26 +1,69 @@
 """The job's one story, made from many replicas' copies of the same news."""
 
 import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from titan_elastic.controller.console import Console
 from titan_elastic.events import EventLog
 from titan_elastic.link import Message
+from titan_elastic.report.prometheus import Exporter
+from titan_elastic.report.status import Status, status_of
+from titan_elastic.report.story import Story
 
 _DETAIL_CHARACTERS = 20_000
 
 
 class Record:
-    def __init__(self, log: EventLog, console: Console) -> None:
+    def __init__(
+        self, log: EventLog, story: Story, console: Console, exporter: Exporter | None
+    ) -> None:
+        """`story` has the earlier launches."""
         self.term = self.step = self.faults = 0
         self._log = log
+        self._story = story
         self._console = console
+        self._exporter = exporter
+        self._view_has_failed = False
         self._out_since: dict[int, float] = {}
         self._waiting_for: str | None = None
         self._metrics_step: dict[str, int] = {}
 
     def write(self, type: str, **fields: Any) -> None:
-        self._console.show(self._log.write(type, **fields))
+        event = self._log.write(type, **fields)
+        with self._only_a_view():
+            self._story.add(event)
+        with self._only_a_view():
+            self._console.show(event, self._status)
+
+    def refresh(self) -> None:
+        with self._only_a_view():
+            self._console.refresh(self._status)
+            if self._exporter:
+                self._exporter.status = self._status()
+
+    def with_own_metrics(self, values: Message) -> Message:
+        """Adds to a training step's metrics those that only the controller knows."""
+        if "fault_tolerance/replicas_alive" in values:
+            with self._only_a_view():
+                status = self._status()
+                values |= {f"fault_tolerance/{key}": status[key] for key in ("restarts", "goodput")}
+        return values
+
+    @contextmanager
+    def _only_a_view(self) -> Iterator[None]:
+        """A fault in showing a job is reported, once, and does not end it."""
+        try:
+            yield
+        except Exception:
+            if not self._view_has_failed:
+                self._view_has_failed = True
+                self.write("warning", text=f"the status may be wrong: {traceback.format_exc()}")
+
+    def _status(self) -> Status:
+        return status_of(self._story)
 
     def fault(self, type: str, replica: int | None, is_out: bool, **fields: Any) -> None:
         self.faults += 1
@@ -41,6 +84,7 @@ class Record:
             step=self.step,
             kind=cause["kind"],
             cause=cause["summary"],
+            detect_seconds=round(cause["age"], 3),
             detail=cause["detail"][-_DETAIL_CHARACTERS:],
         )
 

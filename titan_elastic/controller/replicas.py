@@ -1,8 +1,10 @@
 """Starts replicas where there is room, and starts them again when they fail."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 from titan_elastic.controller.fleet import Berth, Fleet
@@ -11,6 +13,7 @@ from titan_elastic.controller.helpers import Helpers
 from titan_elastic.controller.host import Host
 from titan_elastic.controller.life import Life, Stage
 from titan_elastic.controller.record import Record
+from titan_elastic.faults import Fault
 from titan_elastic.link import Message
 from titan_elastic.protocol.restarts import RestartPolicy, WarmUps
 
@@ -27,22 +30,29 @@ class Replicas:
     ) -> None:
         """`order` is what a trainer needs to warm up, and `job` what the check found."""
         self.lives: dict[str, Life] = {}
-        self.faults = {fault["number"]: fault for fault in job["faults"]}
         self.warm_ups = WarmUps(job["group_size"], job["shrink"])
         self.policy = RestartPolicy(job["group_size"])
         self.restarts = 0
         self.ending = False
         # The replicas in the last commit.
         self.holders: list[int] = []
-        self._order, self._job = {**order, "ranks": job["ranks"]}, job
-        self._ranks_per_host = job["ranks"] // job["hosts_per_replica"]
+        self._order = order
+        self.lay_out(job)
         self._fleet = fleet
         self._helpers = helpers
         self._record = record
         self._later = later
         self._unplaced = list(range(job["group_size"]))
         self._started: set[int] = set()
-        self._checking: list[tuple[Berth, Callable[[], None]]] = []
+        # For each life that has failed, the hosts still to be checked, and the delay after that.
+        self._unchecked: dict[Life, tuple[set[Host], float]] = {}
+
+    def lay_out(self, job: Message) -> None:
+        """On a cluster this comes again, from the first host: the controller may have no GPUs."""
+        self.faults = {fault["number"]: fault for fault in job["faults"]}
+        self._fault_numbers = count(len(self.faults))
+        self._order, self._job = {**self._order, "ranks": job["ranks"]}, job
+        self._ranks_per_host = job["ranks"] // job["hosts_per_replica"]
 
     def on(self, host: Host) -> list[Life]:
         return [life for life in self.lives.values() if host in life.hosts]
@@ -66,6 +76,23 @@ class Replicas:
                 pids=[pid for each in life.hosts for pid in life.pids[each]],
                 hosts=[each.name for each in life.hosts],
             )
+
+    def admit(self, life: Life) -> None:
+        life.stage = Stage.ADMITTED
+        self._hand_over(life, self.faults.values())
+        life.tell("admit")
+
+    def inject(self, fault: Fault) -> None:
+        number = next(self._fault_numbers)
+        self.faults[number] = asdict(fault) | {"number": number}
+        for life in self.lives.values():
+            if life.stage is Stage.ADMITTED:
+                self._hand_over(life, [self.faults[number]])
+
+    def _hand_over(self, life: Life, faults: Iterable[Message]) -> None:
+        own = [f for f in faults if f["replica"] == life.replica and f["kind"] != "lighthouse_kill"]
+        if own:
+            life.tell("inject", faults=own)
 
     def ask_to_leave(self, life: Life) -> None:
         """One that is not in the quorum yet has nothing to lose."""
@@ -99,9 +126,9 @@ class Replicas:
             if peer.stage is Stage.ADMITTED:
                 peer.tell("lost", token=life.token)
 
-    def host_lost(self, host: Host, cause: str) -> list[tuple[Life, Message | None]]:
+    def host_lost(self, host: Host, cause: str, age: float) -> list[tuple[Life, Message | None]]:
         """Returns the lives that were on it, each with what to pass to `exited`."""
-        self.health_checked(host, every=True)
+        self.health_checked(host)
         return [
             (
                 life,
@@ -113,6 +140,7 @@ class Replicas:
                     "summary": f"host {host.name} was lost: {cause}",
                     "signature": "host lost",
                     "detail": "",
+                    "age": age,
                 },
             )
             for life in self.on(host)
@@ -145,44 +173,33 @@ class Replicas:
         self._check_then_restart(life, delay or 0.0)
         return None
 
-    def health_checked(self, host: Host, every: bool = False) -> None:
-        for entry in [entry for entry in self._checking if entry[0].host is host]:
-            self._checking.remove(entry)
-            entry[1]()
-            if not every:
-                return
+    def health_checked(self, host: Host) -> None:
+        for life in [life for life in self._unchecked if host in life.hosts]:
+            hosts, delay = self._unchecked[life]
+            hosts.discard(host)
+            if not hosts:
+                del self._unchecked[life]
+                self._later(delay, partial(self._restart, life))
 
     def _check_then_restart(self, life: Life, delay: float) -> None:
-        unchecked = set(life.berths)
-
-        def restart() -> None:
-            for berth in reversed(life.berths):
-                self._fleet.give_back(berth)
-            self._unplaced.insert(0, life.replica)
-            self.place()
-
-        def checked(berth: Berth) -> None:
-            unchecked.remove(berth)
-            if not unchecked:
-                self._later(delay, restart)
-
-        for berth in life.berths:
-            if berth.host in self._fleet.hosts:
-                self._checking.append((berth, partial(checked, berth)))
-                berth.host.do("check_health")
+        self._unchecked[life] = set(life.hosts), delay
+        for host in life.hosts:
+            if host in self._fleet.hosts:
+                host.do("check_health")
             else:
-                checked(berth)
+                self.health_checked(host)
+
+    def _restart(self, life: Life) -> None:
+        for berth in reversed(life.berths):
+            self._fleet.give_back(berth)
+        self._unplaced.insert(0, life.replica)
+        self.place()
 
     def _start(self, replica: int, berths: list[Berth]) -> None:
         self.restarts += replica in self._started
         self._started.add(replica)
         token = f"{self._order['run']}.{len(self._started) + self.restarts}"
         self.lives[token] = Life(replica, token, berths)
-        faults = [
-            fault
-            for fault in self.faults.values()
-            if fault["replica"] == replica and fault["kind"] != "lighthouse_kill"
-        ]
         for index, berth in enumerate(berths):
             first = index * self._ranks_per_host
             places = [
@@ -195,7 +212,6 @@ class Replicas:
                     "token": token,
                     "committed_term": self._record.term,
                     "cold_slot_seconds": self.warm_ups.needless_at,
-                    "faults": faults,
                 }
                 for offset in range(self._ranks_per_host)
             ]

@@ -6,14 +6,16 @@ Files, because on a cluster the operator's shell is seldom on the controller's h
 import json
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
+from titan_elastic import run_lock
 from titan_elastic.config import ConfigError
 from titan_elastic.link import Message
 
 POLL_INTERVAL = 0.25
 _ANSWER_TIMEOUT = 15.0
+_UNLOCKED_TIMEOUT = 3.0
 
 
 def _folder(run_dir: Path) -> Path:
@@ -32,14 +34,16 @@ def open_folder(run_dir: Path) -> None:
         stale.unlink(missing_ok=True)
 
 
-def pending(run_dir: Path) -> Iterator[tuple[Path, Message]]:
+def serve(run_dir: Path, obey: Callable[[Message], str]) -> None:
+    """`obey` refuses a request by raising ConfigError."""
     for path in sorted(_folder(run_dir).glob("*.request")):
-        yield path, json.loads(path.read_text())
-
-
-def answer(request: Path, accepted: bool, text: str) -> None:
-    request.unlink(missing_ok=True)
-    _put(request.with_suffix(".answer"), {"accepted": accepted, "text": text})
+        request = json.loads(path.read_text())
+        path.unlink()
+        try:
+            answer = {"accepted": True, "text": obey(request)}
+        except ConfigError as error:
+            answer = {"accepted": False, "text": str(error)}
+        _put(path.with_suffix(".answer"), answer)
 
 
 def ask(run_dir: Path, request: Message) -> str:
@@ -52,10 +56,12 @@ def ask(run_dir: Path, request: Message) -> str:
             f"{run_dir} is not the dump folder of a job of yours: {error.strerror}"
         ) from None
     try:
-        deadline = time.monotonic() + _ANSWER_TIMEOUT
+        # Not refused outright: some shared file systems do not show one host's lock to another.
+        patience = _ANSWER_TIMEOUT if run_lock.is_held(run_dir) else _UNLOCKED_TIMEOUT
+        deadline = time.monotonic() + patience
         while not reply.exists():
             if time.monotonic() > deadline:
-                raise ConfigError(f"no job is running in {run_dir}")
+                raise ConfigError(f"no job is running in {run_dir}, or its controller is stuck")
             time.sleep(POLL_INTERVAL)
         result = json.loads(reply.read_text())
     finally:

@@ -13,6 +13,7 @@ from titan_elastic.controller.fleet import Fleet
 from titan_elastic.controller.helpers import LIGHTHOUSE, METRICS, Helpers
 from titan_elastic.controller.host import Host
 from titan_elastic.controller.life import Life, Stage
+from titan_elastic.controller.operator import Operator
 from titan_elastic.controller.pool import Pool
 from titan_elastic.controller.record import Record
 from titan_elastic.controller.replicas import Replicas
@@ -52,6 +53,8 @@ class Supervisor:
         self._stragglers = Stragglers()
         self._has_layout = pool is None
         self._already_finished = self._abandoned = False
+        # Whether the next signal stops the job without saving.
+        self._is_impatient = False
         self._last_detail = ""
         self._outcome: Outcome | None = None
 
@@ -97,8 +100,15 @@ class Supervisor:
 
     def _end(self, outcome: Outcome) -> None:
         self._outcome, self._replicas.ending = outcome, True
+        self._is_impatient |= outcome.name != "stopped"
         for life in self._replicas.lives.values():
             self._replicas.ask_to_leave(life)  # Even a failed job saves what it has.
+
+    def _stop(self, signal: Signals | None = None) -> None:
+        """On request the exit code is 0, or a scheduler would start the job again."""
+        if not self._outcome:
+            self._record.write("stopping", signal=signal and signal.name)
+            self._end(Outcome("stopped", 128 + signal if signal else 0))
 
     def _fail(self, reason: str, detail: str = "") -> None:
         if not self._outcome or self._outcome.name == "stopped":
@@ -109,11 +119,11 @@ class Supervisor:
         match event["type"]:
             case "timer":
                 event["call"]()
-            case "signal" if self._outcome:
+            case "signal" if self._is_impatient:
                 self._abandon()
             case "signal":
-                self._record.write("stopping", signal=Signals(event["number"]).name)
-                self._end(Outcome("stopped", 128 + event["number"]))
+                self._is_impatient = True
+                self._stop(Signals(event["number"]))
             case "agent_lost" if host is self._local:
                 self._outcome = self._outcome or Outcome("failed", 1, event["reason"])
                 self._outcome.orphans = True
@@ -121,7 +131,7 @@ class Supervisor:
             case "agent_lost" | "host_lost":
                 cause = event.get("cause") or event["reason"]
                 self._fleet.lose(host, cause)
-                for life, exit_cause in self._replicas.host_lost(host, cause):
+                for life, exit_cause in self._replicas.host_lost(host, cause, event.get("age", 0)):
                     self._exited(life, host, exit_cause)
             case "host_ready":
                 self._host_ready(host, event["job"])
@@ -146,11 +156,8 @@ class Supervisor:
 
     def _host_ready(self, host: Host, job: Message) -> None:
         if not self._has_layout:
-            # The controller may have no GPUs, so the first host says how large a replica is.
             self._has_layout, self._job = True, job
-            arguments = self._fleet, self._helpers, self._record, self._later
-            self._replicas = Replicas(self._order, job, *arguments)
-            self._replicas.ending = self._outcome is not None
+            self._replicas.lay_out(job)
             self._record.write("layout", ranks=job["ranks"], description=job["description"])
             for warning in job["warnings"]:
                 self._record.write("warning", text=warning)
@@ -172,25 +179,15 @@ class Supervisor:
     def _look_around(self) -> None:
         self._later(requests.POLL_INTERVAL, self._look_around)
         with contextlib.suppress(OSError, ValueError):  # Withdrawn, or the disk is full.
-            for path, request in requests.pending(self._run_dir):
-                requests.answer(path, *self._drain(request["host"]))
+            operator = Operator(
+                self._job, self._fleet, self._replicas, self._record.step, self._stop
+            )
+            requests.serve(self._run_dir, operator.obey)
+        self._record.refresh()
         self._replicas.move_off_retiring_hosts()
         listed = self._job["hosts"]
         if self._pool and listed and len(listed) - len(self._pool.barred) < self._job["fewest"]:
             self._fail("too many of the listed hosts are quarantined to go on")
-
-    def _drain(self, name: str) -> tuple[bool, str]:
-        if not self._pool:
-            return False, "this job runs on one machine, so there is nowhere to move to"
-        hosts = [h for h in self._fleet.hosts if name.lower() in (h.name.lower(), h.address)]
-        if not hosts:
-            known = ", ".join(host.name for host in self._fleet.hosts) or "none yet"
-            return False, f"the job has no host {name}. Its hosts: {known}"
-        if self._job["group_size"] == 1 and any(map(self._replicas.on, hosts)):
-            return False, f"{name} has the only replica. Stop the job and start it again instead"
-        for host in hosts:
-            self._fleet.retire(host, "drained", avoid=True)
-        return True, f"{name} will be free once its replica can leave at a step boundary"
 
     def _from_helper(self, name: str, event: Message) -> None:
         match event["type"]:
@@ -201,8 +198,7 @@ class Supervisor:
             case "cleared":
                 life = self._replicas.lives.get(event["token"])
                 if life and life.stage is Stage.READY and not life.leaving:
-                    life.stage = Stage.ADMITTED
-                    life.tell("admit")
+                    self._replicas.admit(life)
             case "exited":
                 self._helpers.running.remove(name)
                 needed = self._replicas.lives or not self._outcome
@@ -231,7 +227,7 @@ class Supervisor:
             case "commit":
                 self._committed(life, event)
             case "metrics" if record.is_new(event):
-                self._helpers.log(**fields)
+                self._helpers.log(event["step"], record.with_own_metrics(event["values"]))
             case "injected":
                 life.drilled = True
                 self._injected(event["number"], event["step"])

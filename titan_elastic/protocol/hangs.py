@@ -44,6 +44,7 @@ class Pulse:
 class Hang:
     rank: int
     cause: str
+    seconds: float
 
 
 class HangDetector:
@@ -89,8 +90,12 @@ class HangDetector:
         if silence > timeout * (_LENIENCE if patient else 1) or (
             stuck and silence > 4 * PULSE_INTERVAL
         ):
-            return Hang(quietest, f"silent for {silence:.0f} s: frozen, or holding the GIL")
+            return Hang(
+                quietest, f"silent for {silence:.0f} s: frozen, or holding the GIL", silence
+            )
         if stuck:
             rank = min(busy)
-            return Hang(rank, f"stuck in {busy[rank]} for {self._standstill:.0f} s")
+            return Hang(
+                rank, f"stuck in {busy[rank]} for {self._standstill:.0f} s", self._standstill
+            )
         return None

@@ -1,4 +1,4 @@
-"""Carries out the faults that `fault_tolerance.inject` schedules for this rank."""
+"""Carries out the faults that a drill has scheduled for this rank."""
 
 import ctypes
 import os
@@ -23,17 +23,18 @@ class Drill:
         weights: Callable[[], Sequence[torch.Tensor]],
     ) -> None:
         self._seat = seat
-        self._pending = [fault for fault in seat.faults if fault.rank == rank]
+        self._rank = rank
         self._abort = abort
         self._weights = weights
         # Whether every replica took part in the last step.
         self.all_present = False
 
     def strike(self, phase: str, step: int, gradients: Tensors | None = None) -> None:
-        for fault in [f for f in self._pending if f.phase == phase and f.step <= step]:
-            if not self._can_strike(fault, gradients):
+        pending = self._seat.faults  # Another thread may add to it.
+        for fault in [f for f in pending if f.phase == phase and f.step <= step]:
+            if fault.rank != self._rank or not self._can_strike(fault, gradients):
                 continue
-            self._pending.remove(fault)
+            pending.remove(fault)
             # Told first, so that a replacement does not inherit it.
             self._seat.tell("injected", number=fault.number, step=step)
             self._carry_out(fault, gradients or [])

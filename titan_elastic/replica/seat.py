@@ -43,10 +43,13 @@ class Seat:
 
         def listen() -> None:
             for message in link:
-                if message["type"] == "admit":
-                    admitted.set()
-                else:
-                    on_lost(message["token"])
+                match message["type"]:
+                    case "inject":
+                        self.faults += [Fault(**fault) for fault in message["faults"]]
+                    case "admit":
+                        admitted.set()
+                    case "lost":
+                        on_lost(message["token"])
             if not admitted.is_set():  # The agent is gone, and this replica holds nothing.
                 os._exit(1)
 

@@ -34,6 +34,7 @@ _LOWEST = {
     "fault_tolerance.hosts_per_replica": 1,
     "fault_tolerance.spare_hosts": 0,
     "fault_tolerance.host_timeout_seconds": 1,
+    "fault_tolerance.prometheus_port": 0,
     "training.steps": 1,
     "training.local_batch_size": 1,
     "training.seq_len": 1,
@@ -72,6 +73,8 @@ def resolve(config: Any, ranks: int = 0, group_size: int = 0) -> Layout:
             raise ConfigError(f"{key} is {value}, but must be at least {lowest}")
     _check_model(config)
     section = config.fault_tolerance
+    if section.prometheus_port > 65535:
+        raise ConfigError("fault_tolerance.prometheus_port must be at most 65535")
     section.enable &= not config.checkpoint.create_seed_checkpoint
     group_size = (group_size or _group_size(section)) if section.enable else 1
     ranks, data_ranks = _ranks(config, group_size, ranks or section.ranks_per_replica)

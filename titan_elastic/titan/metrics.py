@@ -65,6 +65,7 @@ class GlobalMetrics:
         if not self._processor.data_loading_times:  # A replica that has just joined read nothing.
             self._processor.data_loading_times.append(0.0)
         extra = {**self._extra, "n_tokens_seen": self._trainer.ntokens_seen * self._streams}
+        extra["fault_tolerance/replicas_alive"] = len(plan.holders)
         max_loss = max(share.max_loss for share in plan.counted)
         self._log(step, plan.loss, max_loss, grad_norm, extra_metrics=extra)
 

@@ -64,8 +64,13 @@ class Model:
 
     def _forget_shape_inference(self, stage: Any) -> None:
         """A pipeline finds its shapes by a real forward pass: at first, and after validation."""
-        if clean_up := getattr(stage, "_post_metadata_inference_cleanup", None):
-            stage._post_metadata_inference_cleanup = lambda: (clean_up(), self._clear_tallies())
+        clean_up = getattr(stage, "_post_metadata_inference_cleanup", lambda: None)
+
+        def clean_up_tallies_too() -> None:
+            clean_up()
+            self._clear_tallies()
+
+        stage._post_metadata_inference_cleanup = clean_up_tallies_too
 
     def _clear_tallies(self) -> None:
         for tally in self.tallies:

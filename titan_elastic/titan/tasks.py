@@ -11,7 +11,7 @@ from torchtitan.tools.logging import init_logger
 from titan_elastic.config import ConfigError
 from titan_elastic.devices import health, masks
 from titan_elastic.devices.detect import gpu_count
-from titan_elastic.faults import Fault, parse_schedule
+from titan_elastic.faults import parse_schedule
 from titan_elastic.job_file import JobFile
 from titan_elastic.link import Link, Message, log_to
 from titan_elastic.replica.activity import Activity
@@ -57,6 +57,8 @@ def check(link: Link, order: Message) -> None:
         group_size=group_size,
         ranks=layout.ranks,
         steps=layout.rules.steps,
+        saves=layout.rules.checkpoint_interval > 0,
+        prometheus_port=section.prometheus_port,
         shrink=layout.rules.shrink,
         log_interval=config.metrics.log_freq,
         hang_timeout=section.hang_timeout_seconds,
@@ -123,6 +125,5 @@ def train(link: Link, order: Message) -> None:
         secret=order["secret"],
         committed_term=place["committed_term"],
         cold_slot_seconds=place["cold_slot_seconds"],
-        faults=[Fault(**fault) for fault in place["faults"]],
     )
     trainer.train(trainer_class, config, layout, seat, activity)

@@ -1,0 +1,1 @@
+"""Private. The readers of the event log. None imports torch."""

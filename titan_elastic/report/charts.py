@@ -1,0 +1,136 @@
+"""The report's figures, as inline SVG. No text of the user's goes into them."""
+
+import io
+from array import array
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from titan_elastic.events import read_events
+from titan_elastic.report.accounts import TRAINING
+from titan_elastic.report.launch import State
+from titan_elastic.report.story import Story
+from titan_elastic.report.words import duration
+
+_WIDTH = 10
+_POINTS = 1500
+_BLUE, _ORANGE, _RED, _GREY = "#2a78d6", "#e08a00", "#d03b3b", "#8a8a85"
+# In the order of drawing, so that what is short and bad ends up on top.
+_STATE_COLOURS = {
+    State.TRAINING: "#bcd6f5",
+    State.STARTING: _ORANGE,
+    State.HEALING: "#1a8a5a",
+    State.DOWN: _RED,
+}
+_UNITS = ("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1)
+
+
+@dataclass
+class Curve:
+    steps: np.ndarray
+    losses: np.ndarray
+
+
+def read_curve(run_dir: Path) -> Curve:
+    """The history that survived: a step replaces earlier ones of its number and later."""
+    steps, losses = array("q"), array("d")
+    for event in read_events(run_dir):
+        if event["type"] == "step":
+            if steps and steps[-1] >= event["step"]:
+                kept = bisect_left(steps, event["step"])
+                del steps[kept:], losses[kept:]
+            steps.append(event["step"])
+            losses.append(np.nan if event["loss"] is None else event["loss"])
+    return Curve(np.array(steps), np.array(losses))
+
+
+def _axes(height: float) -> Axes:
+    axes = Figure(figsize=(_WIDTH, height), layout="constrained").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _svg(axes: Axes) -> str:
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False)
+    text = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        axes.figure.figure.savefig(text, format="svg", metadata=no_metadata)
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _draw(axes: Axes, curve: Curve, label: str, colour: str, style: str) -> None:
+    """A long curve is drawn as each stretch's mean, with its range as a band."""
+    if len(curve.steps) <= _POINTS:
+        axes.plot(curve.steps, curve.losses, style, color=colour, label=label)
+        return
+    starts = np.linspace(0, len(curve.steps), _POINTS, endpoint=False, dtype=int)
+    low, high = np.fmin.reduceat(curve.losses, starts), np.fmax.reduceat(curve.losses, starts)
+    mean = np.add.reduceat(curve.losses, starts) / np.diff([*starts, len(curve.steps)])
+    axes.fill_between(curve.steps[starts], low, high, color=colour, alpha=0.2, linewidth=0)
+    axes.plot(curve.steps[starts], mean, style, color=colour, label=label)
+
+
+def loss_chart(curve: Curve, other: Curve | None, fault_steps: list[int]) -> str:
+    axes = _axes(3)
+    _draw(axes, curve, "this run", _BLUE, "-")
+    if other:
+        _draw(axes, other, "the other run", _ORANGE, "--")
+    if fault_steps:
+        height = 1 if len(fault_steps) <= 30 else 0.05
+        along_x = axes.get_xaxis_transform()
+        axes.vlines(fault_steps, 0, height, _RED, linewidth=0.8, transform=along_x, label="fault")
+    axes.set(xlabel="step", ylabel="loss")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return _svg(axes)
+
+
+def timeline_chart(story: Story, end: float) -> str:
+    start = story.launches[0].started["time"]
+    unit, size = next((u for u in _UNITS if end - start > 3 * u[1]), _UNITS[-1])
+    boxes = defaultdict(list)
+    for launch in story.launches:
+        until = end if launch is story.current else launch.latest
+        for row, replica in enumerate(launch.replicas):
+            ends = [*(at for at, _ in replica.states[1:]), until]
+            for (begin, state), finish in zip(replica.states, ends, strict=True):
+                left, right = (begin - start) / size, (finish - start) / size
+                top, bottom = row - 0.4, row + 0.4
+                if begin > launch.started["time"] or finish - begin > 1:
+                    boxes[state].append(
+                        [(left, top), (right, top), (right, bottom), (left, bottom)]
+                    )
+    rows = max(len(launch.replicas) for launch in story.launches)
+    axes = _axes(min(1.1 + 0.3 * rows, 2.5 + 0.07 * rows, 12))
+    for state, colour in _STATE_COLOURS.items():
+        # The edge keeps a second visible in a month.
+        edge = 0 if state is State.TRAINING else 0.7
+        axes.add_collection(PolyCollection(boxes[state], color=colour, linewidth=edge, label=state))
+    axes.set(xlim=(0, max(end - start, 1) / size), ylim=(rows - 0.5, -0.5))
+    axes.set(xlabel=f"{unit} since the launch", ylabel="replica")
+    axes.yaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
+    return _svg(axes)
+
+
+def time_chart(seconds_by_cause: dict[str, float]) -> str:
+    wall = sum(seconds_by_cause.values()) or 1
+    axes = _axes(0.3 + 0.28 * len(seconds_by_cause))
+    colours = [_BLUE if cause == TRAINING else _GREY for cause in seconds_by_cause]
+    bars = axes.barh(list(seconds_by_cause), list(seconds_by_cause.values()), 0.65, color=colours)
+    labels = [f"{duration(s)}, {s / wall:.1%}" for s in seconds_by_cause.values()]
+    axes.bar_label(bars, labels, padding=4)
+    axes.margins(x=0.2)
+    axes.invert_yaxis()
+    axes.xaxis.set_visible(False)
+    axes.spines["bottom"].set_visible(False)
+    return _svg(axes)

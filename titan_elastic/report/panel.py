@@ -1,0 +1,134 @@
+"""A job's status on a terminal. All text goes through `Text`, so none is read as markup."""
+
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from titan_elastic.report.status import DEAD, Status, status_of
+from titan_elastic.report.story import read_story
+from titan_elastic.report.words import culprit, duration, moment, plural, printable
+
+_WATCH_INTERVAL = 2.0
+# With more replicas than this a live panel draws a mark for each, and lists the troubled ones.
+_ROWS = 6
+_MARKS = {"training": "●", "down": "✕", "starting": "○", "healing": "◐"}
+_STYLES = {
+    **dict.fromkeys(["training", "finished"], "green"),
+    **dict.fromkeys(["starting", "healing", "degraded", "waiting", "stopping"], "yellow"),
+    **dict.fromkeys(["down", "failed", DEAD], "red"),
+}
+
+
+def _text(value: object, style: str = "") -> Text:
+    return Text(printable(str(value)).replace("\n", " "), style)
+
+
+def _state(state: str) -> Text:
+    return _text(state, f"bold {_STYLES.get(state, 'default')}")
+
+
+def _table(*headers: str) -> Table:
+    return Table(*headers, box=None, pad_edge=False, header_style="dim")
+
+
+def _figures(status: Status) -> Iterator[RenderableType]:
+    loss, rate, last = status["loss"], status["tokens_per_second"], status["last_step_time"]
+    saved = status["checkpoint_step"]
+    news = [f"  step {status['step']:,} of {status['steps']:,}"]
+    if last:
+        news.append(f"{duration(max(0, time.time() - last))} ago")
+    yield Text.assemble(_state(status["state"]), ", ".join(news))
+    figures = {
+        "loss": "-" if loss is None else f"{loss:.4f}",
+        "tokens/s": "-" if rate is None else f"{rate:,.0f}",
+        "goodput": f"{status['goodput']:.1%}",
+        "ETA": duration(status["eta_seconds"]),
+        "checkpoint": "none" if saved is None else f"step {saved:,}",
+    }
+    table = _table(*figures)
+    table.add_row(*figures.values())
+    yield ProgressBar(status["steps"], status["step"], complete_style="blue")
+    yield table
+    if status["reason"]:
+        yield _text(status["reason"], "yellow")
+    if status["checkpoint_error"]:
+        yield _text(f"the last checkpoint failed: {status['checkpoint_error']}", "red")
+    if status["state"] == DEAD:
+        yield Text("The log ends without an ending. Launch the same command to resume.", "red")
+    if lost := list(status["lost_seconds"].items())[:3]:
+        yield _text("lost: " + ", ".join(f"{cause} {duration(s)}" for cause, s in lost), "dim")
+
+
+def _replicas(status: Status, every: bool) -> Iterator[RenderableType]:
+    replicas = status["replicas"]
+    alive = f"{status['replicas_alive']} of {plural(len(replicas), 'replica')} training"
+    yield Text(f"\n{alive}, {plural(status['restarts'], 'restart')}", "bold")
+    if len(replicas) > _ROWS and not every:
+        marks = Text()
+        for replica in replicas:
+            marks.append(_MARKS.get(replica["state"], "·"), _STYLES.get(replica["state"]))
+            marks.append(" " * (replica["replica"] % 8 == 7))
+        yield marks
+        troubled = [r for r in replicas if r["restarts"] or r["state"] != "training"]
+        replicas = sorted(troubled, key=lambda r: (r["state"] == "training", -r["restarts"]))[
+            :_ROWS
+        ]
+    table = _table("replica", "state", "restarts", "hosts")
+    for replica in replicas:
+        number, restarts, hosts = replica["replica"], replica["restarts"], replica["hosts"]
+        table.add_row(str(number), _state(replica["state"]), str(restarts), _text(" ".join(hosts)))
+    if replicas:
+        yield table
+    if status["spare_hosts"]:
+        yield _text(f"spare hosts: {' '.join(status['spare_hosts'])}")
+    quarantined = list(status["quarantined"].items())
+    for host, reason in quarantined if every else quarantined[-3:]:
+        yield _text(f"quarantined: {host}: {reason}", "yellow")
+
+
+def _faults(status: Status, every: bool) -> Iterator[RenderableType]:
+    yield Text(f"\n{plural(status['faults'], 'fault')}", "bold")
+    for fault in status["latest_faults"][0 if every else -3 :]:
+        line = _text(f"{moment(fault['time'])}  ", "dim")
+        line = Text.assemble(line, _text(fault["kind"] + " (drill)" * fault["drill"], "red"))
+        line.append_text(_text(f"  {culprit(fault)}  cost {duration(fault['lost_seconds'])}"))
+        yield line
+        cause = _text(f"  {fault['cause']}")
+        cause.no_wrap, cause.overflow = not every, "ellipsis"
+        yield cause
+
+
+def panel(status: Status, every: bool = False) -> Panel:
+    """Without `every`, it is cut down to fit on one screen."""
+    parts = Group(*_figures(status), *_replicas(status, every), *_faults(status, every))
+    return Panel(parts, title=_text(status["name"], "bold"), title_align="left")
+
+
+def show(run_dir: Path, as_json: bool, watch: bool) -> None:
+    def statuses() -> Iterator[Status]:
+        while True:
+            story = read_story(run_dir)
+            yield status_of(story)
+            if not (watch and story.is_live):
+                return
+            time.sleep(_WATCH_INTERVAL)
+
+    console = Console()
+    if as_json:
+        for status in statuses():
+            print(json.dumps(status), flush=True)
+    elif watch and console.is_interactive:
+        with Live(console=console, auto_refresh=False) as live:
+            for status in statuses():
+                live.update(panel(status), refresh=True)
+    else:
+        for status in statuses():
+            console.print(panel(status, every=True))

@@ -1,0 +1,63 @@
+"""Serves a job's status to Prometheus."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from titan_elastic.config import ConfigError
+from titan_elastic.report.status import Status
+
+_PREFIX = "titan_elastic_"
+# By the key in the status.
+_GAUGES = {
+    "step": "The last committed step",
+    "steps": "The step at which the job ends",
+    "loss": "The loss of the last step",
+    "tokens_per_second": "Over the latest steps",
+    "goodput": "The part of the wall time that went into training",
+    "last_step_time": "When the last step was committed, in Unix seconds",
+    "checkpoint_step": "The step of the newest checkpoint",
+    "replicas_alive": "Replicas that are training",
+}
+_COUNTERS = {"faults": "Incidents, echoes not counted", "restarts": "Restarts of replicas"}
+
+
+class Exporter(Collector):
+    """Scrapes run on the server's threads, and see only the last status that was handed over."""
+
+    def __init__(self, address: str, port: int) -> None:
+        self.status: Status | None = None
+        registry = CollectorRegistry()
+        registry.register(self)
+        try:
+            self._server, _ = start_http_server(port, address, registry)
+        except OSError as error:
+            raise ConfigError(
+                f"fault_tolerance.prometheus_port: cannot listen on {address}:{port}: "
+                f"{error.strerror}"
+            ) from None
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def collect(self) -> Iterator[Metric]:
+        if (status := self.status) is None:
+            return
+        for key, meaning in _GAUGES.items():
+            if status[key] is not None:
+                yield GaugeMetricFamily(_PREFIX + key, meaning, status[key])
+        for key, meaning in _COUNTERS.items():
+            yield CounterMetricFamily(_PREFIX + key, meaning, status[key])
+        for key, name, meaning in (
+            ("replicas", "replicas", "Replicas that the job should have"),
+            ("spare_hosts", "spare_hosts", "Hosts that wait warm"),
+            ("quarantined", "quarantined_hosts", "Hosts that are not used again"),
+        ):
+            yield GaugeMetricFamily(_PREFIX + name, meaning, len(status[key]))
+        lost = GaugeMetricFamily(f"{_PREFIX}lost_seconds", "Time not trained", labels=["cause"])
+        for cause, seconds in status["lost_seconds"].items():
+            lost.add_metric([cause], seconds)
+        yield lost
