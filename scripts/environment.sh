@@ -43,7 +43,9 @@ for line in open(sys.argv[1]):
     if not ("torch" in kept and line.partition("==")[0] in ("torch", "triton")):
         print(line, end="")
 PYTHON
-  "$python" -m pip install --quiet -c "$constraints" -e "$root${extra:+[$extra]}" >&2
+  "$python" -m pip install --quiet --no-compile -c "$constraints" -e "$root${extra:+[$extra]}" >&2
+  # pip would compile on one core. Some packages ship files that are not meant to compile.
+  "$python" -W ignore -m compileall -qq -j 0 "$root/.venv/lib" || true
   # Only a CPU build of torch comes without the triton that TorchTitan imports.
   has_modules "$python" triton ||
     "$python" -m pip install --quiet -c "$root/constraints.txt" triton >&2

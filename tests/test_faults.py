@@ -143,6 +143,7 @@ def test_checkpoints_carry_the_job_through_a_dead_writer_total_loss_and_a_split_
     assert checkpoints(job) == ["step-40", "step-50", "step-60"]
 
 
+@pytest.mark.long
 def test_the_same_command_resumes_after_power_cuts_and_does_not_retrain(start, clean):
     settings = THREE | SAVING | {"probe.step_seconds": 0.05}
     job = start(settings)

@@ -125,7 +125,9 @@ def test_a_buffer_that_changes_in_the_forward_pass_is_refused_by_name(start):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", ["llama3_ft_debug", "llama4_debug"])
+@pytest.mark.parametrize(
+    "name", ["llama3_ft_debug", pytest.param("llama4_debug", marks=pytest.mark.long)]
+)
 def test_torchtitans_other_debug_configs_train_through_a_kill(start, real_text, name):
     paths = {"model.hf_assets_path": SHARED / "tokenizer", "training.dataset_path": real_text}
     sizes = {"training.seq_len": 8, "training.local_batch_size": 1, "training.steps": 10}

@@ -40,7 +40,7 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(start, tmp_path):
     from_wheel = install(tmp_path / "wheel", wheel)
     short = {"training.steps": 10, "inject": ["kill:step=5"]}
     assert start(short, "short", command=[from_git, "demo"], **options).wait().faults()
-    demo = start(command=[from_wheel, "demo"], **options).wait()
+    demo = start({"training.local_batch_size": 3}, command=[from_wheel, "demo"], **options).wait()
 
     assert "FAULT replica 1, rank 0, after step 64: killed by SIGKILL" in demo.console
     assert "replica 1 is back at step" in demo.console

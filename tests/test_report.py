@@ -230,6 +230,7 @@ def test_the_panel_shows_markup_as_text_and_fits_64_replicas_on_a_screen(log, tm
         return console.export_text()
 
     log.fault(1, "exception", MARKUP + "\x1b[2J")
+    assert "tokens/s" in drawn(log.status())
     assert drawn(log.status()).count(MARKUP) == 2
     assert MARKUP + "?[2J" in drawn(log.status())
     write_log(tmp_path / "large", replicas=64, steps=2000, faults=100)

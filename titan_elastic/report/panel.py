@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.padding import Padding
 from rich.panel import Panel
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -55,7 +56,8 @@ def _figures(status: Status) -> Iterator[RenderableType]:
     }
     table = _table(*figures)
     table.add_row(*figures.values())
-    yield ProgressBar(status["steps"], status["step"], complete_style="blue")
+    # A bare bar does not end its line.
+    yield Padding(ProgressBar(status["steps"], status["step"], complete_style="blue"), 0)
     yield table
     if status["reason"]:
         yield _text(status["reason"], "yellow")
