@@ -151,7 +151,7 @@ def pauses(system, kills):
 
 def measure(repeats):
     results = {name: {} for name in TRANSPORTS}
-    for _ in range(repeats + 1):
+    for _ in range(2 * repeats + 1):
         for name, figures in results.items():
             for key, value in transfer(name).items():
                 figures.setdefault(key, []).append(value)

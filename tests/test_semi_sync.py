@@ -26,8 +26,11 @@ def weights(folder):
 
 @pytest.mark.parametrize(
     "method",
-    [STREAMING, {"semi_sync_method": "local_sgd", "sync_steps": 4}],
-    ids=["diloco", pytest.param("local_sgd", marks=pytest.mark.long)],
+    [
+        STREAMING,
+        pytest.param({"semi_sync_method": "local_sgd", "sync_steps": 4}, marks=pytest.mark.long),
+    ],
+    ids=["diloco", "local_sgd"],
 )
 def test_without_faults_the_result_is_that_of_torchfts_own_algorithm(start, method):
     settings = method | {"debug.seed": 3, "training.steps": 24}

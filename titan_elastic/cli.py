@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +28,16 @@ the file. Without a file, CONFIG_FILE names it."""
 @dataclass
 class _Section:
     fault_tolerance: FaultTolerance
+
+
+class _ShowVersion(argparse.Action):
+    """Looks it up only when asked, since that takes a good part of what `status` does."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(version("titan-elastic"))
+        parser.exit()
 
 
 def split_job(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
@@ -80,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="titan-elastic", description="Drop-in fault tolerance for TorchTitan."
     )
-    parser.add_argument("--version", action="version", version=version("titan-elastic"))
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="print it and exit")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="train a TorchTitan TOML; see run --help", add_help=False)
     commands.add_parser("demo", help="train a small Llama, kill a replica and watch it come back")

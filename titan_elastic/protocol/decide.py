@@ -118,6 +118,8 @@ def _commit_before_heal(rules: Rules, plan: Plan, holders: Sequence[Report]) -> 
     ):
         return None
     step = _train(rules, plan, holders)
+    if step.action is Action.COMPUTE and step.shares:  # The step in hand lacks only lost slots.
+        return replace(step, donors={})
     return step if step.action is Action.COMMIT and step.slots else None
 
 

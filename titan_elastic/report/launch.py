@@ -23,7 +23,6 @@ class Replica:
     states: list[tuple[float, State]]
     hosts: list[str] = field(default_factory=list)
     starts: int = 0
-    has_trained: bool = False
     # From a fault until it has the job's state again.
     is_lost: bool = False
     holds_its_hosts: bool = False
@@ -57,10 +56,10 @@ class Launch:
         self.stride = 0
         # What has happened since the last commit.
         self._saved = self._waited = False
-        # Who was in the last commit, or None if something has happened to a replica since.
-        self._present: list[int] | None = None
-        self._missing: set[int] = set()
-        self._still_starting = True
+        # Who was in the last commit, who has been heard of since, and who has never been in one.
+        self._present: set[int] = set()
+        self._heard_of: set[int] = set()
+        self._awaited = set(range(len(self.replicas)))
 
     @property
     def spare_hosts(self) -> list[str]:
@@ -75,7 +74,8 @@ class Launch:
             self._commit(event if event["time"] == time else event | {"time": time})
             return
         replica = None if event.get("replica") is None else self.replicas[event["replica"]]
-        self._present = None
+        if replica:
+            self._heard_of.add(event["replica"])
         self._waited |= kind in ("waiting", "replica_started", "healed")
         match kind:
             case "replica_started" if replica:
@@ -89,7 +89,8 @@ class Launch:
             case "fault":
                 incidents.fault(event)
                 if replica:
-                    replica.is_lost, replica.holds_its_hosts = replica.has_trained, False
+                    replica.is_lost = event["replica"] not in self._awaited
+                    replica.holds_its_hosts = False
                     replica.enter(State.DOWN, time - (event.get("detect_seconds") or 0))
             case "corrupt" if replica:
                 incidents.corrupt(event)
@@ -151,16 +152,12 @@ class Launch:
 
     def _commit(self, event: Event) -> None:
         time, accounts = event["time"], self.accounts
-        is_first, was_starting = not self.recent, self._still_starting
-        if changed := event["replicas"] != self._present:
-            self._take_attendance(set(event["replicas"]), time)
-        missing = self._missing if changed and not self.stopping else set()
+        is_first, was_starting = not self.recent, bool(self._awaited)
+        left, back = self._take_attendance(set(event["replicas"]), time)
+        missing = set() if self.stopping else left
         troubles = self.incidents.commit(event, self.committed_at, self.step, missing)
-        if changed:
-            self._present = event["replicas"]
-            for replica in event["replicas"]:
-                if self.replicas[replica].state is State.TRAINING:
-                    self.incidents.back(replica, time)
+        for replica in back:
+            self.incidents.back(replica, time)
         if is_first or (was_starting and not troubles):
             troubles = [accounts.start_up]
         elif self._waited and not troubles:
@@ -180,15 +177,17 @@ class Launch:
             replica.holds_its_hosts = False
             replica.enter(State.DOWN, time)
 
-    def _take_attendance(self, present: set[int], time: float) -> None:
-        self._missing = set()
-        for number, replica in enumerate(self.replicas):
-            if number not in present:
-                if replica.has_trained:
-                    self._missing.add(number)
-                if replica.state is State.TRAINING:
-                    replica.enter(State.DOWN, self.committed_at)
-            elif not replica.is_lost:  # Or it died after it had done its part of this step.
-                replica.has_trained = True
-                replica.enter(State.TRAINING, time)
-        self._still_starting = not all(replica.has_trained for replica in self.replicas)
+    def _take_attendance(self, present: set[int], time: float) -> tuple[set[int], set[int]]:
+        """Returns who has left, and who trains again."""
+        left = self._present - present
+        for number in left:
+            if self.replicas[number].state is State.TRAINING:
+                self.replicas[number].enter(State.DOWN, self.committed_at)
+        news = (present - self._present) | (present & self._heard_of)
+        # One that is lost died after it had done its part of this step.
+        back = {number for number in news if not self.replicas[number].is_lost}
+        for number in back:
+            self.replicas[number].enter(State.TRAINING, time)
+        self._present, self._heard_of = present, set()
+        self._awaited -= present
+        return left, back

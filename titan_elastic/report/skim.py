@@ -20,7 +20,7 @@ def skim(run_dir: Path) -> Iterator[Event]:
     with (run_dir / FILE_NAME).open("rb") as file:
         if not os.fstat(file.fileno()).st_size:
             return
-        log = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        log = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
     done = 0
     while match := _NOT_A_STEP.search(log, done):
         start, end = _line_around(log, match.start())
