@@ -9,10 +9,10 @@ import math
 FAILURES_PER_GPU_SECOND = 419 / (54 * 86400 * 16384)
 
 # Measured by `python -m benchmarks`.
-STALL = 0.2
-REJOIN = 1.4
-RESTART = 36.0
-PART_OF_LINK = 0.75
+STALL = 0.3
+REJOIN = 1.5
+RESTART = 29.0
+PART_OF_LINK = 0.71
 
 # Assumed.
 PARAMETERS, REPLICA_GPUS, HOST_GPUS = 70e9, 64, 8

@@ -89,7 +89,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="titan-elastic", description="Drop-in fault tolerance for TorchTitan."
     )
-    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="print it and exit")
+    parser.add_argument(
+        "--version",
+        action=_ShowVersion,
+        nargs=0,
+        default=argparse.SUPPRESS,
+        help="print it and exit",
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="train a TorchTitan TOML; see run --help", add_help=False)
     commands.add_parser("demo", help="train a small Llama, kill a replica and watch it come back")
