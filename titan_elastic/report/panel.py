@@ -19,7 +19,7 @@ from titan_elastic.report.words import culprit, duration, moment, plural, printa
 
 _WATCH_INTERVAL = 2.0
 # With more replicas than this a live panel draws a mark for each, and lists the troubled ones.
-_ROWS = 6
+_ROWS = 4
 _MARKS = {"training": "●", "down": "✕", "starting": "○", "healing": "◐"}
 _STYLES = {
     **dict.fromkeys(["training", "finished"], "green"),
