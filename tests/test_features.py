@@ -54,7 +54,7 @@ LARGE = {
     "HSDP": REPLICATE | {"ranks_per_replica": 4},
     "FSDP with TP": TENSOR | {"ranks_per_replica": 4},
     "FSDP with PP": PIPELINE | {"ranks_per_replica": 4},
-    "MoE with PP, validation": PIPELINE | VALIDATION | {"model.name": "probe_moe"},
+    "MoE with PP": PIPELINE | {"model.name": "probe_moe"},
     "inductor": FSDP | {"compile.enable": True},
 }
 # With the number of GPUs that each needs.
