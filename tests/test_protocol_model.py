@@ -155,6 +155,9 @@ class Job(RuleBasedStateMachine):
                 process.state = outcome
                 member.commit(plan)
             if plan.action in (Action.HEAL, Action.COMMIT) and replica not in succeeds:
+                # The exchange may have got far enough to spoil this replica's gradients.
+                if plan.action is Action.COMMIT and (replica + member.round) % 2:
+                    member.drop_shares()
                 member.group = None
                 continue
             for slot in plan.slots.get(replica, ()):

@@ -115,6 +115,10 @@ class Member:
             )
         self.shares.append(share)
 
+    def drop_shares(self) -> None:
+        """Gives up the finished work, so that the next plan has its slots computed again."""
+        self.shares = []
+
     def transfer_worked(self) -> None:
         self.failed_with.clear()
 

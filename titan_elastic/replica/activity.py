@@ -32,9 +32,6 @@ class Activity:
         # Short ones are left out, or the many pieces of one heal would push out a long step.
         if self._phase in TIMED_PHASES and now - self._since > PULSE_INTERVAL:
             self._durations.append(now - self._since)
-        self._cold.discard(self._phase)
-        if self._phase is Phase.COMPUTE:
-            self.first_guess = 0.0
         patience_changes = (self._phase in PATIENT_PHASES) != (phase in PATIENT_PHASES)
         self._phase, self._since = phase, now
         self._serial += 1
@@ -50,6 +47,10 @@ class Activity:
             yield
         finally:
             self.switch(outer)
+            # Only now, because a phase may wait for other ranks in its middle.
+            self._cold.discard(phase)
+            if phase is Phase.COMPUTE:
+                self.first_guess = 0.0
 
     def _pulse(self) -> None:
         if self._link is None:

@@ -31,6 +31,8 @@ class Learner(Protocol):
     shared_state: TrainingState
     # Whether a replica's slots may be added together before they are exchanged.
     merges_slots: bool
+    # Whether `exchange` overwrites the shares, so that they are of no use after it has failed.
+    sums_in_place: bool
 
     def batch_count(self, step: int) -> int: ...
 

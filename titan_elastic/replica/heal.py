@@ -1,8 +1,8 @@
 """Copies the training state from donors to a joiner, rank to rank, while both may compute.
 
 Weights go first, so that the joiner can begin. It receives them into buffers of its own, because
-an abandoned receive may be completed much later. Large moments are received in place: each heal
-allocates them anew, so a late write hits nothing.
+an abandoned receive may be completed much later. On a CPU, large moments are received in place:
+each heal allocates them anew, so a late write hits nothing. A GPU has no room for that second set.
 """
 
 import pickle
@@ -12,18 +12,26 @@ from typing import Any
 
 import torch
 
-from titan_elastic.replica.peers import Peers, finish
+from titan_elastic.replica.peers import Peers, PeersLost, finish
 from titan_elastic.replica.state import TrainingState
 
 # By where tensors travel. A CPU's buffers should stay in its cache; a GPU waits once a chunk.
-_CHUNK_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
+_CHUNK_BYTES = {"cpu": 1 << 20, "cuda": 64 << 20}
+# Keeps the buffers for four donors within a tenth of the state.
+_FEWEST_CHUNKS = 128
 _CHUNKS_IN_FLIGHT_PER_DONOR = 3
 _SMALL_BYTES = 64 << 10
 _LARGEST_IN_PLACE = 32 << 20
+_LARGEST_DESCRIPTION = 1 << 31
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
+
+
+def _chunk_bytes(tensors: Sequence[torch.Tensor], device: torch.device) -> int:
+    size = sum(tensor.nbytes for tensor in tensors) // _FEWEST_CHUNKS
+    return min(max(size, _CHUNK_BYTES["cpu"]), _CHUNK_BYTES[device.type])
 
 
 def _chunks(tensors: Sequence[torch.Tensor], size: int) -> Iterator[list[torch.Tensor]]:
@@ -51,7 +59,7 @@ def _divide(
     staged = tensors[:weights]
     in_place: list[torch.Tensor] = []
     for moment in tensors[weights:]:
-        can_travel = moment.device.type == device.type and moment.is_contiguous()
+        can_travel = moment.device.type == device.type == "cpu" and moment.is_contiguous()
         if can_travel and moment.nbytes >= _SMALL_BYTES:
             in_place += _as_bytes(moment).split(_LARGEST_IN_PLACE)
         else:
@@ -71,7 +79,8 @@ def donate(
     stripe = slice(donors.index(peers.replicas[peers.index]), None, len(donors))
 
     def send_now(tensor: torch.Tensor) -> None:
-        peers.run(lambda group: group.send([tensor.to(device)], target, 0))
+        tensors = [tensor.to(device)]
+        peers.run(lambda group: group.send(tensors, target, 0))
 
     if stripe.start == 0:
         description = bytearray(peers.seal("heal", pickle.dumps(state.describe())))
@@ -80,8 +89,9 @@ def donate(
     midway()
     staged, in_place = _divide(state, device)
     contiguous = [tensor.contiguous() for tensor in staged]
-    chunks = list(_chunks(contiguous, _CHUNK_BYTES[device.type]))[stripe]
+    chunks = list(_chunks(contiguous, _chunk_bytes(staged, device)))[stripe]
     chunks += [[piece] for piece in in_place[stripe]]
+    proof = torch.tensor([peers.proof("heal")], device=device)
 
     def send(group: Any) -> Iterator[None]:
         sending: deque[tuple[Any, torch.Tensor, bool]] = deque()
@@ -96,8 +106,9 @@ def donate(
                 finish(group, work)
                 copies -= is_copy
                 yield
-        # A donor that gave up has trained on, so what left it late is torn. It never gets here.
-        finish(group, group.send([torch.ones(1, device=device)], target, 0))
+        # A donor that gave up never gets here. What it sent may be torn, since it has trained on,
+        # or garbage, since its kernel was aborted.
+        finish(group, group.send([proof], target, 0))
 
     return peers.in_background(send)
 
@@ -110,17 +121,19 @@ def receive(
 
     def post(buffer: torch.Tensor, index: int) -> tuple[Any, torch.Tensor]:
         source = sources[index % len(sources)]
-        return peers.call(lambda group: group.recv([buffer], source, 0)), buffer
+        return peers.start(lambda group: group.recv([buffer], source, 0)), buffer
 
     size = torch.empty(1, dtype=torch.int64, device=peers.device)
     peers.wait(post(size, 0)[0])
+    if not 0 < int(size) <= _LARGEST_DESCRIPTION:
+        raise PeersLost("a donor's first message was garbled")
     description = torch.empty(int(size), dtype=torch.uint8, device=peers.device)
     peers.wait(post(description, 0)[0])
     state.prepare(pickle.loads(peers.unseal("heal", description.cpu().numpy().tobytes())))
 
     staged, in_place = _divide(state, peers.device)
     contiguous = [tensor.contiguous() for tensor in staged]
-    chunk_bytes = _CHUNK_BYTES[peers.device.type]
+    chunk_bytes = _chunk_bytes(staged, peers.device)
     chunks = list(_chunks(contiguous, chunk_bytes))
     depth = min(len(chunks), _CHUNKS_IN_FLIGHT_PER_DONOR * len(sources))
     buffers = torch.empty(depth, chunk_bytes, dtype=torch.uint8, device=peers.device)
@@ -140,11 +153,16 @@ def receive(
         if values is not tensor:
             tensor.copy_(values)
 
+    proofs = [torch.zeros(1, dtype=torch.int64, device=peers.device) for _ in sources]
+    expected = peers.proof("heal")
+
     def receive_the_rest(group: Any) -> Iterator[None]:
         pieces = [(piece, sources[at % len(sources)]) for at, piece in enumerate(in_place)]
-        pieces += [(torch.empty(1, device=peers.device), source) for source in sources]
+        pieces += zip(proofs, sources, strict=True)
         for work in [group.recv([piece], source, 0) for piece, source in pieces]:
             finish(group, work)
             yield
+        if any(int(proof) != expected for proof in proofs):
+            raise PeersLost("a donor's last message was garbled")
 
     return peers.in_background(receive_the_rest)

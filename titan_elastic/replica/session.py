@@ -12,10 +12,10 @@ from titan_elastic.protocol.history import digest
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import Action, Mark, Plan, Rules, Share
 from titan_elastic.protocol.slots import standby_slot
-from titan_elastic.replica import reduce
 from titan_elastic.replica.activity import Activity
 from titan_elastic.replica.contracts import Learner, Storage
 from titan_elastic.replica.drill import Drill
+from titan_elastic.replica.finished import FinishedSlots
 from titan_elastic.replica.peers import Peers
 from titan_elastic.replica.quorum import Quorum, read_round
 from titan_elastic.replica.seat import Seat
@@ -28,6 +28,8 @@ _WAIT_INTERVAL = 0.02
 _ROUNDS_BEFORE_SAYING_SO = 50
 # How long a replica that has been told to leave still tries to reach the lighthouse.
 _LEAVING_PATIENCE = 5.0
+# How long the end waits for the group's thread. Python may crash if it exits beside one.
+_CLOSING_PATIENCE = 5.0
 # A slow link's bytes a second, and the part of a slot's time that training may pause for a heal.
 # Pausing has the joiner back a step sooner.
 _HEAL_RATE = 1e9
@@ -67,7 +69,7 @@ class Session:
         self._transfers = Transfers(
             self._member, seat, self.activity, self.siblings, self.peers, self.learner, self._drill
         )
-        self._finished: dict[tuple[int, ...], reduce.Tensors] = {}
+        self._finished = FinishedSlots(self.activity)
         self._applied: Plan | None = None
         self._agreed: Agreed | None = None
         self._ending: Action | None = None
@@ -112,7 +114,7 @@ class Session:
         with self.activity(Phase.APPLY):
             self._drill.strike("apply", plan.outcome.step)
             self._member.commit(plan)
-            self._finished.clear()
+            self._finished.keep([])
             self.streams.advance(cursors, keep=(replica, *plan.slots.get(replica, ())))
             self.learner.apply(plan, sums)
         self._apply_seconds = time.monotonic() - started
@@ -142,7 +144,7 @@ class Session:
     def close(self) -> None:
         if self._quorum:
             self._quorum.close()
-        self.peers.close(linger=1)
+        self.peers.close(linger=_CLOSING_PATIENCE)
 
     def _tell(self, type: str, **fields: object) -> None:
         if self._quorum:
@@ -154,7 +156,7 @@ class Session:
             self._ending = Action.STOP
             return
         replica = self.seat.replica
-        self._finished = {s.slots: self._finished[s.slots] for s in self._member.shares}
+        self._finished.keep(self._member.shares)
         self._rounds_waited = self._rounds_waited + 1 if plan.action is Action.WAIT else 0
         if self._rounds_waited == _ROUNDS_BEFORE_SAYING_SO:
             self._tell("waiting", reason=plan.reason)
@@ -221,7 +223,8 @@ class Session:
     def _should_heal_behind(self) -> bool:
         """Not if the joiner would time out while the donors apply the step, or validate."""
         return (
-            self._state_bytes / _HEAL_RATE > _BEARABLE_PAUSE * self._slot_seconds
+            self.peers.can_overlap
+            and self._state_bytes / _HEAL_RATE > _BEARABLE_PAUSE * self._slot_seconds
             and self._apply_seconds < self.peers.timeout / 2
             and not self.validates(self.step + 1)
         )
@@ -252,6 +255,8 @@ class Session:
             if not self.siblings.all(len(batches) == count):
                 member.exhausted = True
                 return
+            self._finished.keep(member.shares)
+            self._finished.make_room()
             started = time.monotonic()
             with self.activity(Phase.COMPUTE):
                 result = self.learner.compute(step, batches, reseed)
@@ -280,12 +285,9 @@ class Session:
                 max_loss=max(mean_losses),
                 cursor_bytes=int(max(sizes)),
             )
-            tensors = result.tensors
-            if merge := self.learner.merges_slots and bool(self._finished):
-                tensors = reduce.accumulate(self._finished.popitem()[1], tensors)
-            member.finish_slot(share, merge)
-            self._finished[member.shares[-1].slots] = tensors
-            del result, tensors
+            member.finish_slot(share, self.learner.merges_slots)
+            self._finished.add(member.shares[-1], result.tensors)
+            del result
         if slots:
             self._follow_standby()
 
@@ -298,7 +300,7 @@ class Session:
             self.streams.follow(slot, count, partial(self.reseed, mark, slot), may_seek)
 
     def _commit(self, plan: Plan) -> None:
-        agreed = self._transfers.exchange(plan, self._finished, self.streams.cursor_after)
+        agreed = self._transfers.exchange(plan, self._finished.tensors, self.streams.cursor_after)
         if self.seat.replica in plan.holders:
             self._agreed = agreed
         elif agreed:
@@ -333,6 +335,6 @@ class Session:
         assert plan.mark
         with self.activity(Phase.CHECKPOINT):
             if self.learner.rewind():
-                self._member.shares.clear()
+                self._member.drop_shares()
             self.storage.save(plan.mark.step, plan.mark.positions, plan.ending)
         self._member.closed = plan.ending

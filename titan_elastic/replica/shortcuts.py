@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from titan_elastic.replica.tensors import local
 
-_ELEMENTWISE = {torch._fused_adamw_, torch._fused_adam_, torch._foreach_mul_}
+_ELEMENTWISE = {torch._fused_adamw_, torch._fused_adam_}
 
 
 def _shard(tensor: Any) -> Any:
@@ -36,7 +36,7 @@ def _lines_up(tensors: tuple[Any, ...]) -> bool:
 
 
 class OnShards(TorchFunctionMode):
-    """Runs clipping's and Adam's elementwise kernels straight on this rank's shards."""
+    """Runs Adam's elementwise kernels straight on this rank's shards."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -34,16 +34,20 @@ def shaped_like(parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return DTensor(values, parameter._spec, requires_grad=False)
 
 
-def take_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
-    gradient, parameter.grad = parameter.grad, None
-    if gradient is None:
-        return None
+def placed_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
+    """Returns the parameter's gradient, sharded as the parameter is."""
+    gradient = parameter.grad
     if isinstance(gradient, DTensor):
         assert isinstance(parameter, DTensor)
         # Sequence parallelism leaves partial sums, which a replica with no slot cannot know.
         if gradient.placements != parameter.placements:
-            gradient = gradient.redistribute(placements=parameter.placements)
-    return local(gradient)
+            return gradient.redistribute(placements=parameter.placements)
+    return gradient
+
+
+def take_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
+    gradient, parameter.grad = placed_gradient(parameter), None
+    return None if gradient is None else local(gradient).contiguous()
 
 
 def _scalars(
@@ -62,11 +66,12 @@ def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
     return all(map(math.isfinite, _scalars(tensors, torch.sum)))
 
 
+def word_sum(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the wrapping sum of the tensor's bits, read as integers."""
+    word = _INTEGER_OF_SIZE.get(tensor.element_size(), torch.int32)
+    return tensor.reshape(-1).view(word).sum(dtype=word)
+
+
 def checksum(tensors: Iterable[torch.Tensor]) -> int:
     """A 48-bit hash of each tensor's wrapping sum of words. Any one flipped bit changes it."""
-
-    def word_sum(tensor: torch.Tensor) -> torch.Tensor:
-        word = _INTEGER_OF_SIZE.get(tensor.element_size(), torch.int32)
-        return tensor.reshape(-1).view(word).sum(dtype=word)
-
     return int(digest(_scalars(tensors, word_sum))[:12], 16)

@@ -44,16 +44,23 @@ class Transfers:
     def exchange(
         self, plan: Plan, own: reduce.Shares, cursor_after: Callable[[int], bytes]
     ) -> Agreed | None:
-        agreed = None
+        """Returns None if it failed. If that spoiled `own`, the replica's shares are dropped."""
+        agreed, is_intact = None, True
 
         def transfer() -> None:
-            nonlocal agreed
+            nonlocal agreed, is_intact
             self._connect(plan)
+            # The cursors go first, so a peer that has died since the round spoils nothing.
             cursors = reduce.exchange_cursors(self.peers, plan, cursor_after)
             self.drill.strike("exchange", plan.mark.step + 1 if plan.mark else 1)
+            is_intact = not self.learner.sums_in_place
             agreed = Agreed(plan, self.learner.exchange(self.peers, plan, own), cursors)
 
-        return agreed if self._attempt(plan, Phase.EXCHANGE, transfer) else None
+        if self._attempt(plan, Phase.EXCHANGE, transfer):
+            return agreed
+        if not self.siblings.all(is_intact):
+            self.member.drop_shares()
+        return None
 
     def begin_heal(self, plan: Plan) -> bool:
         """Does this replica's part, if any, so far that it can compute. Returns whether it can."""

@@ -1,25 +1,30 @@
 """This rank's part of the model, and the two halves of TorchTitan's `train_step`."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import cycle
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from torchtitan.components.loss import IGNORE_INDEX
-from torchtitan.distributed.utils import clip_grad_norm_
+from torchtitan.distributed import utils as dist_utils
 
 from titan_elastic.config import ConfigError
 from titan_elastic.replica.contracts import SlotResult
+from titan_elastic.replica.norm import clip_gradients
 from titan_elastic.replica.reduce import Tensors
 from titan_elastic.replica.shortcuts import OnShards
+from titan_elastic.replica.siblings import Siblings
 from titan_elastic.replica.tensors import checksum, local, shaped_like
 
 ForwardBackward = Callable[..., torch.Tensor]
 
 # MoE layers count in one buffer, by which an optimizer hook moves another.
 _TALLY, _BIAS = "tokens_per_expert", "expert_bias"
+
+_titans_clip = dist_utils.clip_grad_norm_
 
 
 class _BackwardDone(Exception):
@@ -38,9 +43,11 @@ class Model:
         trainer: Any,
         train_step: Callable[[Iterator[Any]], None],
         forward_backward: ForwardBackward,
+        siblings: Siblings,
     ) -> None:
         """Takes the methods of the trainer class that we extend."""
         self.trainer = trainer
+        self._siblings = siblings
         self._train_step = train_step
         self._forward_backward = forward_backward
         # What the trainer's `forward_backward_step` does during a call of `train_step`.
@@ -78,8 +85,31 @@ class Model:
 
     def step(self, batches: Sequence[Any], microbatch: ForwardBackward) -> None:
         self.microbatch = microbatch
-        # Copies, because `train_step` moves the inputs to the device in place.
-        self._train_step((dict(inputs), labels) for inputs, labels in cycle(batches))
+        dist_utils.clip_grad_norm_ = self._clip
+        try:
+            # Copies, because `train_step` moves the inputs to the device in place.
+            self._train_step((dict(inputs), labels) for inputs, labels in cycle(batches))
+        finally:
+            dist_utils.clip_grad_norm_ = _titans_clip
+
+    def _clip(
+        self,
+        parameters: torch.Tensor | Iterable[torch.Tensor],
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        """Stands in for TorchTitan's `clip_grad_norm_`, whose result depends on the topology."""
+        if norm_type != 2 or error_if_nonfinite:  # Only a user's own `train_step` asks for these.
+            return _titans_clip(
+                parameters, max_norm, norm_type, error_if_nonfinite, *args, **kwargs
+            )
+        listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        dims = self.trainer.parallel_dims
+        norm = clip_gradients(listed, max_norm, self._siblings, dims.world_size // dims.pp)
+        return norm.to(self.trainer.device)
 
     def forward_backward(self, **arguments: Any) -> torch.Tensor:
         loss = self._forward_backward(**arguments)
@@ -116,6 +146,15 @@ class Model:
             mean_loss=loss_sum / max(valid_tokens, 1),
         )
 
+    def connect_lazy_groups(self) -> None:
+        """Has NCCL make the communicators that TorchTitan first uses after a step.
+
+        They are for the logged loss and for a barrier. The other replicas would wait for them.
+        """
+        loss_mesh = self.trainer.parallel_dims.get_optional_mesh("loss")
+        for group in [None, *([loss_mesh.get_group()] if loss_mesh else [])]:
+            dist.all_reduce(torch.zeros(1, device=self.trainer.device), group=group)
+
     def warm_up(self, batch: Any) -> None:
         """Compiles and connects all that is lazy, before anybody has to wait for it."""
         before = {name: checksum([local(buffer)]) for name, buffer in self.buffers.items()}
@@ -132,14 +171,10 @@ class Model:
 
     def rehearse_optimizer_step(self) -> None:
         """Spoils the weights. A first step is slow, for DTensor's plans and for new memory."""
-        dims = self.trainer.parallel_dims
-        pipeline = dims.get_optional_mesh("pp")
         for parameter in self.trained:
             parameter.grad = shaped_like(parameter, torch.zeros_like(local(parameter)))
         with OnShards():
-            clip_grad_norm_(
-                self.parameters, 1.0, foreach=True, pp_mesh=pipeline, ep_enabled=dims.ep_enabled
-            )
+            self._clip(self.parameters, 1.0)
             for optimizer in self.trainer.optimizers:  # The container's hooks must not fire.
                 optimizer.step()
                 self.spare_moments.update(optimizer.state)

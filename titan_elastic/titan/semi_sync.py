@@ -83,7 +83,7 @@ def _fragments(model: Model) -> list[list[int]]:
 
 
 class SemiSynchronous:
-    merges_slots = False
+    merges_slots = sums_in_place = False
 
     def __init__(
         self, model: Model, layout: Layout, metrics: GlobalMetrics, objects: Mapping[str, Any]
@@ -136,7 +136,9 @@ class SemiSynchronous:
             with self._metrics.held_back():
                 model.step(batches[done * size : (done + 1) * size], model.forward_backward)
             if done + 1 == taken_after:
-                changes = [outer - weight for weight, outer, _ in self._fragment(step)]
+                changes = [
+                    (outer - weight).contiguous() for weight, outer, _ in self._fragment(step)
+                ]
         trainer.optimizers.zero_grad()
         return model.result(batches, changes)
 
@@ -145,7 +147,12 @@ class SemiSynchronous:
         templates = [outer for _, outer, _ in self._fragment(plan.mark.step)]
         if self._diloco and self._section.should_quantize and templates:
             return reduce.sum_in_float8(peers, templates, own)
-        return reduce.sum_shares(peers, templates, own)
+        # A copy, so that a failed exchange does not cost a whole window.
+        copies: reduce.Shares = {
+            slots: [change.clone() for change in changes if change is not None]
+            for slots, changes in own.items()
+        }
+        return reduce.sum_shares(peers, templates, copies)
 
     def apply(self, plan: Plan, sums: reduce.Tensors) -> None:
         assert plan.mark and plan.outcome

@@ -18,6 +18,8 @@ from titan_elastic.titan.model import Model
 
 
 class Synchronous:
+    sums_in_place = True
+
     def __init__(
         self,
         model: Model,

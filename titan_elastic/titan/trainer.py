@@ -21,6 +21,7 @@ from titan_elastic.config import ConfigError
 from titan_elastic.protocol.hangs import Phase
 from titan_elastic.protocol.history import digest
 from titan_elastic.protocol.messages import Mark
+from titan_elastic.replica import nccl
 from titan_elastic.replica.activity import Activity
 from titan_elastic.replica.contracts import seed_generators
 from titan_elastic.replica.peers import Peers
@@ -77,6 +78,7 @@ class _Elastic(Trainer):
         config.profiling.save_memory_snapshot_folder += f"/replica_{seat.replica}"
         config.comm.save_traces_folder += f"/replica_{seat.replica}"
         make_cursors_exact()
+        nccl.set_process_defaults()
         with rough_weights() if self.weights_are_spare else contextlib.nullcontext():
             super().__init__(config)
         if self.dataloader is None:
@@ -84,8 +86,9 @@ class _Elastic(Trainer):
         self.gradient_accumulation_steps = layout.accumulation
         torch._dynamo.on_compile_start(lambda _: setattr(activity, "compiling", True))
         torch._dynamo.on_compile_end(lambda _: setattr(activity, "compiling", False))
-        self._model = Model(self, super().train_step, super().forward_backward_step)
-        self._session = self._open_session()
+        siblings = Siblings(activity)
+        self._model = Model(self, super().train_step, super().forward_backward_step, siblings)
+        self._session = self._open_session(siblings)
 
     @property
     def train_spec(self) -> Any:
@@ -126,7 +129,7 @@ class _Elastic(Trainer):
     def forward_backward_step(self, **arguments: Any) -> torch.Tensor:
         return self._model.microbatch(**arguments)
 
-    def _open_session(self) -> Session:
+    def _open_session(self, siblings: Siblings) -> Session:
         config, layout, seat, activity = self.job_config, self._layout, self._seat, self._activity
         group_size = layout.rules.group_size
         loader_state = type(self.dataloader).state_dict
@@ -159,7 +162,6 @@ class _Elastic(Trainer):
             due, stride = validator.should_validate, layout.rules.stride
             validator.should_validate = lambda step: any(map(due, range(step, 0, -1)[:stride]))
 
-        siblings = Siblings(activity)
         manager = self.checkpointer
         checkpoints = Checkpoints(
             config, manager, seat, siblings, learner.state, cursors, learner.checkpointed
@@ -190,6 +192,7 @@ class _Elastic(Trainer):
         batches = streams.read(replica, count, lambda: self._reseed(start, replica))
         if not batches:
             raise ConfigError(f"the data set has no batch for slot {replica}")
+        self._model.connect_lazy_groups()
         self._activity.first_guess = self._seat.cold_slot_seconds
         # DDP adds up in another order in its first backward pass (promise 4).
         if not self._seat.cold_slot_seconds or self.job_config.debug.deterministic:
