@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from titan_elastic.events import read_events
 from titan_elastic.report.status import status_of
@@ -27,6 +28,14 @@ PATIENCE = 240
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"{SHARED} is absent")
 
 DETERMINISTIC = {"debug.deterministic": True, "debug.seed": 7}
+
+
+def needs_gpus(ranks):
+    """Marks for a test whose ranks have a GPU each, or share the only one where they can."""
+    count = torch.cuda.device_count()
+    can_share = count == 1 and (ranks <= 2 or not torch.version.hip)
+    reason = f"needs one GPU, or {ranks}"
+    return [pytest.mark.gpu, pytest.mark.skipif(count < ranks and not can_share, reason=reason)]
 
 
 def flags(settings):

@@ -48,11 +48,21 @@ def counted_by_torch(environment):
 
 @pytest.mark.parametrize(
     ("nodes", "expected"),
-    [([], None), (["kfd"], "amd"), (["nvidiactl"], "nvidia"), (["kfd", "nvidiactl"], "nvidia")],
+    [
+        ([], None),
+        (["kfd"], "amd"),
+        (["nvidiactl"], "nvidia"),
+        (["kfd", "nvidiactl"], "nvidia"),
+        (["/proc/driver/nvidia/version", "nvidia-smi"], "nvidia"),
+        (["dxg", "nvidia-smi"], "nvidia"),
+        (["/proc/driver/nvidia/version"], None),
+        (["kfd", "nvidia-smi"], "amd"),
+    ],
 )
 def test_the_device_nodes_tell_the_vendor(monkeypatch, nodes, expected):
     with monkeypatch.context() as patch:
         patch.setattr(os.path, "exists", lambda path: path.removeprefix("/dev/") in nodes)
+        patch.setattr(masks.shutil, "which", lambda program: program in nodes)
         found = masks.vendor()
     assert found == expected
 
@@ -178,6 +188,11 @@ def says(output, code=0, errors=""):
     return f"print({output!r}); print({errors!r}, file=sys.stderr); sys.exit({code})"
 
 
+def problem(vendor, **options):
+    """Of a host that was in perfect health when the job began."""
+    return health.check(vendor, **options).problem(earlier=health.Health())
+
+
 def amd_gpus(*uncorrectable):
     usual = {"total_correctable_count": 12, "total_deferred_count": 0}
     usual |= {"cache_correctable_count": "N/A", "cache_uncorrectable_count": "N/A"}
@@ -201,25 +216,40 @@ AMD_SHAPES = {
     [
         ((), None),
         ((0, "N/A"), None),
-        ((0, "N/A", 3), "GPU 2 has uncorrectable ECC errors (3)"),
+        ((0, "N/A", 3), "GPU 2 has new uncorrectable ECC errors (3)"),
     ],
 )
 def test_amd_health(install, shape, counts, expected):
     asked = "assert sys.argv[1:] == ['metric', '--ecc', '--json']\n"
     install("amd-smi", asked + says(AMD_SHAPES[shape](amd_gpus(*counts))))
-    assert health.problem("amd") == expected
+    assert problem("amd") == expected
 
 
 def test_amd_smi_is_found_in_rocms_own_folder(install):
     install("rocm/bin/amd-smi", says(json.dumps(amd_gpus(1))))
-    assert health.problem("amd") == "GPU 0 has uncorrectable ECC errors (1)"
+    assert problem("amd") == "GPU 0 has new uncorrectable ECC errors (1)"
+
+
+@pytest.mark.parametrize("vendor", ["amd", "nvidia"])
+def test_only_ecc_errors_since_the_job_began_condemn_a_host(install, vendor):
+    def check(count):
+        rows = json.dumps(amd_gpus(count)) if vendor == "amd" else f"0, P0, {count}, No"
+        install(f"{vendor}-smi", says(rows))
+        return health.check(vendor)
+
+    first = check(2)
+    assert first.problem() is None
+    assert "GPU 0 has had uncorrectable ECC errors (2)" in first.warnings()[0]
+    assert check(2).problem(first) is None
+    assert check(5).problem(first) == "GPU 0 has new uncorrectable ECC errors (3)"
+    assert check(5).problem(health.Health(["no answer"])) is None
 
 
 def test_amd_smi_refusing_the_user_is_not_the_hosts_fault(install):
     install("amd-smi", says("", 1, f"Traceback\nRuntimeError: {GROUPS}"))
-    assert health.problem("amd") is None
+    assert problem("amd") is None
     install("amd-smi", says(GROUPS, 255, f"{GROUPS}\nDriver not loaded"))
-    assert health.problem("amd") == "amd-smi failed with code 255: Driver not loaded"
+    assert problem("amd") == "amd-smi failed with code 255: Driver not loaded"
 
 
 NO_HANDLE = "Unable to determine the device handle for GPU0000:3B:00.0: Unknown Error"
@@ -230,7 +260,7 @@ NO_HANDLE = "Unable to determine the device handle for GPU0000:3B:00.0: Unknown 
     [
         ("0, P0, 0, No\n1, P8, [N/A], [N/A]\n2, P0, [Not Supported], 0", 0, None),
         ("No devices were found", 6, None),
-        ("0, P0, 0, No\n1, P0, 2, No", 0, "GPU 1 has uncorrectable ECC errors (2)"),
+        ("0, P0, 0, No\n1, P0, 2, No", 0, "GPU 1 has new uncorrectable ECC errors (2)"),
         ("0, P0, 0, Yes", 0, "GPU 0 failed to remap a row of its memory"),
         ("3, P0, 0, 1", 0, "GPU 3 failed to remap a row of its memory"),
         (
@@ -245,16 +275,16 @@ NO_HANDLE = "Unable to determine the device handle for GPU0000:3B:00.0: Unknown 
 )
 def test_nvidia_health(install, output, code, expected):
     install("nvidia-smi", says(output, code))
-    assert health.problem("nvidia") == expected
+    assert problem("nvidia") == expected
 
 
 @pytest.mark.parametrize(
-    ("count", "expected"), [(0, None), (4, "GPU 0 has uncorrectable ECC errors (4)")]
+    ("count", "expected"), [(0, None), (4, "GPU 0 has new uncorrectable ECC errors (4)")]
 )
 def test_a_driver_that_does_not_know_row_remapping_is_still_checked(install, count, expected):
     refusal = says('Field "remapped_rows.failure" is not a valid field to query.', 2)
     install("nvidia-smi", f"if 'remapped' in sys.argv[1]: {refusal}\n{says(f'0, P0, {count}')}")
-    assert health.problem("nvidia") == expected
+    assert problem("nvidia") == expected
 
 
 @pytest.mark.parametrize("vendor", ["amd", "nvidia"])
@@ -264,26 +294,26 @@ def test_a_driver_that_does_not_know_row_remapping_is_still_checked(install, cou
 )
 def test_output_that_is_not_understood_condemns_no_host(install, vendor, output):
     install(f"{vendor}-smi", f"os.write(1, {output!r})")
-    assert health.problem(vendor) is None
+    assert problem(vendor) is None
 
 
 @pytest.mark.parametrize("vendor", ["amd", "nvidia", None])
 def test_without_a_tool_there_is_no_problem(install, vendor):
-    assert health.problem(vendor) is None
+    assert problem(vendor) is None
 
 
 def test_a_tool_that_hangs_is_a_problem_and_is_ended(install):
     install("amd-smi", "time.sleep(60)")
     before = psutil.Process().children()
 
-    assert health.problem("amd", timeout=0.2) == "amd-smi gave no answer in 0.2 s"
+    assert problem("amd", timeout=0.2) == "amd-smi gave no answer in 0.2 s"
     assert set(psutil.Process().children()) <= set(before)
 
 
 def test_a_tool_that_cannot_start_is_a_problem(install, tmp_path):
     install("nvidia-smi", "")
     (tmp_path / "nvidia-smi").write_bytes(b"not a program")
-    assert health.problem("nvidia") == "nvidia-smi cannot be started: Exec format error"
+    assert problem("nvidia") == "nvidia-smi cannot be started: Exec format error"
 
 
 def pretend(monkeypatch, hip, gpus=8, nccl=(2, 27, 7), architecture=""):
@@ -308,6 +338,24 @@ def test_a_library_that_cannot_abort_gives_way_to_gloo(monkeypatch, asked, hip, 
 def test_rccl_that_can_abort_is_used_unless_gloo_is_asked_for(monkeypatch, asked, expected):
     pretend(monkeypatch, "7.0", nccl=(2, 26, 6))
     assert detect.pick_backend(asked) == (expected, None)
+
+
+def test_replicas_on_one_gpu_use_nccl_but_not_rccl(monkeypatch):
+    pretend(monkeypatch, None, gpus=1)
+    assert detect.pick_backend("auto", shares_gpu=True) == ("nccl", None)
+    pretend(monkeypatch, "7.0", gpus=1)
+    backend, warning = detect.pick_backend("auto", shares_gpu=True)
+    assert backend == "gloo" and "using gloo between replicas" in warning
+
+
+@pytest.mark.parametrize("gpus", [0, 2])
+def test_gpus_without_device_files_are_found_by_another_process(monkeypatch, gpus):
+    pretend(monkeypatch, "7.0", gpus=gpus)
+    asked_in = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: asked_in.append(os.getpid()) or gpus)
+    monkeypatch.setattr(masks, "vendor", lambda: None)
+    assert detect.may_have_gpu() is bool(gpus)
+    assert asked_in == []
 
 
 def test_only_asking_for_nccl_without_a_gpu_warns(monkeypatch):

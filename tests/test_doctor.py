@@ -72,7 +72,7 @@ def test_a_broken_torch_is_reported(capsys, monkeypatch, tmp_path, torch, timeou
     assert f"FAIL devices   {expected}" in capsys.readouterr().out
 
 
-def test_a_sick_gpu_and_contradicting_masks_both_fail(capsys, monkeypatch, tmp_path):
+def test_old_ecc_errors_are_noted_and_contradicting_masks_fail(capsys, monkeypatch, tmp_path):
     tool = tmp_path / "amd-smi"
     tool.write_text("""#!/bin/sh\necho '[{"gpu": 4, "ecc": {"total_uncorrectable_count": 1}}]'""")
     tool.chmod(0o755)
@@ -82,7 +82,7 @@ def test_a_sick_gpu_and_contradicting_masks_both_fail(capsys, monkeypatch, tmp_p
 
     assert doctor.main() == 1
     said = findings(capsys)
-    assert said["FAIL", "health"].startswith("GPU 4 ")
+    assert said["note", "health"].startswith("GPU 4 ")
     assert "contradict" in said["FAIL", "masks"]
 
 

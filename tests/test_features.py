@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from harness import DETERMINISTIC, JOBS, SHARED, needs_shared, scalars
+from harness import DETERMINISTIC, JOBS, SHARED, needs_gpus, needs_shared, scalars
 
 FSDP = {"ranks_per_replica": 2}
 FP8 = {
@@ -57,20 +57,16 @@ LARGE = {
     "MoE with PP": PIPELINE | {"model.name": "probe_moe"},
     "inductor": FSDP | {"compile.enable": True},
 }
-# With the number of GPUs that each needs.
+# With the number of ranks that each has.
 ON_GPUS = {
     "NCCL": (2, {"process_group": "nccl"}),
     "gloo between GPUs": (2, {"process_group": "gloo"}),
     "real FP8": (2, FP8 | BF16),
+    "real FP8 all-gather": (4, FSDP | FP8 | FP8_ALL_GATHER | BF16),
     "CPU offload": (4, FSDP | {"training.enable_cpu_offload": True}),
     "CP": (4, BF16 | {"parallelism.context_parallel_degree": 2}),
     "EP": (4, FSDP | {"model.name": "probe_moe", "parallelism.expert_parallel_degree": 2}),
 }
-
-
-def needs_gpus(count):
-    enough = torch.cuda.device_count() >= count
-    return [pytest.mark.gpu, pytest.mark.skipif(not enough, reason=f"needs {count} GPUs")]
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ _RESOLVE_TIMEOUT = 5.0
 _REPLICAS = 3
 # Stands in for the missed heartbeats, and lets the survivors get stuck before they are told.
 _NOTICE_DELAY = 0.3
-_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo"}
 
 
 class _Failed(Exception):
@@ -59,7 +59,7 @@ def main() -> int:
     vendor = masks.vendor()
     _check_versions(findings)
     _check_network(findings)
-    findings.ok("vendor", vendor or "none: there is no /dev/kfd or /dev/nvidiactl")
+    findings.ok("vendor", vendor or "none: there is no sign of AMD's or NVIDIA's driver")
     _check_health(findings, vendor)
     topic = "masks"
     try:
@@ -69,12 +69,13 @@ def main() -> int:
             found = start("the device probe").ask("inspect")
             _check_devices(findings, vendor, found, environment)
             topic = "regroup"
-            on_gpus = found["backend"] == "nccl" and len(found["devices"]) > 1
-            if found["backend"] == "nccl" and not on_gpus:
-                findings.note(topic, f"testing {found['library']} takes two GPUs")
-            size = min(len(found["devices"]), _REPLICAS) if on_gpus else _REPLICAS
-            outcome = _regroup(start, found["store"], "nccl" if on_gpus else "gloo", size)
-            findings.ok(topic, f"over {found['library'] if on_gpus else 'gloo'}, {outcome}")
+            backend, gpus = found["backend"], len(found["devices"])
+            # Each replica has a GPU of its own, unless there is only one.
+            size = min(gpus, _REPLICAS) if backend == "nccl" and gpus > 1 else _REPLICAS
+            outcome = _regroup(start, found["store"], backend, size)
+            way = found["library"] if backend == "nccl" else "gloo"
+            shared = " on one GPU" if backend == "nccl" and gpus == 1 else ""
+            findings.ok(topic, f"over {way}{shared}, {outcome}")
     except (ConfigError, _Failed) as error:
         findings.fail(topic, str(error))
     return int(findings.failed)
@@ -127,8 +128,10 @@ def _check_health(findings: _Findings, vendor: masks.Vendor | None) -> None:
         findings.ok("health", "no GPU to check")
     elif not health.find_tool(vendor):
         findings.note("health", f"not checked: {vendor}-smi is not installed")
-    elif problem := health.problem(vendor):
+    elif problem := (found := health.check(vendor)).problem():
         findings.fail("health", problem)
+    elif warnings := found.warnings():
+        findings.note("health", "; ".join(warnings))
     else:
         findings.ok("health", f"{vendor}-smi reports no fault")
 

@@ -24,6 +24,7 @@ import torch
 from titan_elastic.devices.detect import may_have_gpu
 from titan_elastic.link import Link, Message, encode, log_to
 from titan_elastic.linux import die_with_parent, ignore_preemption_signals, signal_main_thread
+from titan_elastic.replica.activity import starting_up
 
 # How long trainers may take to save their last step after the agent is gone.
 _ORPHAN_GRACE = 600.0
@@ -38,13 +39,13 @@ def _preload() -> None:
         "torch.distributed.fsdp",
         "datasets",
     ]
-    if not may_have_gpu():
+    if has_no_gpu := not may_have_gpu():
         # These query the GPUs at import, and a child forked after that cannot use them.
         modules += ["titan_elastic.titan.tasks", "torchtitan.models.llama3"]
     gc.disable()
     for module in modules:
         importlib.import_module(module)
-    if not may_have_gpu():
+    if has_no_gpu:
         pkgutil.resolve_name("titan_elastic.titan.config:warm_parser")()
     gc.freeze()  # Or each child's first collection would copy every page.
     gc.enable()
@@ -53,7 +54,8 @@ def _preload() -> None:
 def _run_task(task: str, link: Link) -> NoReturn:
     code = 1
     try:
-        function = pkgutil.resolve_name(task)
+        with starting_up(link):
+            function = pkgutil.resolve_name(task)
         order = link.receive()
         if "log" in order:
             log_to(order["log"])

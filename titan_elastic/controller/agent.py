@@ -30,8 +30,13 @@ def _trainer_environment(given: dict[str, str], interface: str, remote: bool) ->
         given = {name: value for name, value in given.items() if not _OF_ONE_HOST.match(name)}
         given |= {name: value for name, value in os.environ.items() if not _MONARCHS.match(name)}
         given["PYTHONPATH"] = os.pathsep.join(paths)
-    sockets = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    # Without the "=", NCCL takes the name as a prefix, and ib1 also means ib10.
+    sockets = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
     return {"RUST_LOG": "warn"} | sockets | given
+
+
+async def _check_health() -> health.Health:
+    return await asyncio.to_thread(health.check, masks.vendor())
 
 
 class Agent(Actor):
@@ -65,6 +70,7 @@ class Agent(Actor):
         """Queues a call of `_do_<name>`. They run in order, and answer through `events`."""
         if not self._tasks:
             self._keep(self._obey())
+            self._first_health = asyncio.create_task(_check_health())
         self._commands.put_nowait((name, arguments))
 
     @endpoint
@@ -133,7 +139,8 @@ class Agent(Actor):
 
     async def _do_check_health(self) -> None:
         async def check() -> None:
-            problem = await asyncio.to_thread(health.problem, masks.vendor())
+            earlier = await self._first_health
+            problem = (await _check_health()).problem(earlier)
             self._events.put_nowait({"type": "health", "name": None, "problem": problem})
 
         self._keep(check())

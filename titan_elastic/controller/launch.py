@@ -65,7 +65,7 @@ async def _launch(
         for number in signal.SIGINT, signal.SIGTERM:
             post = partial(host.post, "signal", number=number)
             asyncio.get_running_loop().add_signal_handler(number, post)
-        job = await check_job(host, order, trains_here=False)
+        job = await check_job(host, order | {"dry_run": dry_run}, trains_here=False)
         if dry_run:
             print(*job["description"], sep="\n")
             for text in *job["warnings"], *job["problems"]:

@@ -1,31 +1,48 @@
 """What this machine computes on, and which backend can join replicas on it."""
 
+import multiprocessing
 import os
 
 import torch
 
+from titan_elastic.devices import masks
+
 # The first NCCL and RCCL version whose communicators torchft can abort.
 _ABORTABLE_NCCL = (2, 25)
-_GPU_DEVICE_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_PROBE_TIMEOUT = 30.0
 
 
 def may_have_gpu() -> bool:
-    """Answers without touching a GPU runtime, which would make a later fork unsafe."""
-    built_for_gpu = torch.version.cuda or torch.version.hip
-    return bool(built_for_gpu) and any(map(os.path.exists, _GPU_DEVICE_NODES))
+    """Answers without touching a GPU runtime in this process, which would make a fork unsafe."""
+    if not (torch.version.cuda or torch.version.hip):
+        return False
+    if masks.vendor():
+        return True
+    # A container can have GPUs without their usual device files, so a throwaway child asks.
+    probe = multiprocessing.get_context("fork").Process(target=lambda: os._exit(gpu_count() > 0))
+    probe.start()
+    probe.join(_PROBE_TIMEOUT)
+    has_none = probe.exitcode == 0
+    probe.kill()
+    return not has_none
 
 
 def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def pick_backend(asked: str) -> tuple[str, str | None]:
-    """Returns "nccl" or "gloo", and a warning if that is not what the user would expect."""
+def pick_backend(asked: str, shares_gpu: bool = False) -> tuple[str, str | None]:
+    """Returns "nccl" or "gloo", and a warning if that is not what the user would expect.
+
+    `shares_gpu` says that the replicas are all on one GPU.
+    """
     if asked == "gloo":
         return "gloo", None
     if not gpu_count():
         warning = f'fault_tolerance.process_group is "{asked}" but there is no GPU; using gloo'
         return "gloo", None if asked == "auto" else warning
+    if shares_gpu and torch.version.hip:
+        return "gloo", "RCCL is untried with several ranks on a GPU; using gloo between replicas"
     version = torch.cuda.nccl.version()
     if version < _ABORTABLE_NCCL:
         name = f"{'RCCL' if torch.version.hip else 'NCCL'} {'.'.join(map(str, version))}"

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from titan_elastic.devices.masks import Vendor
@@ -41,28 +42,55 @@ def find_tool(vendor: Vendor | None) -> str | None:
     return shutil.which("nvidia-smi") if vendor else None
 
 
-def problem(vendor: Vendor | None, timeout: float = TIMEOUT) -> str | None:
-    """One line on why this host should not be used, or None. `timeout` is for each call made."""
+@dataclass
+class Health:
+    """What the vendor's program says of this host at one moment."""
+
+    # Each of these makes the host unfit.
+    faults: list[str] = field(default_factory=list)
+    # Uncorrectable ECC errors by GPU. A count stays until a reset, long after its page is retired.
+    ecc_errors: dict[str, int] = field(default_factory=dict)
+
+    def problem(self, earlier: "Health | None" = None) -> str | None:
+        """Says in one line why the host is unfit, if so. Only ECC errors since `earlier` count."""
+        # A check that failed has no counts to compare with.
+        known = earlier.ecc_errors if earlier and not earlier.faults else self.ecc_errors
+        new = [
+            f"GPU {gpu} has new uncorrectable ECC errors ({count - known.get(gpu, 0)})"
+            for gpu, count in self.ecc_errors.items()
+            if count > known.get(gpu, 0)
+        ]
+        return "; ".join(self.faults + new) or None
+
+    def warnings(self) -> list[str]:
+        return [
+            f"GPU {gpu} has had uncorrectable ECC errors ({count}); it is used until it has more"
+            for gpu, count in self.ecc_errors.items()
+        ]
+
+
+def check(vendor: Vendor | None, timeout: float = TIMEOUT) -> Health:
+    """Runs the vendor's program, if there is one. `timeout` is for each call made."""
     if not (tool := find_tool(vendor)):
-        return None
-    check = _amd_problems if vendor == "amd" else _nvidia_problems
+        return Health()
     try:
-        return "; ".join(check(tool, timeout)) or None
+        return (_check_amd if vendor == "amd" else _check_nvidia)(tool, timeout)
     except _NoAnswer as error:
-        return f"{os.path.basename(tool)} {error}"
+        return Health([f"{os.path.basename(tool)} {error}"])
 
 
-def _amd_problems(tool: str, timeout: float) -> Iterator[str]:
+def _check_amd(tool: str, timeout: float) -> Health:
     code, output, errors = _run([tool, "metric", "--ecc", "--json"], timeout)
     # ROCm 7.0's refuses users outside two groups, even where they may use the GPUs. That says
     # nothing about this host, and would quarantine every host of such a cluster.
     if code and "missing the following required groups" not in _last_line(errors, output):
         raise _failure(code, output, errors)
+    health = Health()
     for gpu in _amd_records(output):
         ecc = gpu.get("ecc")
-        count = ecc.get("total_uncorrectable_count") if isinstance(ecc, dict) else None
-        if _positive(count):
-            yield f"GPU {gpu.get('gpu', '?')} has uncorrectable ECC errors ({count})"
+        if isinstance(ecc, dict) and (count := _count(ecc.get("total_uncorrectable_count"))):
+            health.ecc_errors[str(gpu.get("gpu", "?"))] = count
+    return health
 
 
 def _amd_records(output: str) -> Iterator[dict[str, Any]]:
@@ -78,7 +106,7 @@ def _amd_records(output: str) -> Iterator[dict[str, Any]]:
             yield from (record for record in found if isinstance(record, dict))
 
 
-def _nvidia_problems(tool: str, timeout: float) -> Iterator[str]:
+def _check_nvidia(tool: str, timeout: float) -> Health:
     for fields in _NVIDIA_QUERIES:
         code, output, errors = _run(
             [tool, f"--query-gpu={fields}", "--format=csv,noheader"], timeout
@@ -87,31 +115,32 @@ def _nvidia_problems(tool: str, timeout: float) -> Iterator[str]:
             break
     # A lost GPU has no row, and this line names it.
     if lost := re.search(r"Unable to determine the device handle.*", f"{output}\n{errors}"):
-        yield lost[0].strip()[:_REASON_LENGTH]
-        return
-    found = list(_nvidia_rows(output))
-    yield from found
-    if code not in (0, _NVIDIA_NO_DEVICE) and not found:
+        return Health([lost[0].strip()[:_REASON_LENGTH]])
+    health = _read_nvidia_rows(output)
+    if code not in (0, _NVIDIA_NO_DEVICE) and not health.faults:
         raise _failure(code, output, errors)
+    return health
 
 
-def _nvidia_rows(output: str) -> Iterator[str]:
+def _read_nvidia_rows(output: str) -> Health:
+    health = Health()
     for line in output.splitlines():
         index, *values = map(str.strip, line.split(","))
         if not index.isdecimal() or len(values) not in (2, 3):
             continue
         _, errors, *remap_failed = values
         if lost := _NVIDIA_LOST.search(line):
-            yield lost[0].replace("GPU", f"GPU {index}")
-        elif _positive(errors):
-            yield f"GPU {index} has uncorrectable ECC errors ({errors})"
+            health.faults.append(lost[0].replace("GPU", f"GPU {index}"))
         elif remap_failed in (["Yes"], ["1"]):
-            yield f"GPU {index} failed to remap a row of its memory"
+            health.faults.append(f"GPU {index} failed to remap a row of its memory")
+        if count := _count(errors):
+            health.ecc_errors[index] = count
+    return health
 
 
-def _positive(count: object) -> bool:
+def _count(value: object) -> int:
     """Both programs print words such as N/A for a count that the GPU does not keep."""
-    return bool(re.fullmatch(r"[1-9][0-9]*", str(count)))
+    return int(str(value)) if re.fullmatch(r"[0-9]{1,20}", str(value)) else 0
 
 
 def _last_line(*texts: str) -> str:

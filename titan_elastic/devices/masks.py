@@ -6,6 +6,7 @@ counts among what is left. So a list that a scheduler puts in two of them is app
 
 import os
 import re
+import shutil
 from typing import Literal
 
 from titan_elastic.config import ConfigError
@@ -13,13 +14,18 @@ from titan_elastic.config import ConfigError
 Vendor = Literal["amd", "nvidia"]
 
 MASKS = _ROCR, _HIP, _CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
-
-# NVIDIA first: the graphics of an AMD processor also make /dev/kfd.
-_DEVICE_NODES: dict[str, Vendor] = {"/dev/nvidiactl": "nvidia", "/dev/kfd": "amd"}
+_OTHER_SIGNS_OF_NVIDIA = "/proc/driver/nvidia/version", "/dev/nvidia0", "/dev/dxg"
 
 
 def vendor() -> Vendor | None:
-    return next((name for node, name in _DEVICE_NODES.items() if os.path.exists(node)), None)
+    """Tells whose GPUs this host has, without touching their runtime."""
+    # NVIDIA first: the graphics of an AMD processor also make /dev/kfd.
+    if os.path.exists("/dev/nvidiactl"):
+        return "nvidia"
+    # That file is made at the driver's first use, and some containers and WSL never have it.
+    if shutil.which("nvidia-smi") and any(map(os.path.exists, _OTHER_SIGNS_OF_NVIDIA)):
+        return "nvidia"
+    return "amd" if os.path.exists("/dev/kfd") else None
 
 
 def settle_masks(environment: dict[str, str], vendor: Vendor | None) -> dict[str, str]:

@@ -12,6 +12,22 @@ from titan_elastic.protocol.hangs import PATIENT_PHASES, PULSE_INTERVAL, TIMED_P
 _PHASES_REMEMBERED = 256
 
 
+@contextmanager
+def starting_up(link: Link) -> Iterator[None]:
+    """Sends pulses while a process that has no `Activity` yet imports, which can take minutes."""
+    done = threading.Event()
+
+    def keep_pulsing() -> None:
+        while not done.wait(PULSE_INTERVAL):
+            link.send("pulse", phase=Phase.START)
+
+    threading.Thread(target=keep_pulsing, name="pulse", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
 class Activity:
     def __init__(self, link: Link | None) -> None:
         self.compiling = False

@@ -18,12 +18,15 @@ LANES = 2
 # The cap bounds how long one call may take, so that one timeout suits every size of model.
 MAX_BUCKET_BYTES = 64 << 20
 _MIN_BUFFER_BYTES = 12 << 20
+# Enough for full buckets in a deterministic run, whose lanes have three buffers each.
+_MAX_BUFFER_BYTES = LANES * 3 * MAX_BUCKET_BYTES
 _GRADIENT_BYTES_PER_BUFFER_BYTE = 10
 
 
 def buffer_budget(gradient_bytes: int) -> int:
     """Returns the most that an exchange's buffers take: 2.5% of the training state, with Adam."""
-    return max(_MIN_BUFFER_BYTES, gradient_bytes // _GRADIENT_BYTES_PER_BUFFER_BYTE)
+    share = gradient_bytes // _GRADIENT_BYTES_PER_BUFFER_BYTE
+    return min(max(share, _MIN_BUFFER_BYTES), _MAX_BUFFER_BYTES)
 
 
 class FlatLayout:

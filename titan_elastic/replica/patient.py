@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from titan_elastic.devices import detect
+from titan_elastic.devices import detect, sharing
 from titan_elastic.protocol.messages import Action, Plan, Report
 from titan_elastic.replica.activity import Activity
 from titan_elastic.replica.peers import Peers, PeersLost
@@ -53,7 +53,7 @@ class Patient:
             description = f"{gpu.name} ({architecture}), {gpu.total_memory >> 30} GiB"
             devices.append((description, str(float8).removeprefix("torch.")))
         version = ".".join(map(str, torch.cuda.nccl.version())) if devices else ""
-        backend, warning = detect.pick_backend("auto")
+        backend, warning = detect.pick_backend("auto", shares_gpu=len(devices) == 1)
         self._store = open_store("127.0.0.1")
         return {
             "vendor": "amd" if hip else "nvidia" if cuda else None,
@@ -67,9 +67,12 @@ class Patient:
 
     def prepare(self, replica: int, backend: str, index: int, timeout: float) -> None:
         torch.set_num_threads(1)
-        device = torch.device("cuda", index) if backend == "nccl" else torch.device("cpu")
+        device = torch.device("cpu")
         if backend == "nccl":
-            torch.cuda.set_device(device)
+            if detect.gpu_count() == 1:
+                sharing.pose_as_own_host()
+                index = 0
+            torch.cuda.set_device(device := torch.device("cuda", index))
         self._replica = replica
         self._peers = Peers(backend, device, timeout, Activity(None))
         # Whole numbers that float32 adds exactly.

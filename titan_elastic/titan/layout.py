@@ -56,12 +56,17 @@ class Layout:
     data_ranks: int
     accumulation: int
     backend: str
+    # Whether all ranks of all replicas use this machine's only GPU.
+    shares_gpu: bool
     checksum_interval: int
     warnings: list[str]
 
 
-def resolve(config: Any, ranks: int = 0, group_size: int = 0) -> Layout:
-    """Also respells names in `config`. `ranks` and `group_size` are given once they are facts."""
+def resolve(config: Any, ranks: int = 0, group_size: int = 0, is_placed: bool = False) -> Layout:
+    """Also respells names in `config`. `ranks` and `group_size` are given once they are facts.
+
+    `is_placed` says that another launcher has put the ranks on their hosts and devices.
+    """
     found = version("torchtitan")
     if found.partition("+")[0] != _SUPPORTED_VERSION:
         raise ConfigError(
@@ -80,8 +85,14 @@ def resolve(config: Any, ranks: int = 0, group_size: int = 0) -> Layout:
     ranks, data_ranks = _ranks(config, group_size, ranks or section.ranks_per_replica)
     if section.launcher != "local" and not section.enable:
         raise ConfigError("plain TorchTitan runs on this machine only: remove the launcher key")
-    backend, warning = pick_backend(section.process_group)
+    on_this_machine = section.launcher == "local" and not is_placed
+    # Only NCCL has been tried with the ranks of one replica on one GPU.
+    may_share = on_this_machine and gpu_count() == 1 and not (torch.version.hip and ranks > 1)
+    shares_gpu = may_share and group_size * ranks > 1
+    backend, warning = pick_backend(section.process_group, shares_gpu)
     warnings = [warning] if warning else []
+    if shares_gpu:
+        warnings.append(f"{group_size * ranks} ranks share one GPU: good for a try, but slow")
     if not gpu_count() and config.checkpoint.async_mode == "async_with_pinned_mem":
         warnings.append('checkpoint.async_mode: pinned memory needs a GPU; using "async"')
         config.checkpoint.async_mode = "async"
@@ -95,6 +106,7 @@ def resolve(config: Any, ranks: int = 0, group_size: int = 0) -> Layout:
         data_ranks=data_ranks,
         accumulation=_accumulation(config, group_size * data_ranks),
         backend=backend,
+        shares_gpu=shares_gpu,
         checksum_interval=section.checksum_interval or checksum_interval,
         warnings=warnings,
     )

@@ -9,18 +9,19 @@ import torch
 from torchtitan.tools.logging import init_logger
 
 from titan_elastic.config import ConfigError
-from titan_elastic.devices import health, masks
+from titan_elastic.devices import health, masks, sharing
 from titan_elastic.devices.detect import gpu_count
 from titan_elastic.faults import parse_schedule
 from titan_elastic.job_file import JobFile
 from titan_elastic.link import Link, Message, log_to
-from titan_elastic.replica.activity import Activity
+from titan_elastic.replica.activity import Activity, starting_up
 from titan_elastic.replica.seat import Seat
 from titan_elastic.replica.store import open_store
 from titan_elastic.titan import trainer
 from titan_elastic.titan.checkpoint_folder import CheckpointFolder
 from titan_elastic.titan.config import parse
 from titan_elastic.titan.layout import Layout, describe, machine_problems, resolve
+from titan_elastic.titan.memory import describe_memory
 
 _CLUSTER_KEYS = (
     "launcher",
@@ -41,15 +42,21 @@ def check(link: Link, order: Message) -> None:
         ranks = int(seeding) or section.ranks_per_replica or order["ranks"]
         layout = resolve(config, ranks, order.get("group_size", 0))
         group_size, is_local = layout.rules.group_size, section.launcher == "local"
-        problems = machine_problems(config, _ranks_on_a_host(config, layout))
+        gpus_needed = 1 if layout.shares_gpu else _ranks_on_a_host(config, layout)
+        problems, warnings = machine_problems(config, gpus_needed), list(layout.warnings)
         if is_local or order["trains_here"]:
-            problems += filter(None, [health.problem(masks.vendor())])
+            gpus = health.check(masks.vendor())
+            problems += filter(None, [gpus.problem()])
+            warnings += gpus.warnings()
             if section.enable:
                 CheckpointFolder(config, None).check_streams(group_size * layout.data_ranks)
         faults = parse_schedule(section.inject, group_size, layout.ranks)
     except ConfigError as error:
         link.send("refused", reason=str(error))
         return
+    description = describe(config, layout)
+    if order.get("dry_run"):
+        description += describe_memory(config, layout)
     link.send(
         "checked",
         enable=section.enable,
@@ -64,8 +71,8 @@ def check(link: Link, order: Message) -> None:
         hang_timeout=section.hang_timeout_seconds,
         writes_metrics=config.metrics.enable_tensorboard or config.metrics.enable_wandb,
         faults=[asdict(fault) for fault in faults],
-        description=describe(config, layout),
-        warnings=layout.warnings,
+        description=description,
+        warnings=warnings,
         problems=problems,
         # Hosts whose traits differ cannot train together.
         traits=f"{layout.ranks} ranks a replica, {layout.backend} {layout.rules.float8}".strip(),
@@ -86,9 +93,12 @@ def _ranks_on_a_host(config: Any, layout: Layout) -> int:
 
 def train(link: Link, order: Message) -> None:
     """Gets ready, and then waits to be told which rank of which replica it is."""
-    config = parse(JobFile(**order["job"]))
-    layout = resolve(config, order["ranks"], order.get("group_size", 0))
-    trainer_class = pkgutil.resolve_name(order["trainer"])
+    with starting_up(link):
+        config = parse(JobFile(**order["job"]))
+        layout = resolve(config, order["ranks"], order.get("group_size", 0))
+        trainer_class = pkgutil.resolve_name(order["trainer"])
+    if layout.shares_gpu:
+        sharing.pose_as_own_host()
 
     place = link.receive()
     log_to(place["log"])
@@ -103,7 +113,7 @@ def train(link: Link, order: Message) -> None:
         RANK=str(rank),
         WORLD_SIZE=str(layout.ranks),
         # An index among the GPUs that the user made visible, so no mask has to be rewritten.
-        LOCAL_RANK=str(place["device"] if gpu_count() else 0),
+        LOCAL_RANK=str(place["device"] if gpu_count() and not layout.shares_gpu else 0),
         MASTER_ADDR=address["address"],
         MASTER_PORT=str(address["port"]),
         TORCHELASTIC_USE_AGENT_STORE="True",  # Makes every rank a client of the store above.

@@ -50,7 +50,7 @@ def run(job: JobFile, trainer_class: type[Trainer]) -> None:
     section.launcher, section.hosts = "local", []  # torchrun has placed this rank already.
     section.hosts_per_replica, section.spare_hosts = 1, 0
     section.enable = _wants_replicas(job, config)
-    layout = resolve(config, ranks=int(os.environ["WORLD_SIZE"]))
+    layout = resolve(config, ranks=int(os.environ["WORLD_SIZE"]), is_placed=True)
     for problem in machine_problems(config, int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
         raise ConfigError(problem)
     if not section.enable:
