@@ -65,6 +65,7 @@ def run(
     arguments: Sequence[str],
     trainer: str = STOCK_TRAINER,
     afterwards: Callable[[Path], None] = lambda run_dir: None,
+    script: str = "",
 ) -> int:
     dry_run = "--dry-run" in arguments
     arguments = [argument for argument in arguments if argument != "--dry-run"]
@@ -80,7 +81,7 @@ def run(
     def start(job: JobFile) -> int:
         from titan_elastic.controller.launch import launch
 
-        return launch(job, trainer, dry_run, afterwards)
+        return launch(job, trainer, script, dry_run, afterwards)
 
     return with_job(arguments, start)
 

@@ -32,10 +32,11 @@ from titan_elastic.report.story import Story, read_story
 
 
 def launch(
-    job_file: JobFile, trainer: str, dry_run: bool, afterwards: Callable[[Path], None]
+    job_file: JobFile, trainer: str, script: str, dry_run: bool, afterwards: Callable[[Path], None]
 ) -> int:
     """`afterwards` is given the dump folder once a fault-tolerant job has ended."""
-    order = {"job": asdict(job_file), "trainer": trainer, "ranks": _ranks_from_environment()}
+    order: Message = {"job": asdict(job_file), "trainer": trainer, "script": script}
+    order["ranks"] = _ranks_from_environment()
     environment, interface, own = dict(os.environ), LOOPBACK, None
     with ExitStack() as stack:
         if peek(job_file, "launcher").lower() in ("hosts", "slurm", "kubernetes") and not dry_run:

@@ -13,6 +13,7 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 from torchtitan.components.metrics import BaseLogger, WandBLogger
 
+from titan_elastic import launch_script
 from titan_elastic.job_file import JobFile
 from titan_elastic.link import Link, Message
 from titan_elastic.protocol.messages import Plan
@@ -92,6 +93,7 @@ def _run_name(folder: Path, resumed: bool) -> str:
 def write(link: Link, order: Message) -> None:
     """The one process that writes to TensorBoard and W&B. It ends when its link does."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    launch_script.load(order)
     config = parse(JobFile(**order["job"]))
     first = link.receive()
     folder = Path(config.job.dump_folder, config.metrics.save_tb_folder)

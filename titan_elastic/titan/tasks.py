@@ -1,13 +1,13 @@
 """What the agent's child processes run: the check of a job, and its trainers."""
 
 import os
-import pkgutil
 from dataclasses import asdict
 from typing import Any
 
 import torch
 from torchtitan.tools.logging import init_logger
 
+from titan_elastic import launch_script
 from titan_elastic.config import ConfigError
 from titan_elastic.devices import health, masks, sharing
 from titan_elastic.devices.detect import gpu_count
@@ -36,6 +36,7 @@ _CLUSTER_KEYS = (
 def check(link: Link, order: Message) -> None:
     """Tells the controller, which has no torch, what it needs to know of the job."""
     try:
+        launch_script.load(order)
         config = parse(JobFile(**order["job"]))
         section = config.fault_tolerance
         seeding = config.checkpoint.create_seed_checkpoint
@@ -94,9 +95,9 @@ def _ranks_on_a_host(config: Any, layout: Layout) -> int:
 def train(link: Link, order: Message) -> None:
     """Gets ready, and then waits to be told which rank of which replica it is."""
     with starting_up(link):
+        trainer_class = launch_script.load(order)
         config = parse(JobFile(**order["job"]))
         layout = resolve(config, order["ranks"], order.get("group_size", 0))
-        trainer_class = pkgutil.resolve_name(order["trainer"])
     if layout.shares_gpu:
         sharing.pose_as_own_host()
 
