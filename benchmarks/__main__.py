@@ -7,10 +7,17 @@ from statistics import median
 
 from matplotlib.figure import Figure
 
-from benchmarks import faults, heal, overhead, readers, scale
+from benchmarks import faults, heal, memory, overhead, readers, scale
 from benchmarks.systems import STOCK
 
-PARTS = {"faults": faults, "overhead": overhead, "heal": heal, "scale": scale, "readers": readers}
+PARTS = {
+    "faults": faults,
+    "overhead": overhead,
+    "memory": memory,
+    "heal": heal,
+    "scale": scale,
+    "readers": readers,
+}
 PLOTTED = {
     "stall": "Survivors' stall, s",
     "rejoin": "Kill to first commit, s",

@@ -15,6 +15,7 @@ from torchft.checkpointing import HTTPTransport
 
 from benchmarks.faults import step_times
 from benchmarks.systems import CONSTANT, GPUS, SHRINK, Job, Run
+from titan_elastic.devices.sharing import pose_as_own_host
 from titan_elastic.protocol.messages import Action, Plan, Report
 from titan_elastic.replica import heal
 from titan_elastic.replica.activity import Activity
@@ -102,7 +103,9 @@ def one_side(name, is_donor, pipe, together, results):
     torch.set_num_threads(1)
     device = torch.device("cpu")
     if GPUS and name != "raw socket":
-        torch.cuda.set_device(device := torch.device("cuda", is_donor))
+        if GPUS == 1:
+            pose_as_own_host()
+        torch.cuda.set_device(device := torch.device("cuda", is_donor % GPUS))
     state = make_state(device, float(is_donor))
     size = sum(tensor.nbytes for tensor in state.tensors())
     stages = TRANSPORTS[name](pipe, is_donor, state, device)

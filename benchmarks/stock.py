@@ -1,12 +1,18 @@
-"""TorchTitan's own trainers under torchrun, with nothing of ours but what a CPU needs."""
+"""TorchTitan's own trainers under torchrun, with nothing of ours but what this machine needs."""
 
+import os
 import sys
 
+import torch
 from torchtitan.train import Trainer, main
 
+from titan_elastic.devices.sharing import pose_as_own_host
 from titan_elastic.titan.cpu import for_this_machine
 
 if __name__ == "__main__":
+    if torch.cuda.device_count() == 1:
+        pose_as_own_host()
+        os.environ["LOCAL_RANK"] = "0"
     if "--fault_tolerance.enable" in sys.argv:
         from torchtitan.experiments.ft.train import FTTrainer as Trainer
     main(for_this_machine(Trainer))

@@ -176,7 +176,7 @@ class Run:
             )
 
     def _torchrun(self, first_gpu, ranks, *flags, **environment):
-        if GPUS:
+        if GPUS > 1:
             every = ",".join(map(str, range(GPUS)))
             visible = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible[first_gpu:][:ranks])

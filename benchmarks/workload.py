@@ -17,10 +17,14 @@ from torchtitan.protocols.train_spec import get_train_spec, register_train_spec
 
 import titan_elastic.demo  # noqa: F401
 
+if NOTE_MEMORY := "NOTE_MEMORY" in os.environ:
+    from benchmarks.memory_probe import take_peaks
+
 DEMO = get_train_spec("demo_llama")
 FLAVORS = {
     "debug": llama3.llama3_args["debugmodel"],
     "100M": llama3.TransformerModelArgs(dim=1024, n_layers=8, n_heads=16, vocab_size=256),
+    "1B": llama3.TransformerModelArgs(dim=2048, n_layers=16, n_heads=16, vocab_size=32768),
     "tiny": llama3.TransformerModelArgs(dim=16, n_layers=1, n_heads=2, vocab_size=256),
 }
 place = {}
@@ -29,6 +33,13 @@ place = {}
 def note(file, *fields):
     with open(file, "a") as lines:
         lines.write(" ".join(map(str, (time.time(), os.getpid(), *fields))) + "\n")
+
+
+def wait_at(gate):
+    """Waits for as long as the benchmark holds a lock on that file."""
+    if Path(gate).exists():
+        with open(gate) as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
 
 
 class Llama(llama3.Transformer):
@@ -52,6 +63,7 @@ class Llama(llama3.Transformer):
 
 
 def build_tokenizer(config):
+    wait_at("gate_of_start")
     place["replica"] = config.fault_tolerance.replica_id
     note("ranks", place["replica"], torch.distributed.get_rank())
     tokenizer = DEMO.build_tokenizer_fn(config)
@@ -76,10 +88,10 @@ def build_optimizers(*args):
         count = int(next(iter(adam.state.values()))["step"]) if adam.state else 0
         if torch.is_grad_enabled() and count > place.get("count", 0):
             place["count"] = count
+            if NOTE_MEMORY:
+                note("memory", count, *take_peaks())
             note("commits", place["replica"], torch.distributed.get_rank(), count, place["read"])
-            if (gate := Path(f"gate{count}")).exists():
-                with gate.open() as lock:
-                    fcntl.flock(lock, fcntl.LOCK_SH)
+            wait_at(f"gate{count}")
         return result
 
     type(optimizers).step = step_and_note

@@ -1,7 +1,9 @@
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from harness import Job
 
 # Read when torchft is imported. Its lighthouse would log every round among the test results.
@@ -29,6 +31,30 @@ def start(tmp_path):
 @pytest.fixture(scope="module")
 def start_for_module(tmp_path_factory):
     yield from _starter(tmp_path_factory.mktemp("module"))
+
+
+@pytest.fixture
+def connect(monkeypatch):
+    """Joins replicas in a real gloo group. Returns their `Peers`, and a thread for each."""
+    from titan_elastic.protocol.messages import Action, Plan, Report
+    from titan_elastic.replica.activity import Activity
+    from titan_elastic.replica.peers import Peers
+    from titan_elastic.replica.store import open_store
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store, peers = open_store("127.0.0.1"), []
+
+    def connect(size):
+        members = tuple(Report(replica, str(replica), 1) for replica in range(size))
+        plan, address = Plan(Action.HEAL, members=members, group="g"), f"127.0.0.1:{store.port}"
+        peers.extend(Peers("gloo", torch.device("cpu"), 60, Activity(None)) for _ in members)
+        list(threads.map(lambda r: peers[r].connect(plan, r, 0, address), range(size)))
+        return peers, threads
+
+    with ThreadPoolExecutor(8) as threads:
+        yield connect
+    for each in peers:
+        each.close(linger=60)
 
 
 @pytest.fixture(scope="session")

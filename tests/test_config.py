@@ -98,6 +98,27 @@ def test_gpus_are_shared_evenly_among_replicas(monkeypatch):
     assert (found.rules.group_size, found.ranks, found.data_ranks) == (2, 4, 2)
 
 
+@pytest.mark.parametrize(
+    ("gpus", "hip", "ranks", "options", "shares"),
+    [
+        (1, None, 2, {}, True),
+        (1, "7.0", 1, {}, True),
+        (1, "7.0", 2, {}, False),
+        (1, None, 1, {"is_placed": True}, False),
+        (3, None, 2, {}, False),
+    ],
+)
+def test_ranks_share_a_gpu_only_if_it_is_the_machines_only_one(
+    monkeypatch, gpus, hip, ranks, options, shares
+):
+    config, _ = read("")
+    monkeypatch.setattr(layout, "gpu_count", lambda: gpus)
+    monkeypatch.setattr(layout.torch.version, "hip", hip)
+    found = layout.resolve(config, ranks, **options)
+    assert found.shares_gpu is shares
+    assert any("share one GPU" in warning for warning in found.warnings) is shares
+
+
 def test_a_bom_crlf_and_another_letter_case_change_nothing(tmp_path):
     text = '[model]\nname = "llama3"\nflavor = "8B"\n[fault_tolerance]\nbatch_policy = "shrink"\n'
     saved = re.sub(r'".*"', lambda value: value[0].swapcase(), text).replace("\n", "\r\n")

@@ -143,4 +143,8 @@ def test_the_8b_config_passes_a_dry_run_for_a_cluster_that_is_not_there(start):
     job = start({"group_size": 8}, toml=toml, command=command, env={"NGPU": "8"}).wait()
 
     assert "8 slots x 8 data ranks x 1 microbatches x 1 rows = 64 rows, 524,288" in job.console
+    assert "parameters: 8,030,261,248" in job.console
+    # 16 bytes a parameter, over 8 ranks. The lone survivor of 8 keeps one float32 sum waiting.
+    assert "device memory of a rank: 16.5 GB (16.1 GB of weights" in job.console
+    assert "host memory of a rank: 4.4 GB" in job.console
     assert not job.folder.exists()

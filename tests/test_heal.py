@@ -1,16 +1,11 @@
 """Heals over real gloo groups, with each replica on a thread."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 
-from titan_elastic.protocol.messages import Action, Plan, Report
 from titan_elastic.replica import heal
-from titan_elastic.replica.activity import Activity
-from titan_elastic.replica.peers import Peers, PeersLost
+from titan_elastic.replica.peers import PeersLost
 from titan_elastic.replica.state import TrainingState
-from titan_elastic.replica.store import open_store
 
 SHAPES = [(3,), (700, 900), (0,), (5, 7), (200, 300)]
 
@@ -25,23 +20,8 @@ def trained(seed):
     return TrainingState(weights, [adam])
 
 
-@pytest.fixture
-def group(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    store = open_store("127.0.0.1")
-    plan = Plan(Action.HEAL, members=tuple(Report(r, str(r), 1) for r in range(3)), group="g")
-    peers = [Peers("gloo", torch.device("cpu"), 60, Activity(None)) for _ in plan.members]
-    with ThreadPoolExecutor(3) as threads:
-        list(
-            threads.map(lambda r: peers[r].connect(plan, r, 0, f"127.0.0.1:{store.port}"), range(3))
-        )
-        yield peers, threads
-    for each in peers:
-        each.close(linger=60)
-
-
-def test_two_donors_stripes_make_the_whole_state(group):
-    peers, threads = group
+def test_two_donors_stripes_make_the_whole_state(connect):
+    peers, threads = connect(3)
     donor, joiner = trained(0), trained(1)
     sending = [threads.submit(heal.donate, peers[r], donor, 2, [0, 1], list) for r in (0, 1)]
     heal.receive(peers[2], joiner, [0, 1], list)()
@@ -50,9 +30,9 @@ def test_two_donors_stripes_make_the_whole_state(group):
     assert all(map(torch.equal, joiner.tensors(), donor.tensors()))
 
 
-def test_what_a_donor_sent_after_giving_up_is_not_trusted(group):
+def test_what_a_donor_sent_after_giving_up_is_not_trusted(connect):
     """It has trained on meanwhile, so those bytes are of a later state (promise 5)."""
-    peers, threads = group
+    peers, threads = connect(3)
     sending = threads.submit(heal.donate, peers[0], trained(0), 2, [0], list)
 
     def give_up():
@@ -61,3 +41,14 @@ def test_what_a_donor_sent_after_giving_up_is_not_trusted(group):
 
     with pytest.raises(PeersLost):
         heal.receive(peers[2], trained(1), [0], give_up)()
+
+
+def test_a_heal_whose_last_message_is_garbage_is_not_trusted(connect, monkeypatch):
+    """That is how the kernels of an aborted donor end."""
+    peers, threads = connect(2)
+    monkeypatch.setattr(peers[0], "proof", lambda *facts: 1)
+    sending = threads.submit(heal.donate, peers[0], trained(0), 1, [0], list)
+
+    with pytest.raises(PeersLost, match="garbled"):
+        heal.receive(peers[1], trained(1), [0], list)()
+    sending.result()()

@@ -1,15 +1,27 @@
 """Registers a small Llama that reads the topics of Python's own `help()`, byte by byte."""
 
+import time
 from dataclasses import replace
 from pydoc_data.topics import topics
 from typing import Any
 
+import torch
 from datasets import Dataset
 from torchtitan.components.tokenizer import BaseTokenizer
 from torchtitan.hf_datasets import DatasetConfig
 from torchtitan.hf_datasets.text_datasets import DATASETS
 from torchtitan.models import llama3
 from torchtitan.protocols.train_spec import register_train_spec
+
+# A GPU would otherwise finish the demo in seconds, before the killed replica is back.
+_GPU_PAUSE_SECONDS = 0.15
+
+
+class PacedLlama(llama3.Transformer):
+    def forward(self, tokens: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if tokens.is_cuda:
+            time.sleep(_GPU_PAUSE_SECONDS)
+        return super().forward(tokens, *args, **kwargs)
 
 
 class ByteTokenizer(BaseTokenizer):
@@ -42,6 +54,7 @@ def register() -> None:
     )
     spec = replace(
         llama3.get_train_spec(),
+        model_cls=PacedLlama,
         model_args={"small": small},
         build_tokenizer_fn=lambda config: ByteTokenizer(),
     )

@@ -1,0 +1,64 @@
+"""A rank's peak tensor memory through a takeover and a heal, beside plain TorchTitan with HSDP.
+
+The batch is as small as can be, so that no activations hide what we add.
+"""
+
+import fcntl
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from benchmarks.overhead import DETERMINISTIC, PATIENT
+from benchmarks.systems import CONSTANT, GPUS, PLAIN, Job, Run
+
+FLAVOR = os.environ.get("MEMORY_FLAVOR", "100M")
+
+
+def peaks(run, steps):
+    """The most bytes that any rank had on the device, and on the host, in those steps."""
+    notes = [(device, host) for _, _, step, device, host in run.notes("memory") if step in steps]
+    return [max(column) for column in zip(*notes, strict=True)]
+
+
+def plain_peak(job):
+    with Run(PLAIN, job) as run:
+        return peaks(run, [commit.step for commit in run.calm_steps(2)])[0]
+
+
+def our_peaks(job):
+    with Run(CONSTANT, job) as run:
+        calm = run.calm_steps(2)
+        with (run.folder / "gate_of_start").open("w") as gate:
+            fcntl.flock(gate, fcntl.LOCK_EX)  # Keeps the replacement out.
+            run.kill(1, 0)
+            alone = run.wait_for(lambda: [c for c in run.commits()[:-1] if not run.is_whole(c)])[0]
+        back = run.calm_steps(1, since=alone.time)[0]
+        # A replacement's first note covers its start-up.
+        return {
+            "no fault": peaks(run, [commit.step for commit in calm]),
+            "takeover": peaks(run, [alone.step]),
+            "heal": peaks(run, range(alone.step + 1, back.step + 1)),
+        }
+
+
+def measure(repeats):
+    """Once only, since the figures do not vary."""
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {"NOTE_MEMORY": "1"}
+        if not GPUS:
+            environment["LD_PRELOAD"] = library = f"{folder}/count_tensors.so"
+            source = Path(__file__).with_name("count_tensors.c")
+            subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
+        for flags in [], DETERMINISTIC:
+            plain = plain_peak(Job(FLAVOR, rows=1, flags=flags, environment=environment))
+            ours = our_peaks(Job(FLAVOR, rows=1, flags=[PATIENT, *flags], environment=environment))
+            for case, (device, host) in ours.items():
+                results[case + ", deterministic" * bool(flags)] = {
+                    "plain HSDP, MB": [plain / 1e6],
+                    "ours on the device, MB": [device / 1e6],
+                    "percent more": [100 * (device / plain - 1)],
+                    "moved to the host, MB": [host / 1e6],
+                }
+    return results

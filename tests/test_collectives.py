@@ -1,0 +1,27 @@
+"""Real jobs on collectives that behave as NCCL's can: the cases of `jobs/unlike_hosts.py`."""
+
+from harness import DETERMINISTIC
+
+UNLIKE_HOSTS = {"experimental.custom_import": "unlike_hosts", "process_group": "gloo"}
+
+
+def test_a_step_whose_collective_returned_garbage_does_not_commit(start):
+    settings = DETERMINISTIC | {"training.steps": 8, "probe.dropout": 0.1}
+    clean = start(settings, name="clean")
+    job = start(settings | UNLIKE_HOSTS).wait()
+
+    regroups = sorted((e["replica"], e["step"], e["cause"]) for e in job.events("regroup"))
+    cause = "the replicas got different results from the exchange"
+    assert regroups == [(0, 5, cause), (1, 5, cause)]
+    assert job.faults() == job.events("corrupt") == []
+    assert len(job.audit()) == 2 * 8
+    assert job.states() == clean.wait().states()
+
+
+def test_replicas_that_add_up_scalars_in_different_orders_stay_identical(start):
+    """Three ranks, since two parts give the same sum in either order."""
+    settings = {"ranks_per_replica": 3, "training.max_norm": 0.01, "checksum_interval": 1}
+    job = start(settings | UNLIKE_HOSTS | {"training.steps": 20}).wait()
+
+    assert job.events("corrupt") == []
+    assert len(job.states()) == 20 * 3
