@@ -37,7 +37,7 @@ class FaultTolerance:
 
     process_group_timeout_ms: int = 10000
     """How long one transfer between replicas may take before they regroup. It doubles each time
-    that it runs out."""
+    that it runs out. NCCL's init gets six times as long."""
 
     replica_id: int = 0
     """Which replica this is, under plain torchrun. The launcher sets it itself."""
