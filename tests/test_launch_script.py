@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from harness import JOBS, ROOT, scalars
+from test_hosts import network  # noqa: F401
 
 from titan_elastic import launch_script
 from titan_elastic.config import ConfigError
@@ -61,6 +62,17 @@ def test_torchrun_does_not_run_the_script_again_for_its_config(start, script):
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     job = start(SETTINGS, command=[*torchrun, script], **OPTIONS).wait()
     assert "Training completed" in job.console
+
+
+@pytest.mark.long
+def test_the_workers_of_a_cluster_import_the_script(start, script, network):  # noqa: F811
+    net = network(hosts=2)
+    for host in net.hosts:
+        net.start_worker(host)
+    cluster = {"launcher": "hosts", "hosts": net.hosts, "interface": "fabric"}
+    command = [*net.inside("hub"), sys.executable, script]
+    job = start(SETTINGS | cluster, command=command, toml=OPTIONS["toml"], env=net.environment)
+    assert job.wait().events("job_ended")[0]["step"] == 6
 
 
 @pytest.mark.parametrize("name", ["my-job.py", "job.v2.py", "job", "json.py"])
