@@ -1,6 +1,7 @@
 """What a user's launch script registers is known to every process that reads the job."""
 
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -100,3 +101,22 @@ def test_a_script_that_trainers_cannot_import_is_refused(tmp_path, text, complai
         (tmp_path / "job.py").write_text(text)
     with pytest.raises(ConfigError, match=complaint):
         launch_script.load({"script": str(tmp_path / "job.py"), "trainer": "__main__:Mine"})
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_imported"),
+    [("main()", False), ("if __name__ == '__main__':\n    main()", True)],
+    ids=["unguarded", "guarded"],
+)
+def test_a_script_that_would_run_again_is_not_imported(tmp_path, ending, is_imported):
+    (tmp_path / "job.py").write_text(
+        "import titan_elastic\n"
+        "titan_elastic.cli.run = lambda arguments, trainer, script: print(bool(script))\n"
+        f"def main(): titan_elastic.launch(dict)\n{ending}\n"
+    )
+    said = subprocess.check_output([sys.executable, tmp_path / "job.py"], text=True)
+    assert said == f"{is_imported}\n"
+
+
+def test_a_host_needs_no_script_that_only_names_an_installed_class():
+    assert launch_script.load({"script": "/elsewhere/job.py", "trainer": "builtins:dict"}) is dict

@@ -23,7 +23,9 @@ def launch(trainer_class: type, args: _Sequence[str] | None = None) -> int:
     _launch_script.share(script)
     arguments = _sys.argv[1:] if args is None else args
     if "TORCHELASTIC_RUN_ID" not in _os.environ:
-        return _cli.run(arguments, _launch_script.name_of(trainer_class, script), script=script)
+        trainer = _launch_script.name_of(trainer_class, script)
+        is_imported = trainer_class.__module__ == "__main__" or _launch_script.is_guarded()
+        return _cli.run(arguments, trainer, script=script if is_imported else "")
 
     def train(job: _JobFile) -> int:
         from titan_elastic.titan import torchrun

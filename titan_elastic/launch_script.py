@@ -3,10 +3,13 @@
 The script may register a model, a data set or a config, so each of them imports it first.
 """
 
+import ast
 import importlib
+import inspect
 import os
 import pkgutil
 import sys
+import traceback
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from operator import attrgetter
@@ -37,6 +40,25 @@ def locate() -> str:
     return str(path.resolve()) if path.is_file() else ""
 
 
+def is_guarded() -> bool:
+    """Whether the running script has got here through an `if` on `__name__`.
+
+    Importing any other script would do again all that it has done so far.
+    """
+    main = sys.modules["__main__"]
+    lines = [line for frame, line in traceback.walk_stack(None) if frame.f_globals is vars(main)]
+    try:
+        nodes = ast.walk(ast.parse(inspect.getsource(main)))
+    except (OSError, TypeError):  # It has no source.
+        return False
+    return any(
+        node.lineno <= line <= (node.end_lineno or 0)
+        for node in nodes
+        if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
+        for line in lines
+    )
+
+
 def share(script: str) -> None:
     """Lets the job name the script as a module, and the trainers find the files beside it."""
     if script:  # Importing it by name would run it, and so register everything, a second time.
@@ -57,10 +79,14 @@ def load(order: Message) -> Any:
     """Imports the launch script, if there is one, and returns the trainer class."""
     global _is_importing
     script, trainer = order["script"], order["trainer"]
+    defines_trainer = trainer.startswith("__main__:")
+    # Other hosts need not have a script that only names a trainer from an installed package.
+    if os.path.isabs(script) and not (defines_trainer or os.path.isfile(script)):
+        script = ""
     _is_importing = True
     try:
         module = _import(script) if script else None
-        if not trainer.startswith("__main__:"):
+        if not defines_trainer:
             return pkgutil.resolve_name(trainer)
     except ModuleNotFoundError as error:
         raise ConfigError(
