@@ -125,3 +125,9 @@ def test_running_out_of_memory_is_not_blamed_on_the_peers(connect, monkeypatch):
     peers[1].close()
     with pytest.raises(PeersLost):
         results[0].result()
+
+
+def test_a_pipeline_stage_with_nothing_to_sync_sums_nothing(connect):
+    peers, threads = connect(2)
+    sums = threads.map(lambda each: reduce.sum_shares(each, [], {(each.index,): []}), peers)
+    assert list(sums) == [[], []]

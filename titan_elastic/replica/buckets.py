@@ -54,9 +54,9 @@ class FlatLayout:
 
     def write(self, tensors: Sequence[torch.Tensor], start: int, bucket: torch.Tensor) -> None:
         """The inverse of `read`."""
-        pieces = list(self._pieces(start, bucket))
-        targets = [tensors[index].view(-1)[within] for index, within, _ in pieces]
-        torch._foreach_copy_(targets, [piece for _, _, piece in pieces])
+        # Not `_foreach_copy_`: on GPUs, torch 2.10's takes all targets to have the first's dtype.
+        for index, within, piece in self._pieces(start, bucket):
+            tensors[index].view(-1)[within].copy_(piece)
 
     def _pieces(
         self, start: int, bucket: torch.Tensor
@@ -79,11 +79,12 @@ def run_in_lanes(
     A generator yields a collective, and is resumed once that has ended. The turns do not depend
     on timing, so every replica starts the same collectives in the same order.
     """
-    lanes = (lane(starts[first::LANES]) for first in range(min(LANES, len(starts))))
-    turns: deque[tuple[Iterator[Collective], Any]] = deque((each, None) for each in lanes)
+    lanes = [lane(starts[first::LANES]) for first in range(min(LANES, len(starts)))]
+    # All lanes allocate before any starts, since an allocation may wait for the whole device.
+    firsts = [(steps, next(steps, None)) for steps in lanes]
+    turns = deque((steps, peers.start(first)) for steps, first in firsts if first)
     while turns:
         steps, work = turns.popleft()
-        if work is not None:
-            peers.wait(work)
+        peers.wait(work)
         if collective := next(steps, None):
             turns.append((steps, peers.start(collective)))

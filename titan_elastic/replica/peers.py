@@ -23,6 +23,7 @@ from titan_elastic.replica.secret import seal, unseal
 
 # NCCL's init loads kernels and probes the network, so it gets this many transfer timeouts.
 _NCCL_INIT_TIMEOUTS = 6
+_CLOCK_INTERVAL = 0.25
 # In the words of torch's allocators, and of NCCL and RCCL.
 _OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|Failed to (CUDA|HIP) [\w ]*alloc")
 
@@ -50,16 +51,16 @@ class _Group:
         self.tokens = [member.token for member in plan.members]
         self.results: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
         self.calls: queue.SimpleQueue[Callable[[Any], Any] | None] = queue.SimpleQueue()
-        # The calls whose transfers have not ended. They hold the buffers, which the allocator
-        # must not hand out again while a kernel may still write to them.
-        self.in_flight: deque[object] = deque()
+        # For each transfer that has not ended, its call and its work. Those hold the buffers,
+        # which the allocator must not hand out again while a kernel may still write to them.
+        self.in_flight: deque[list[object]] = deque()
         kind = NcclGroup if is_nccl else ProcessGroupGloo
         # The backend's own timeout only cleans up after a call that was walked away from.
         self._backend = kind(timeout=timedelta(seconds=timeout + 1))
         self._device = device
         self.closed = threading.Event()
-        # When a call in the background last got further.
-        self.progressed = 0.0
+        # When a call last began or got further, and how long it may then take.
+        self.progressed, self.timeout = time.monotonic(), timeout
         self._aborter = None
         if is_nccl:
             self._aborter = threading.Thread(target=self._abort_at_close, name="abort", daemon=True)
@@ -72,6 +73,18 @@ class _Group:
         self.closed.set()
         self.calls.put(None)
 
+    def holding(self, begin: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Returns `begin`, changed so that its transfer is `in_flight` until that is popped."""
+        held: list[object] = [begin]
+        self.progressed = time.monotonic()
+        self.in_flight.append(held)
+
+        def begin_and_hold(backend: Any) -> Any:
+            held.append(work := begin(backend))
+            return work
+
+        return begin_and_hold
+
     def _use_own_device(self) -> None:
         """A new thread starts on GPU 0, and would take memory there for a context."""
         if self._device.type == "cuda":
@@ -79,7 +92,10 @@ class _Group:
 
     def _abort_at_close(self) -> None:
         """Frees the device from a kernel that waits, and the serving thread from that kernel."""
-        self.closed.wait()
+        while not self.closed.wait(_CLOCK_INTERVAL):
+            # The trainer keeps the time too, but it may be waiting for the device.
+            if self.in_flight and time.monotonic() > self.progressed + self.timeout + 1:
+                self.close()
         self._use_own_device()
         self._abort()
 
@@ -162,8 +178,7 @@ class Peers:
 
     def start(self, begin: Callable[[Any], Any]) -> Any:
         """Starts a transfer and returns its work. Pass works to `wait` in the order of starting."""
-        self._living_group().in_flight.append(begin)
-        return self._call(begin, self.timeout)
+        return self._call(self._living_group().holding(begin), self.timeout)
 
     def wait(self, work: Any) -> None:
         group = self._living_group()
@@ -173,8 +188,8 @@ class Peers:
     def run(self, begin: Callable[[Any], Any], timeout: float | None = None) -> None:
         """Starts a transfer and waits for it."""
         group = self._living_group()
-        group.in_flight.append(begin)
-        self._call(lambda backend: finish(backend, begin(backend)), timeout or self.timeout)
+        held = group.holding(begin)
+        self._call(lambda backend: finish(backend, held(backend)), timeout or self.timeout)
         group.in_flight.popleft()
 
     def in_background(self, steps: Callable[[Any], Iterator[None]]) -> Callable[[], None]:
@@ -201,8 +216,7 @@ class Peers:
             self._result(group, self.timeout)
             group.in_flight.popleft()
 
-        group.in_flight.append(steps)
-        group.calls.put(run)
+        group.calls.put(group.holding(run))
         if self.can_overlap:
             return wait
         wait()
@@ -211,6 +225,8 @@ class Peers:
     def _living_group(self) -> _Group:
         if self._group is None or self.lost.intersection(self._group.tokens):
             raise PeersLost("a peer is gone")
+        if self._group.closed.is_set():
+            raise PeersLost(f"no answer from the peers in {self._group.timeout:g} s")
         return self._group
 
     def _call(self, function: Callable[[Any], Any], timeout: float) -> Any:
@@ -219,9 +235,9 @@ class Peers:
         return self._result(group, timeout)
 
     def _result(self, group: _Group, timeout: float) -> Any:
-        since = time.monotonic()
+        group.progressed, group.timeout = time.monotonic(), timeout
         with self._activity(Phase.WAITING):
-            while (left := max(since, group.progressed) + timeout - time.monotonic()) > 0:
+            while (left := group.progressed + timeout - time.monotonic()) > 0:
                 with contextlib.suppress(queue.Empty):
                     result, error = group.results.get(timeout=left)
                     if error:
@@ -250,6 +266,8 @@ class Peers:
         group = self._group
         if group and token in group.tokens:
             group.results.put((None, PeersLost("a peer is gone")))
+            if self._is_nccl:  # The trainer may be waiting for the device, behind a stuck kernel.
+                group.close()
 
     def close(self, linger: float = 0) -> None:
         group, self._group = self._group, None

@@ -93,6 +93,8 @@ def _confirm(peers: Peers, digest_of_result: object) -> None:
 
 def sum_shares(peers: Peers, templates: Sequence[torch.Tensor], own: Shares) -> Tensors:
     """A plain all-reduce: the same bits on every replica, but they depend on who had what."""
+    if not templates:  # A pipeline stage may have no part of the fragment that is synced.
+        return []
     total = _Sum(peers, templates, own)
     assert len(own) <= 1
     slots = next(iter(own), None)

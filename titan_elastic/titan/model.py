@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -23,8 +24,6 @@ ForwardBackward = Callable[..., torch.Tensor]
 
 # MoE layers count in one buffer, by which an optimizer hook moves another.
 _TALLY, _BIAS = "tokens_per_expert", "expert_bias"
-
-_titans_clip = dist_utils.clip_grad_norm_
 
 
 class _BackwardDone(Exception):
@@ -85,29 +84,33 @@ class Model:
 
     def step(self, batches: Sequence[Any], microbatch: ForwardBackward) -> None:
         self.microbatch = microbatch
-        dist_utils.clip_grad_norm_ = self._clip
+        clip = dist_utils.clip_grad_norm_
+        if clip.__module__ == dist_utils.__name__:  # A user's own replacement stays.
+            dist_utils.clip_grad_norm_ = partial(self._clip, clip)
         try:
             # Copies, because `train_step` moves the inputs to the device in place.
             self._train_step((dict(inputs), labels) for inputs, labels in cycle(batches))
         finally:
-            dist_utils.clip_grad_norm_ = _titans_clip
+            dist_utils.clip_grad_norm_ = clip
 
     def _clip(
         self,
+        titans_clip: Callable[..., torch.Tensor],
         parameters: torch.Tensor | Iterable[torch.Tensor],
         max_norm: float,
-        norm_type: float = 2.0,
-        error_if_nonfinite: bool = False,
         *args: Any,
         **kwargs: Any,
     ) -> torch.Tensor:
         """Stands in for TorchTitan's `clip_grad_norm_`, whose result depends on the topology."""
-        if norm_type != 2 or error_if_nonfinite:  # Only a user's own `train_step` asks for these.
-            return _titans_clip(
-                parameters, max_norm, norm_type, error_if_nonfinite, *args, **kwargs
-            )
-        listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         dims = self.trainer.parallel_dims
+        is_usual = (
+            not args
+            and kwargs.keys() <= {"foreach", "pp_mesh", "ep_enabled"}
+            and (kwargs.get("pp_mesh") is not None) == dims.pp_enabled
+        )
+        if not is_usual:  # A user's own `train_step` asks for another norm, or that of one stage.
+            return titans_clip(parameters, max_norm, *args, **kwargs)
+        listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         norm = clip_gradients(listed, max_norm, self._siblings, dims.world_size // dims.pp)
         return norm.to(self.trainer.device)
 
@@ -174,7 +177,6 @@ class Model:
         for parameter in self.trained:
             parameter.grad = shaped_like(parameter, torch.zeros_like(local(parameter)))
         with OnShards():
-            self._clip(self.parameters, 1.0)
             for optimizer in self.trainer.optimizers:  # The container's hooks must not fire.
                 optimizer.step()
                 self.spare_moments.update(optimizer.state)
