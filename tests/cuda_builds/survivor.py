@@ -1,0 +1,143 @@
+"""One trainer's rank over the stand-in, and the ways in which it can lose its peer."""
+
+import contextlib
+import faulthandler
+import itertools
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from standin_library import FOREVER, REMOTE_ERROR, StandIn
+
+from titan_elastic.protocol.messages import Action, Plan, Report
+from titan_elastic.replica.activity import Activity
+from titan_elastic.replica.nccl import set_process_defaults
+from titan_elastic.replica.peers import Peers, PeersLost
+
+# Only ever reached by a test that has failed. What must not be waited for lasts far longer.
+PATIENCE = 60
+# Not device 0, so that a thread which forgets to choose its device is seen.
+DEVICE = torch.device("cuda", 1)
+
+standin = StandIn()
+_serials = itertools.count()
+
+
+@contextlib.contextmanager
+def patience():
+    """Ends the process with every thread's stack if the block hangs, even holding the GIL."""
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def wait_until(condition, describe):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, describe()
+        time.sleep(0.01)
+
+
+def start_trainer():
+    """Does what a trainer does before it has peers. Returns the store where they will meet."""
+    set_process_defaults()
+    torch.cuda.set_device(DEVICE)
+    # torch's first group is special: its monitor ends the process for a failure in any other.
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=2)
+    train()
+    return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+
+def train():
+    """Uses the trainer's own group and stream, and waits for the whole device."""
+    with patience():
+        dist.all_reduce(torch.empty(1, device=DEVICE))
+        torch.cuda.synchronize()
+
+
+def new_plan():
+    serial = next(_serials)
+    members = tuple(Report(replica, f"{replica}-{serial}", round=serial) for replica in (0, 1))
+    return Plan(Action.COMPUTE, members=members, group=f"group-{serial}")
+
+
+class Survivor:
+    def __init__(self, store, timeout, backend="nccl"):
+        self.peers = Peers(backend, DEVICE, timeout, Activity(None))
+        self._address = f"127.0.0.1:{store.port}"
+
+    def connect(self, plan, replica=0):
+        self.peers.connect(plan, replica, 0, self._address)
+
+    def exchange(self):
+        """Sums a tensor with the peer's, which holds the same numbers."""
+        tensor = torch.tensor([1.0, 2.0]).to(self.peers.device)
+        self.peers.run(lambda group: group.allreduce([tensor], dist.AllreduceOptions()))
+        assert tensor.tolist() == [2.0, 4.0]
+
+    def regroup(self):
+        with patience():
+            self.connect(new_plan())
+            self.exchange()
+        train()
+
+    def suffer(self, fault, *, told):
+        """Loses its peer and leaves the group. If `told`, word of the death comes meanwhile."""
+        plan = new_plan()
+        struck = threading.Event()
+        faults = standin.faults()
+
+        def tell():
+            wait_until(lambda: struck.is_set() or standin.faults() > faults, lambda: "no fault")
+            time.sleep(0.05)  # Lets torch get as far as it will.
+            for member in plan.members:
+                self.peers.lose(member.token)
+
+        messenger = threading.Thread(target=tell, daemon=True)
+        if told:
+            messenger.start()
+        with patience(), pytest.raises(PeersLost) as lost:
+            FAULTS[fault](self, plan, struck)
+        assert struck.is_set() or standin.faults() > faults, f"before the fault: {lost.value}"
+        del lost  # Its traceback holds tensors.
+        with patience():
+            self.peers.close()
+        if told:
+            messenger.join()
+
+
+def _in_a_collective(**fate):
+    def fault(survivor, plan, struck):
+        survivor.connect(plan)
+        survivor.exchange()
+        standin.next_collective(**fate)
+        survivor.exchange()
+
+    return fault
+
+
+def _endless_init(survivor, plan, struck):
+    standin.next_init(seconds=FOREVER)
+    survivor.connect(plan)
+    survivor.exchange()
+
+
+def _no_unique_id(survivor, plan, struck):
+    """Rank 0 dies before it has put NCCL's unique id in the store, so NCCL is never reached."""
+    struck.set()
+    survivor.connect(plan, replica=1)
+    survivor.exchange()
+
+
+FAULTS = {
+    "asynchronous_error": _in_a_collective(stuck=True, error=REMOTE_ERROR),
+    "endless_collective": _in_a_collective(stuck=True),
+    # NCCL connects to a peer when a collective first needs to, before it launches the kernel.
+    "endless_launch": _in_a_collective(seconds=FOREVER),
+    "endless_init": _endless_init,
+    "no_unique_id": _no_unique_id,
+}
