@@ -120,6 +120,17 @@ def _in_a_collective(**fate):
     return fault
 
 
+def _trainer_behind_the_kernel(survivor, plan, struck):
+    """The trainer waits for the device, so it cannot see that a transfer is overdue."""
+    survivor.connect(plan)
+    survivor.exchange()
+    standin.next_collective(stuck=True)
+    tensors = [torch.empty(1, device=DEVICE)]
+    work = survivor.peers.start(lambda group: group.allreduce(tensors, dist.AllreduceOptions()))
+    torch.cuda.synchronize()
+    survivor.peers.wait(work)
+
+
 def _endless_init(survivor, plan, struck):
     standin.next_init(seconds=FOREVER)
     survivor.connect(plan)
@@ -138,6 +149,7 @@ FAULTS = {
     "endless_collective": _in_a_collective(stuck=True),
     # NCCL connects to a peer when a collective first needs to, before it launches the kernel.
     "endless_launch": _in_a_collective(seconds=FOREVER),
+    "trainer_behind_the_kernel": _trainer_behind_the_kernel,
     "endless_init": _endless_init,
     "no_unique_id": _no_unique_id,
 }

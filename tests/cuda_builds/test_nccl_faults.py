@@ -20,6 +20,7 @@ FAULTS = [
     "asynchronous_error",
     "endless_collective",
     "endless_launch",
+    "trainer_behind_the_kernel",
     "endless_init",
     "no_unique_id",
 ]
