@@ -1,6 +1,6 @@
 """A rank's peak tensor memory through a takeover and a heal, beside plain TorchTitan with HSDP.
 
-The batch is as small as can be, so that no activations hide what we add.
+The batch is as small as can be, so that activations hide little of what we add.
 """
 
 import fcntl
@@ -26,13 +26,18 @@ def plain_peak(job):
         return peaks(run, [commit.step for commit in run.calm_steps(2)])[0]
 
 
+def steps_alone(run):
+    return [commit for commit in run.commits()[:-1] if not run.is_whole(commit)]
+
+
 def our_peaks(job):
     with Run(CONSTANT, job) as run:
         calm = run.calm_steps(2)
         with (run.folder / "gate_of_start").open("w") as gate:
             fcntl.flock(gate, fcntl.LOCK_EX)  # Keeps the replacement out.
             run.kill(1, 0)
-            alone = run.wait_for(lambda: [c for c in run.commits()[:-1] if not run.is_whole(c)])[0]
+            # The second, since the victim may have done its part of the first.
+            alone = run.wait_for(lambda: steps_alone(run)[1:])[0]
         back = run.calm_steps(1, since=alone.time)[0]
         # A replacement's first note covers its start-up.
         return {

@@ -22,9 +22,8 @@ in_image() {
 }
 
 in_image titan-elastic doctor
-# With fewer GPUs the tests would skip, and this script would pass having checked nothing.
+# With no GPU the tests would skip, and this script would pass having checked nothing.
 in_image python -c 'import sys, torch
-count = torch.cuda.device_count()
-sys.exit(f"test_rocm.sh: the tests need two GPUs, and torch sees {count}" if count < 2 else 0)'
+sys.exit(not torch.cuda.device_count() and "test_rocm.sh: torch sees no GPU")'
 # One at a time, because each test takes the first GPUs.
 in_image python -m pytest -n 0 -m gpu "$@"

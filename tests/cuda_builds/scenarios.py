@@ -25,6 +25,9 @@ from survivor import (
 )
 from torchft.process_group import ProcessGroupNCCL
 
+from titan_elastic.replica import reduce
+from titan_elastic.replica.peers import finish
+
 SHORT_TIMEOUT = 2
 # No test waits for this one, so a wait that ends was ended by something else.
 ENDLESS_TIMEOUT = 10 * PATIENCE
@@ -42,7 +45,7 @@ def survive(store, fault):
 
     survivor = Survivor(store, ENDLESS_TIMEOUT)
     # NCCL's own report of an error must be enough to end the wait.
-    survivor.suffer(fault, told=fault != "asynchronous_error")
+    survivor.suffer(fault, told="error" not in fault)
     survivor.regroup()
 
     _outlast_the_monitor()
@@ -81,6 +84,27 @@ def leak_nothing(store, fault, rounds):
         lambda: all(count <= before[name] for name, count in _resources().items()),
         lambda: f"{before} has become {_resources()}",
     )
+
+
+def use_every_collective(store):
+    survivor = Survivor(store, PATIENCE)
+    survivor.regroup()
+    peers, communicators = survivor.peers, standin.open_communicators()
+    own, rows = torch.tensor([5.0, 6.0]).to(DEVICE), torch.empty(2, 2, device=DEVICE)
+    echo = torch.empty(2, device=DEVICE)
+
+    def send_as_a_donor(group):
+        finish(group, group.send([own], 1, 0))
+        yield
+
+    with patience():
+        survivor.trade_slices()
+        peers.run(reduce._all_gather(own, rows))
+        peers.in_background(send_as_a_donor)  # Over NCCL it must be complete on return.
+        peers.wait(peers.start(lambda group: group.recv([echo], 1, 0)))
+    assert rows.tolist() == [[5.0, 6.0]] * 2
+    assert echo.tolist() == [5.0, 6.0]
+    assert standin.open_communicators() == communicators
 
 
 def connect_slowly(store):

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from standin_library import FOREVER, REMOTE_ERROR, StandIn
 
 from titan_elastic.protocol.messages import Action, Plan, Report
+from titan_elastic.replica import reduce
 from titan_elastic.replica.activity import Activity
 from titan_elastic.replica.nccl import set_process_defaults
 from titan_elastic.replica.peers import Peers, PeersLost
@@ -79,6 +80,13 @@ class Survivor:
         self.peers.run(lambda group: group.allreduce([tensor], dist.AllreduceOptions()))
         assert tensor.tolist() == [2.0, 4.0]
 
+    def trade_slices(self):
+        """Runs a deterministic exchange's all-to-all. The peer sends back what it gets."""
+        outgoing = torch.tensor([1.0, 2.0, 3.0, 4.0]).to(self.peers.device)
+        arrived = torch.empty(2, 2, device=self.peers.device)
+        self.peers.run(reduce._all_to_all(outgoing, [True, True], arrived))
+        assert arrived.tolist() == [[1.0, 2.0], [3.0, 4.0]]
+
     def regroup(self):
         with patience():
             self.connect(new_plan())
@@ -110,12 +118,12 @@ class Survivor:
             messenger.join()
 
 
-def _in_a_collective(**fate):
+def _in_a_collective(collective=Survivor.exchange, **fate):
     def fault(survivor, plan, struck):
         survivor.connect(plan)
         survivor.exchange()
         standin.next_collective(**fate)
-        survivor.exchange()
+        collective(survivor)
 
     return fault
 
@@ -149,6 +157,8 @@ FAULTS = {
     "endless_collective": _in_a_collective(stuck=True),
     # NCCL connects to a peer when a collective first needs to, before it launches the kernel.
     "endless_launch": _in_a_collective(seconds=FOREVER),
+    "error_in_messages": _in_a_collective(Survivor.trade_slices, stuck=True, error=REMOTE_ERROR),
+    "endless_launch_of_messages": _in_a_collective(Survivor.trade_slices, seconds=FOREVER),
     "trainer_behind_the_kernel": _trainer_behind_the_kernel,
     "endless_init": _endless_init,
     "no_unique_id": _no_unique_id,

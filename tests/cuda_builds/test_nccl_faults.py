@@ -20,6 +20,8 @@ FAULTS = [
     "asynchronous_error",
     "endless_collective",
     "endless_launch",
+    "error_in_messages",
+    "endless_launch_of_messages",
     "trainer_behind_the_kernel",
     "endless_init",
     "no_unique_id",
@@ -85,6 +87,10 @@ def test_the_monitor_ends_a_survivor_that_has_only_torchft(play, capfd):
 def test_fifty_faults_leak_nothing(play, fault):
     # A thread that waits for NCCL on the host stays for this long.
     assert play("leak_nothing", fault, "50", TORCH_NCCL_NONBLOCKING_TIMEOUT="4") == 0
+
+
+def test_exchanges_and_heals_all_use_the_one_communicator(play):
+    assert play("use_every_collective") == 0
 
 
 def test_an_init_may_take_longer_than_a_transfer(play):

@@ -16,6 +16,7 @@
 enum { SUCCESS = 0, CUDA_ERROR = 1, INVALID_ARGUMENT = 4, REMOTE_ERROR = 6, IN_PROGRESS = 7 };
 enum { UINT8 = 1, INT32 = 2, INT64 = 4, FLOAT32 = 7, FLOAT64 = 8 };
 enum { SUM = 0 };
+enum { MAX_PEERS = 2, MAX_MESSAGE_BYTES = 64 };
 
 typedef struct {
   char bytes[128];
@@ -43,6 +44,8 @@ typedef struct {
   atomic_int result, error;
   atomic_bool aborted;
   Place last_kernel;
+  /* An imagined peer sends back what it was last sent. */
+  char last_sent[MAX_PEERS][MAX_MESSAGE_BYTES];
 } Communicator;
 
 static Communicator communicators[MAX_COMMUNICATORS];
@@ -155,23 +158,60 @@ static void add_peers(const void *from, void *to, size_t count, int type, int ra
   if (type == FLOAT64) MULTIPLY(double);
 }
 
-int ncclAllReduce(const void *from, void *to, size_t count, int type, int operation,
-                  Communicator *comm, void *stream) {
+/* Queues a kernel. The calls of one group share their fate. */
+static int launch(Communicator *comm, void *stream) {
   if (!comm || comm->aborted) return INVALID_ARGUMENT;
   int before = state(comm);
   if (before == IN_PROGRESS) return INVALID_ARGUMENT;
   if (before != SUCCESS) return before;
   use_device();
-  Fate fate = take(&next_collective);
-  if (fate.stuck) {
+  if (!grouped) grouped_fate = take(&next_collective);
+  if (grouped_fate.stuck) {
     end_of_stream(stream)->behind[comm - communicators] = true;
     end_of_device.behind[comm - communicators] = true;
-  } else if (fate.result == SUCCESS) {
-    add_peers(from, to, count, type, operation == SUM ? comm->ranks : 1);
   }
   put_behind(&comm->last_kernel, end_of_stream(stream));
   ncclGroupStart();
   grouped = comm;
-  grouped_fate = fate;
   return ncclGroupEnd();
+}
+
+static bool delivers(int result) {
+  bool was_launched = result == SUCCESS || result == IN_PROGRESS;
+  return was_launched && !grouped_fate.stuck && grouped_fate.result == SUCCESS;
+}
+
+static size_t bytes_of(size_t count, int type) {
+  return count * (type == UINT8 ? 1 : type == INT32 || type == FLOAT32 ? 4 : 8);
+}
+
+int ncclAllReduce(const void *from, void *to, size_t count, int type, int operation,
+                  Communicator *comm, void *stream) {
+  int result = launch(comm, stream);
+  if (delivers(result)) add_peers(from, to, count, type, operation == SUM ? comm->ranks : 1);
+  return result;
+}
+
+int ncclAllGather(const void *from, char *to, size_t count, int type, Communicator *comm,
+                  void *stream) {
+  int result = launch(comm, stream);
+  size_t size = bytes_of(count, type);
+  for (int rank = 0; delivers(result) && rank < comm->ranks; rank++) {
+    memcpy(to + rank * size, from, size);
+  }
+  return result;
+}
+
+int ncclSend(const void *from, size_t count, int type, int peer, Communicator *comm, void *stream) {
+  if (peer >= MAX_PEERS || bytes_of(count, type) > MAX_MESSAGE_BYTES) return INVALID_ARGUMENT;
+  int result = launch(comm, stream);
+  if (delivers(result)) memcpy(comm->last_sent[peer], from, bytes_of(count, type));
+  return result;
+}
+
+int ncclRecv(void *to, size_t count, int type, int peer, Communicator *comm, void *stream) {
+  if (peer >= MAX_PEERS || bytes_of(count, type) > MAX_MESSAGE_BYTES) return INVALID_ARGUMENT;
+  int result = launch(comm, stream);
+  if (delivers(result)) memcpy(to, comm->last_sent[peer], bytes_of(count, type));
+  return result;
 }
