@@ -1,6 +1,9 @@
 """Real jobs on collectives that behave as NCCL's can: the cases of `jobs/unlike_hosts.py`."""
 
+import pytest
 from harness import DETERMINISTIC
+
+pytestmark = pytest.mark.slow
 
 UNLIKE_HOSTS = {"experimental.custom_import": "unlike_hosts", "process_group": "gloo"}
 

@@ -29,5 +29,7 @@ jobs:
       # .ci/run keeps a torch that is already there, and the default build brings all of CUDA.
       - name: Install a CPU build of torch
         run: pip install --index-url https://download.pytorch.org/whl/cpu "$(grep '^torch==' constraints.txt)"
+      - name: Make room for the CUDA builds that the tests download
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       # The tests of several hosts need root for network namespaces and SLURM.
       - run: sudo env "PATH=$PATH" "LD_LIBRARY_PATH=$LD_LIBRARY_PATH" .ci/run
