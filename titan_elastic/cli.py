@@ -17,6 +17,8 @@ from titan_elastic.controller.launchers.base import DEFAULT_PORT
 from titan_elastic.job_file import JobFile
 
 STOCK_TRAINER = "torchtitan.train:Trainer"
+# Seconds between two readings of the event log while `stop` waits.
+_LOOK_INTERVAL = 1.0
 
 _RUN_HELP = """\
 Trains a TorchTitan job in replica groups that survive each other's failures.
@@ -187,13 +189,22 @@ def _report(run_dir: Path, output: Path | None = None, compare: Path | None = No
 def _await_end(run_dir: Path, sees_lock: bool, must_save: bool) -> int:
     from titan_elastic.report.status import status_of
     from titan_elastic.report.story import read_story
-    from titan_elastic.report.words import printable
+    from titan_elastic.report.words import on_disk, printable
 
-    while run_lock.is_held(run_dir) if sees_lock else not read_story(run_dir).current.ended:
+    said, next_look = "", 0.0
+    while True:
+        has_ended = sees_lock and not run_lock.is_held(run_dir)
+        if has_ended or time.monotonic() >= next_look:
+            story, next_look = read_story(run_dir), time.monotonic() + _LOOK_INTERVAL
+            status = status_of(story)
+            if has_ended or (story.current.ended and not sees_lock):
+                break
+            if status["reason"] not in (said, "") and not story.current.ended:
+                print(printable(said := status["reason"]), flush=True)  # Such as a full disk.
         time.sleep(requests.POLL_INTERVAL)
-    status = status_of(read_story(run_dir))
     print(printable(f"{status['state']} at step {status['step']}. {status['reason']}".strip()))
+    if folder := story.current.started.get("checkpoint_dir"):
+        print(printable(on_disk(status["checkpoint_step"], folder)))
     if must_save and (status["checkpoint_step"] or 0) < status["step"]:
-        print(printable(f"that step was not saved. {status['checkpoint_error']}".strip()))
         return 1
     return 0 if status["state"] in ("stopped", "finished") else 1

@@ -50,6 +50,10 @@ class FaultTolerance:
     """Replicas compare a checksum of their state every this many steps. 0 means every step with
     debug.deterministic, and otherwise every 20."""
 
+    final_save_timeout_seconds: float = 600.0
+    """How long a job that is ending keeps its state in memory and tries again, if the last
+    checkpoint cannot be written."""
+
     inject: list[str] = field(default_factory=list)
     """Faults to inject for a drill, such as "kill:step=20:replica=1" or
     "random:count=10:seed=1"."""

@@ -14,7 +14,7 @@ from rich.live import Live
 from titan_elastic.events import Event
 from titan_elastic.report.panel import panel
 from titan_elastic.report.status import Status
-from titan_elastic.report.words import duration, plural, printable
+from titan_elastic.report.words import duration, on_disk, plural, printable
 
 _REDRAW_INTERVAL = 0.5
 
@@ -150,4 +150,7 @@ class Console:
             f"{event['time'] - self._job['time']:.0f} s, with {plural(event['faults'], 'fault')} "
             f"and {plural(event['restarts'], 'restart')}"
         )
-        return "\n".join(filter(None, [line, event["reason"], event["detail"].rstrip()]))
+        lines = [line, event["reason"], event["detail"].rstrip()]
+        if folder := self._job.get("checkpoint_dir"):
+            lines.append(on_disk(event["saved_step"], folder))
+        return "\n".join(filter(None, lines))

@@ -130,6 +130,7 @@ async def _supervise(
         job = job | {"description": [title], "warnings": []}
     facts = {key: job[key] for key in ("run_dir", "group_size", "steps", "description")}
     facts["name"] = job["title"]
+    facts["checkpoint_dir"] = job["checkpoint_dir"] if job["saves"] else None
     record.write("job_started", pid=os.getpid(), ranks=None if pool else job["ranks"], **facts)
     for warning in job["warnings"]:
         record.write("warning", text=warning)
@@ -150,6 +151,7 @@ async def _supervise(
         faults=record.faults,
         restarts=supervisor.restarts,
         checksum=outcome.checksum,
+        saved_step=supervisor.saved_step,
         reason=outcome.reason,
         detail=outcome.detail,
     )

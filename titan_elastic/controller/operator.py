@@ -16,7 +16,8 @@ class Operator:
     fleet: Fleet
     replicas: Replicas
     step: int
-    stop: Callable[[], None]
+    # Is told whether the job may end without a checkpoint.
+    stop: Callable[[bool], None]
 
     def obey(self, request: Message) -> str:
         """Returns what to tell the operator, or raises ConfigError with why not."""
@@ -50,7 +51,7 @@ class Operator:
                 "this job writes no checkpoints, so stopping it would lose its progress. "
                 "Add --without-checkpoint to stop it all the same"
             )
-        self.stop()
+        self.stop(without_checkpoint)
         return "stopping after this step"
 
     def _inject(self, text: str) -> str:

@@ -3,17 +3,18 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from signal import Signals
 
+from titan_elastic import checkpoint_index
 from titan_elastic.controller import requests
 from titan_elastic.controller.fleet import Fleet
 from titan_elastic.controller.helpers import LIGHTHOUSE, METRICS, Helpers
 from titan_elastic.controller.host import Host
 from titan_elastic.controller.life import Life, Stage
 from titan_elastic.controller.operator import Operator
+from titan_elastic.controller.outcome import Outcome
 from titan_elastic.controller.pool import Pool
 from titan_elastic.controller.record import Record
 from titan_elastic.controller.replicas import Replicas
@@ -26,17 +27,6 @@ _FINISH_GRACE = 60.0
 _HANDOVER_PATIENCE = 15.0
 # With this many hosts unfit and none fit, the fault is the job's.
 _UNFIT_HOSTS = 3
-
-
-@dataclass
-class Outcome:
-    name: str
-    code: int
-    reason: str = ""
-    detail: str = ""
-    checksum: int | None = None
-    # Trainers may still be saving, and must be left to end by themselves.
-    orphans: bool = False
 
 
 class Supervisor:
@@ -57,6 +47,10 @@ class Supervisor:
         self._is_impatient = False
         self._last_detail = ""
         self._outcome: Outcome | None = None
+        # The last checkpoint that this launch loaded or wrote, and why the last save failed.
+        self.saved_step: int | None = None
+        self._failed_step, self._save_error = 0, ""
+        self._may_end_unsaved = False
 
     @property
     def restarts(self) -> int:
@@ -80,7 +74,21 @@ class Supervisor:
         self._later(_FINISH_GRACE, self._abandon)
         await self._handle_while(lambda: METRICS in helpers.running)
         assert self._outcome
-        return self._outcome
+        return self._in_view_of_the_disk(self._outcome)
+
+    def _in_view_of_the_disk(self, outcome: Outcome) -> Outcome:
+        """Every ending passes through here, so none that is unsaved counts as a success."""
+        if not self._job["saves"]:
+            return outcome
+        # Both, since trainers that are cut off cannot tell us, and a network disk may lag.
+        on_disk = checkpoint_index.newest_step(Path(self._job["checkpoint_dir"]))
+        known = [step for step in (self.saved_step, on_disk) if step is not None]
+        self.saved_step = max(known, default=None)
+        if self._record.step > (self.saved_step or 0) or (
+            self._save_error and outcome.name == "finished"
+        ):
+            return outcome.unsaved(self._record.step, self._save_error)
+        return outcome
 
     async def _handle_while(self, condition: Callable[[], bool]) -> None:
         while condition() and not self._abandoned:
@@ -109,6 +117,11 @@ class Supervisor:
         if not self._outcome:
             self._record.write("stopping", signal=signal and signal.name)
             self._end(Outcome("stopped", 128 + signal if signal else 0))
+
+    def _stop_on_request(self, without_checkpoint: bool) -> None:
+        self._may_end_unsaved |= without_checkpoint
+        self._stop()
+        self._abandoned |= self._may_end_unsaved and bool(self._save_error)
 
     def _fail(self, reason: str, detail: str = "") -> None:
         if not self._outcome or self._outcome.name == "stopped":
@@ -180,7 +193,7 @@ class Supervisor:
         self._later(requests.POLL_INTERVAL, self._look_around)
         with contextlib.suppress(OSError, ValueError):  # Withdrawn, or the disk is full.
             operator = Operator(
-                self._job, self._fleet, self._replicas, self._record.step, self._stop
+                self._job, self._fleet, self._replicas, self._record.step, self._stop_on_request
             )
             requests.serve(self._run_dir, operator.obey)
         self._record.refresh()
@@ -235,16 +248,24 @@ class Supervisor:
                 record.waiting(event["reason"])
             case "restored":
                 self._helpers.resumed |= event["step"] > 0
-                self._already_finished = event["finished"]
+                self._already_finished, self.saved_step = event["finished"], event["step"] or None
                 record.write("restored", replica=replica, **fields)
                 record.go_back_to(event["step"])
             case "not_finite" | "corrupt":
                 record.fault(kind, replica, is_out=kind == "corrupt", **fields)
-            case "healed" | "regroup" | "checkpoint" | "checkpoint_failed":
+            case "healed" | "regroup":
                 record.write(kind, replica=replica, **fields)
-                if event.get("final"):
-                    reason = f"the last checkpoint could not be written: {event['cause']}"
-                    self._end(Outcome("failed", 1, reason))
+            case "checkpoint":
+                self.saved_step, self._save_error = event["step"], ""
+                record.write(kind, replica=replica, **fields)
+            case "checkpoint_failed":
+                # A try every few seconds must not flood the log and the console.
+                if (event["step"], event["cause"]) != (self._failed_step, self._save_error):
+                    record.write(kind, replica=replica, **fields)
+                self._failed_step, self._save_error = event["step"], event["cause"]
+                self._abandoned |= self._may_end_unsaved
+            case "warning":
+                record.write("warning", text=event["text"])
             case "failed":
                 self._fail(event["reason"], self._last_detail)
             case "ended":
@@ -289,6 +310,8 @@ class Supervisor:
     def _ended(self, life: Life, event: Message) -> None:
         life.ended = True
         self._replicas.vacate(life)
+        if event["ending"] == "finish":
+            self._save_error = event["save_error"]
         if event["ending"] == "finish" and (not self._outcome or self._outcome.name == "stopped"):
             self._end(Outcome("finished", 0))
             self._later(_FINISH_GRACE, self._abandon)

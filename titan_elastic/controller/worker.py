@@ -25,7 +25,8 @@ from titan_elastic.linux import adopt_orphans
 
 _GREETING_PATIENCE = 10.0
 _UNCLAIMED_SECONDS = 120.0
-_LEFTOVER_GRACE = 60.0
+# A little more than a nursery gives its trainers to save.
+_LEFTOVER_GRACE = 630.0
 
 
 @dataclass
@@ -114,8 +115,7 @@ class _Worker:
             except ConfigError as error:
                 connection.send("unfit", reason=str(error))
             except Silence as error:
-                _say(f"cut off, so killing the trainers: {error}")
-                await _until_alone(kill=True)
+                _say(f"cut off, so the trainers save and exit: {error}")
             except OSError:
                 _say("the controller has gone")
             finally:

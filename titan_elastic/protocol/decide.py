@@ -18,7 +18,8 @@ def decide(rules: Rules, round_: Round) -> Plan:
     if missing and not unbroken:  # Promise 6.
         if all_leaving:
             return _end(rules, plan, Action.STOP)
-        return replace(plan, reason=f"no word from {_names(missing)}, which may hold a later state")
+        reason = f"no word from {_names(missing)}, which may hold a later state"
+        return _last_save(rules, plan, Action.STOP) or replace(plan, reason=reason)
 
     committed_term = max(
         [r.committed_term for r in reports] + [v.committed_term for v in round_.vacancies]
@@ -26,13 +27,15 @@ def decide(rules: Rules, round_: Round) -> Plan:
     plan = _with_term(plan, committed_term, unbroken)
     if plan.corrupt:
         return replace(plan, action=Action.DISCARD)
+    if any(report.failing for report in reports):
+        return _last_save(rules, plan, Action.CRASH) or replace(plan, action=Action.CRASH)
     stored = max((r.stored for r in reports if r.stored is not None), default=None)
     if plan.mark is None or (stored is not None and stored > plan.mark.step):
         if all_leaving:
             return replace(plan, action=Action.STOP)
-        return _restore(plan, stored, begun=committed_term > 0)
+        return _restore(rules, plan, stored, begun=committed_term > 0)
 
-    holders = [report for report in reports if report.replica in plan.holders]
+    holders = _holders(plan)
     if plan.mark.step >= rules.steps or any(holder.exhausted for holder in holders):
         return _end(rules, plan, Action.FINISH)
     if all_leaving:
@@ -84,11 +87,16 @@ def _with_term(plan: Plan, committed_term: int, unbroken: bool) -> Plan:
     return replace(plan, term=max(term, committed_term) + 1, group=f"{members}-{attempt}")
 
 
-def _restore(plan: Plan, stored: int | None, begun: bool) -> Plan:
+def _restore(rules: Rules, plan: Plan, stored: int | None, begun: bool) -> Plan:
     if begun and stored is None:  # Promise 6.
+        advice = (
+            "Lower checkpoint.interval to save sooner"
+            if rules.checkpoint_interval
+            else "A job that writes checkpoints survives this"
+        )
         reason = (
             "no replica holds a sound copy of the training state, and there is no checkpoint "
-            "to go back to. Set checkpoint.enable = true to survive this"
+            f"to go back to. {advice}"
         )
         return replace(plan, action=Action.FAIL, reason=reason)
     # One replica starts the history and the rest heal from it, so all start from the same weights.
@@ -96,16 +104,33 @@ def _restore(plan: Plan, stored: int | None, begun: bool) -> Plan:
     return replace(_with_state(plan, None), action=Action.RESTORE, actor=origin, stored=stored)
 
 
+def _holders(plan: Plan) -> list[Report]:
+    return [report for report in plan.members if report.replica in plan.holders]
+
+
 def _end(rules: Rules, plan: Plan, ending: Action) -> Plan:
-    holders = [report for report in plan.members if report.replica in plan.holders]
-    if rules.checkpoint_interval and holders and all(h.closed != ending for h in holders):
-        return replace(plan, action=Action.SAVE, actor=_writer(holders), ending=ending)
-    return replace(plan, action=ending)
+    """The one way out of a job. The state is saved first, or given up on (promise 7)."""
+    holders = _holders(plan)
+    if not (rules.checkpoint_interval and holders):
+        return replace(plan, action=ending)
+    if errors := [holder.save_error for holder in holders if holder.closed == ending]:
+        return replace(plan, action=ending, save_error=min(errors))
+    if errors := [holder.save_error for holder in holders if holder.pauses_saving]:
+        return replace(plan, action=Action.HOLD, ending=ending, save_error=errors[0])
+    return replace(plan, action=Action.SAVE, actor=_writer(holders), ending=ending)
+
+
+def _last_save(rules: Rules, plan: Plan, ending: Action) -> Plan | None:
+    """Returns a plan to save if no holder is going to stay, and None once they are free to go."""
+    if any(not (holder.leaving or holder.failing) for holder in _holders(plan)):
+        return None
+    last = _end(rules, plan, ending)
+    return None if last.action is ending else last
 
 
 def _writer(holders: Sequence[Report]) -> int:
-    """One writer at a time: whoever is still writing also writes the next."""
-    return max(holders, key=lambda holder: holder.saving).replica
+    """Whoever is still writing also writes the next. After a failure, the holders take turns."""
+    return min(holders, key=lambda holder: (not holder.saving, holder.failed_saves)).replica
 
 
 def _commit_before_heal(rules: Rules, plan: Plan, holders: Sequence[Report]) -> Plan | None:
@@ -135,7 +160,7 @@ def _train(rules: Rules, plan: Plan, holders: Sequence[Report]) -> Plan:
                 f"step {mark.step + 1}, slot {slot}: the loss or the gradient is not finite, "
                 "and was not when computed again"
             )
-            return replace(plan, action=Action.FAIL, reason=reason)
+            return _end(rules, replace(plan, reason=reason), Action.FAIL)
 
     wanted = set(failures)
     if not (rules.shrink and done):
@@ -143,7 +168,10 @@ def _train(rules: Rules, plan: Plan, holders: Sequence[Report]) -> Plan:
     avoid = {} if rules.own_slot_only else {holder.replica: holder.spoiled for holder in holders}
     plan = replace(plan, shares=shares, slots=assign_slots(wanted - done, plan.holders, avoid))
 
-    if checkpoint_due(rules, mark.step) > max(plan.saved, *(h.saving for h in holders)):
+    is_unsaved = checkpoint_due(rules, mark.step) > max(plan.saved, *(h.saving for h in holders))
+    is_retry = is_unsaved and any(holder.failed_saves for holder in holders)
+    # Another try waits for the start of a step, since a save may void the writer's finished work.
+    if is_unsaved and not (is_retry and (done or any(h.pauses_saving for h in holders))):
         return replace(plan, action=Action.SAVE, actor=_writer(holders))
     if plan.slots:
         return replace(plan, action=Action.COMPUTE)
@@ -152,7 +180,9 @@ def _train(rules: Rules, plan: Plan, holders: Sequence[Report]) -> Plan:
     outcome = history.next_mark(rules, mark, plan.term, plan.group, done)
     staying = [holder.replica for holder in holders if not holder.leaving]
     # The next step starts on this plan's word, unless the quorum must first look at its state.
-    pause = outcome.step >= rules.steps or checkpoint_due(rules, outcome.step) > mark.step
+    pause = (
+        outcome.step >= rules.steps or checkpoint_due(rules, outcome.step) > mark.step or is_retry
+    )
     ahead = [] if pause else wanted_slots(rules, staying, outcome.positions)
     if not rules.shrink:  # A joiner has the weights sooner than another could do a second slot.
         staying += plan.donors

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from titan_elastic.protocol import history
+from titan_elastic.protocol.admission import admitted
 from titan_elastic.protocol.decide import decide
 from titan_elastic.protocol.messages import Action, Mark, Plan, Report, Round, Rules, Share
 
@@ -17,6 +18,7 @@ class Member:
     replica: int
     token: str
     committed_term: int = 0
+    settings: str = ""
     round: int = 0
     term: int = 0
     cohort: tuple[str, ...] = ()
@@ -26,6 +28,8 @@ class Member:
     spoiled: list[int] = field(default_factory=list)
     exhausted: bool = False
     saved: int = 0
+    failed_saves: int = 0
+    save_error: str = ""
     closed: str | None = None
     # True from a commit for as long as this replica has been in every quorum since. Only such a
     # witness knows that the absent have not gone on without it.
@@ -39,8 +43,10 @@ class Member:
         *,
         checksum: int | None = None,
         leaving: bool = False,
+        failing: bool = False,
         stored: int | None = None,
         saving: int = 0,
+        pauses_saving: bool = False,
         heals_behind: bool = False,
     ) -> Report:
         self.round += 1
@@ -48,6 +54,7 @@ class Member:
             replica=self.replica,
             token=self.token,
             round=self.round,
+            settings=self.settings,
             term=self.term,
             cohort=self.cohort,
             committed_term=self.committed_term,
@@ -58,25 +65,33 @@ class Member:
             spoiled=tuple(self.spoiled),
             exhausted=self.exhausted,
             leaving=leaving,
+            failing=failing,
             heals_behind=heals_behind,
             stored=stored,
             saved=self.saved,
             saving=saving,
+            failed_saves=self.failed_saves,
+            save_error=self.save_error,
+            pauses_saving=pauses_saving,
             closed=self.closed,
         )
 
     def observe(self, round_: Round, same_lighthouse: bool) -> Plan:
         """Derives the plan for a round that holds this replica's latest report."""
-        plan = decide(self.rules, round_)
+        round_ = replace(round_, reports=admitted(round_.reports))
         present = tuple(report.token for report in round_.reports)
+        if self.token not in present:
+            return Plan(Action.REFUSE, members=round_.reports)
+        plan = decide(self.rules, round_)
         # The lighthouse counts up by one at each change of members, so a gap is a missed quorum.
         self.witness &= same_lighthouse and round_.quorum_id - self.quorum_id in (0, 1)
         self.quorum_id = round_.quorum_id
         if plan.term:
             self.term, self.cohort, self.group = plan.term, present, plan.group
             self.witness &= self.replica in plan.holders
+            self.note_saved(plan.saved)
             self.saved = plan.saved
-            if self.replica in plan.corrupt or plan.action is Action.RESTORE:
+            if self.replica in plan.corrupt:
                 self.adopt(None)
             elif self.replica not in plan.holders:
                 self.adopt(self.mark)
@@ -118,6 +133,18 @@ class Member:
     def drop_shares(self) -> None:
         """Gives up the finished work, so that the next plan has its slots computed again."""
         self.shares = []
+
+    def note_saved(self, step: int) -> None:
+        """Call when a checkpoint of this history is known to be published."""
+        if step > self.saved:
+            self.saved, self.failed_saves, self.save_error = step, 0, ""
+
+    def save_failed(self, error: str) -> None:
+        self.failed_saves, self.save_error = self.failed_saves + 1, error
+
+    def close(self, ending: Action) -> None:
+        """Call when this replica has published the last checkpoint for that ending."""
+        self.closed, self.failed_saves, self.save_error = ending, 0, ""
 
     def transfer_worked(self) -> None:
         self.failed_with.clear()

@@ -1,6 +1,6 @@
 """What replicas bring to a round of the quorum, and the plan that they all derive from it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any, Self
 
@@ -67,6 +67,8 @@ class Report:
     # Names this life of the replica; a replacement has another.
     token: str
     round: int
+    # A digest of all that replicas must have in common: model, batch, data, optimizer, versions.
+    settings: str = ""
     # The newest term that it has seen, and who may have gone on from that term.
     term: int = 0
     cohort: tuple[str, ...] = ()
@@ -80,20 +82,29 @@ class Report:
     spoiled: tuple[int, ...] = ()
     exhausted: bool = False
     leaving: bool = False
+    # It has met an exception. Its state is sound, but it cannot compute and is about to die.
+    failing: bool = False
     # It would rather send its state while it computes the next step than pause for a heal.
     heals_behind: bool = False
-    # Checkpoint steps: the newest on disk, the newest dealt with, and the one being written.
+    # Checkpoint steps: the one to load, the last that was published, and the one being written.
     stored: int | None = None
     saved: int = 0
     saving: int = 0
-    # The ending that this replica has written the last checkpoint for.
+    # How often it has failed to save since a checkpoint was last published, and the last cause.
+    failed_saves: int = 0
+    save_error: str = ""
+    # It has failed to save only just now, so nobody should try again yet.
+    pauses_saving: bool = False
+    # The ending that it has written the last checkpoint for or, with a `save_error`, given up on.
     closed: str | None = None
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
+        # A replica of a later release has more to say, and is refused for its settings.
+        known = {each.name: data[each.name] for each in fields(cls) if each.name in data}
         return cls(
             **{
-                **data,
+                **known,
                 "cohort": tuple(data["cohort"]),
                 "mark": data["mark"] and Mark.from_json(data["mark"]),
                 "shares": tuple(Share(**{**s, "slots": tuple(s["slots"])}) for s in data["shares"]),
@@ -122,6 +133,12 @@ class Action(StrEnum):
     FINISH = "finish"
     STOP = "stop"
     FAIL = "fail"
+    # Keep the state of a job that has ended, until it is time to try saving it again.
+    HOLD = "hold"
+    # The replicas that are failing die now. The others meet again.
+    CRASH = "crash"
+    # For a replica whose settings are not the job's. The others never see this plan.
+    REFUSE = "refuse"
 
 
 @dataclass(frozen=True)
@@ -144,6 +161,8 @@ class Plan:
     actor: int | None = None
     stored: int | None = None
     ending: Action | None = None
+    # Why the state is not saved, in a hold or in an ending that has given up on saving it.
+    save_error: str = ""
     # By joiner. With a commit, they send its outcome while they compute the next step.
     donors: dict[int, tuple[int, ...]] = field(default_factory=dict)
     # The finished work that counts, and the slots to compute next, by replica.

@@ -44,7 +44,10 @@ class Learner(Protocol):
     def apply(self, plan: Plan, sums: Tensors) -> None: ...
 
     def rewind(self) -> bool:
-        """Returns to the last commit. True if that voids this replica's finished work."""
+        """Returns to the last commit, even from an exception.
+
+        Returns True if that voids this replica's finished work.
+        """
 
 
 @dataclass
@@ -57,18 +60,35 @@ class Restored:
 class Storage(Protocol):
     """Checkpoints. `load` and `save` are called on all ranks of one replica."""
 
-    # The step being written in the background, or zero; and the last one dealt with.
+    # These hold on rank 0. A save that ends sets all the others before it clears `saving`.
+    # The step being written in the background, or zero; and the last one that was published.
     saving: int
     saved: int
+    # How many saves have failed, why the last save did, if so, and whether that was an OSError.
+    failures: int
+    error: str
+    error_is_the_disks: bool
 
     def wait_for_staging(self) -> None:
         """Returns once a background write no longer reads the live state."""
 
-    def newest(self) -> int | None: ...
+    def newest(self) -> int | None:
+        """Returns the step of the checkpoint to go on from, if any. Called on rank 0."""
 
-    def load(self, step: int) -> Restored: ...
+    def load(self, step: int) -> Restored | None:
+        """Returns None, with the state untouched, if that checkpoint is damaged or gone.
 
-    def save(self, step: int, positions: tuple[int, ...], ending: Action | None) -> None: ...
+        `newest` then gives another.
+        """
+
+    def save(
+        self, step: int, positions: tuple[int, ...], ending: Action | None, fenced: bool
+    ) -> None:
+        """Starts a save, and for an ending waits for it. A failure is recorded and not raised.
+
+        `fenced` says that a later state may exist elsewhere. The checkpoint then gets a name of
+        its own, and is used only if nothing later is on disk.
+        """
 
 
 def seed_generators(seed: int, device: torch.device) -> None:

@@ -7,21 +7,25 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Set
+from collections.abc import Callable, Mapping, Set
+from concurrent.futures import Future, wait
 from dataclasses import asdict
 from datetime import timedelta
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
+import torch.distributed as dist
 from torchft._torchft import LighthouseClient
 
-from titan_elastic.protocol.messages import Report, Round, Rules, Vacancy
+from titan_elastic.protocol.messages import Report, Round, Vacancy
 from titan_elastic.replica.seat import Seat
 from titan_elastic.replica.secret import seal, unseal
 from titan_elastic.replica.store import open_store
 
 _HEARTBEAT_INTERVAL = 0.1
 _CONTACT_PATIENCE = 30.0
+_STORE_TIMEOUT = timedelta(seconds=10)
 _CONNECT_TIMEOUT = timedelta(seconds=300)
 # Long, because a request that is given up may still be counted, and then peers wait for us.
 _ROUND_TIMEOUT = timedelta(seconds=300)
@@ -57,6 +61,29 @@ def read_round(answer: dict[str, Any]) -> Round:
     )
 
 
+def store_of(answer: dict[str, Any], member: Report) -> str:
+    """Returns the address of the store that a member of the round has opened."""
+    by_token = {e["report"]["token"]: e["store"] for e in answer["entries"] if "report" in e}
+    return str(by_token[member.token])
+
+
+def _unless_given_up(request: Callable[[], Any], should_give_up: Callable[[], bool]) -> Any:
+    """Makes the request on a thread, since nothing wakes it if the lighthouse is cut off."""
+    answer: Future[Any] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(request())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, name="round", daemon=True).start()
+    while not wait([answer], _HEARTBEAT_INTERVAL).done:
+        if should_give_up():
+            raise TimeoutError("this replica is leaving, and cannot wait any longer")
+    return answer.result()
+
+
 class _Tether:
     """A connection that cannot outlive the lighthouse, as the client's own silently does.
 
@@ -81,29 +108,33 @@ class _Tether:
 
 
 class Quorum:
-    def __init__(self, seat: Seat, rules: Rules, lost: Set[str]) -> None:
+    def __init__(self, seat: Seat, settings: Mapping[str, str], lost: Set[str]) -> None:
         """`lost` has the tokens that the controller has given up, and may grow at any time."""
         address, host = seat.lighthouse, seat.host
         self._name = seat_name(seat.replica)
         self._secret = seat.secret
         self._lost = lost
         self._last_tokens: list[str] = []
-        self._rules = asdict(rules)
         self._store = open_store(host)
+        # Not in every report, where it would weigh on each round. Only a refused replica asks.
+        sealed = seal(seat.secret, "settings", json.dumps(settings).encode())
+        self._store.set("settings", base64.b64encode(sealed).decode())
         self._store_address = f"{host}:{self._store.port}"
         self._client = LighthouseClient(address, _CONNECT_TIMEOUT)
         self._tether = _Tether(address)
         self._closed = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         self._reachable = True
+        # When the lighthouse last answered a heartbeat.
+        self.last_contact = time.monotonic()
 
-    def meet(self, report: Report) -> dict[str, Any] | None:
+    def meet(self, report: Report, should_give_up: Callable[[], bool]) -> dict[str, Any] | None:
         """Returns the round that holds `report`, as JSON, or None if there was none."""
         if self._heart.ident is None:
+            self.last_contact = time.monotonic()
             self._heart.start()
         entry = {
             "report": asdict(report),
-            "rules": self._rules,
             "store": self._store_address,
             # A replica that was given up may still run. Naming it here shuts it out for all.
             "revoked": [token for token in self._last_tokens if token in self._lost],
@@ -111,7 +142,8 @@ class Quorum:
         step, data = report.mark.step if report.mark else 0, sealed_entry(self._secret, entry)
         try:
             self._tether.attach()
-            quorum = self._client.quorum(self._name, _ROUND_TIMEOUT, step=step, data=data)
+            request = partial(self._client.quorum, self._name, _ROUND_TIMEOUT, step=step, data=data)
+            quorum = _unless_given_up(request, should_give_up)
         except (OSError, RuntimeError) as error:
             if self._reachable:
                 _logger.warning("No answer from the lighthouse; trying on: %s", error)
@@ -120,7 +152,7 @@ class Quorum:
             return None
         self._reachable = True
         same_lighthouse = self._tether.holds()
-        entries = [self._checked(member) for member in quorum.participants]
+        entries = [_opened_entry(self._secret, member.data) for member in quorum.participants]
         reports = [entry["report"] for entry in entries if "report" in entry]
         self._last_tokens = [each["token"] for each in reports]
         revoked = {token for entry in entries for token in entry.pop("revoked", [])}
@@ -134,8 +166,17 @@ class Quorum:
             "quorum_id": quorum.quorum_id,
             "same_lighthouse": same_lighthouse,
             "entries": entries,
-            "store": next(entry["store"] for entry in entries if "store" in entry),
         }
+
+    def settings_at(self, store_address: str) -> dict[str, str] | None:
+        """Fetches another replica's settings from its store. Returns None if that fails."""
+        host, _, port = store_address.rpartition(":")
+        try:
+            sealed = dist.TCPStore(host, int(port), timeout=_STORE_TIMEOUT).get("settings")
+        except RuntimeError:
+            return None
+        text = unseal(self._secret, "settings", base64.b64decode(sealed))
+        return dict(json.loads(text)) if text else None
 
     def confirm_contact(self) -> None:
         """Raises OSError on a host that is cut off. A lighthouse that restarts is waited for."""
@@ -151,13 +192,8 @@ class Quorum:
         if self._heart.ident is not None:
             self._heart.join()
 
-    def _checked(self, member: Any) -> dict[str, Any]:
-        entry = _opened_entry(self._secret, member.data)
-        if (rules := entry.pop("rules", self._rules)) != self._rules:
-            raise ValueError(f"{member.replica_id} trains with {rules}, not with {self._rules}")
-        return entry
-
     def _beat(self) -> None:
         while not self._closed.wait(_HEARTBEAT_INTERVAL):
             with contextlib.suppress(TimeoutError, RuntimeError):
                 self._client.heartbeat(self._name, timedelta(seconds=1))
+                self.last_contact = time.monotonic()

@@ -1,11 +1,16 @@
 """One replica's life in the quorum: meet, do what the plan says, and meet again."""
 
+import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, NoReturn
 
+import torch.distributed as dist
+
+from titan_elastic.config import ConfigError
 from titan_elastic.protocol.decide import checkpoint_due
 from titan_elastic.protocol.hangs import Phase
 from titan_elastic.protocol.history import digest
@@ -17,7 +22,8 @@ from titan_elastic.replica.contracts import Learner, Storage
 from titan_elastic.replica.drill import Drill
 from titan_elastic.replica.finished import FinishedSlots
 from titan_elastic.replica.peers import Peers
-from titan_elastic.replica.quorum import Quorum, read_round
+from titan_elastic.replica.quorum import Quorum, read_round, store_of
+from titan_elastic.replica.saves import Saves
 from titan_elastic.replica.seat import Seat
 from titan_elastic.replica.siblings import Siblings
 from titan_elastic.replica.streams import SlotStreams
@@ -25,6 +31,7 @@ from titan_elastic.replica.tensors import all_finite, checksum
 from titan_elastic.replica.transfers import Agreed, Transfers
 
 _WAIT_INTERVAL = 0.02
+_HOLD_INTERVAL = 0.2
 _ROUNDS_BEFORE_SAYING_SO = 50
 # How long a replica that has been told to leave still tries to reach the lighthouse.
 _LEAVING_PATIENCE = 5.0
@@ -35,9 +42,11 @@ _CLOSING_PATIENCE = 5.0
 _HEAL_RATE = 1e9
 _BEARABLE_PAUSE = 0.1
 
+_logger = logging.getLogger(__name__)
+
 
 class JobFailed(Exception):
-    """The quorum agreed that training cannot go on."""
+    """The quorum agreed that training cannot go on, or its last state could not be saved."""
 
 
 @dataclass(eq=False)
@@ -52,7 +61,10 @@ class Session:
     streams: SlotStreams
     learner: Learner
     storage: Storage
+    # What all replicas must have in common, by the name that the user knows it by.
+    settings: Mapping[str, str]
     checksum_interval: int
+    final_save_timeout: float
     # Seeds the random generators for a slot of the step after a mark.
     reseed: Callable[[Mark, int], None]
     # Whether validation follows a step.
@@ -61,8 +73,17 @@ class Session:
     def __post_init__(self) -> None:
         seat = self.seat
         self.asked_to_leave = False
-        self._member = Member(self.rules, seat.replica, seat.token, seat.committed_term)
-        self._quorum = None if self.siblings.rank else Quorum(seat, self.rules, self.peers.lost)
+        settings = digest(sorted(self.settings.items()))
+        self._member = Member(self.rules, seat.replica, seat.token, seat.committed_term, settings)
+        self._quorum = None if self.siblings.rank else Quorum(seat, self.settings, self.peers.lost)
+        self._saves = Saves(
+            self._member,
+            self.storage,
+            self.learner,
+            self.siblings,
+            self.activity,
+            self.final_save_timeout,
+        )
         self._drill = Drill(
             seat, self.siblings.rank, self.peers.close, self.learner.shared_state.tensors
         )
@@ -73,6 +94,8 @@ class Session:
         self._applied: Plan | None = None
         self._agreed: Agreed | None = None
         self._ending: Action | None = None
+        self._save_error = ""
+        self._is_failing = self._is_applying = False
         self._rounds_waited = 0
         self._slot_seconds = self._apply_seconds = 0.0
         self._state_bytes = 0
@@ -96,9 +119,31 @@ class Session:
         if self._agreed:
             return True
         weights = self._checksum() if self._member.mark else None
-        self._tell("ended", ending=self._ending, step=self.step, checksum=weights)
+        ending, error = self._ending, self._save_error
+        self._tell("ended", ending=ending, step=self.step, checksum=weights, save_error=error)
         self.close()
+        if error and not self.seat.link:  # A controller tells this itself.
+            raise JobFailed(f"step {self.step} is not saved: {error}")
         return False
+
+    def save_before_crashing(self) -> None:
+        """Call on an exception. It saves the state if that is sound and no other replica stays.
+
+        All ranks must have raised. If some are stuck in a collective instead, it gives up soon.
+        """
+        member = self._member
+        is_sound = member.mark and not (self._is_applying or self._transfers.is_being_healed)
+        is_needed = self.rules.checkpoint_interval and self.step > member.saved
+        if self._ending or not (is_sound and is_needed and self.siblings.all_have_raised()):
+            return
+        self._is_failing = True
+        self.peers.close()
+        member.group = None
+        try:
+            while not self._ending:
+                self._round()
+        except Exception:  # The first exception is the one to report.
+            _logger.exception("The state could not be saved after an exception")
 
     def apply(self) -> None:
         """The only place where training moves anything (promise 2)."""
@@ -113,10 +158,12 @@ class Session:
                 self.storage.wait_for_staging()
         with self.activity(Phase.APPLY):
             self._drill.strike("apply", plan.outcome.step)
+            self._is_applying = True
             self._member.commit(plan)
             self._finished.keep([])
             self.streams.advance(cursors, keep=(replica, *plan.slots.get(replica, ())))
             self.learner.apply(plan, sums)
+            self._is_applying = False
         self._apply_seconds = time.monotonic() - started
         if not self._state_bytes:  # Only now has the optimizer its moments.
             self._state_bytes = sum(tensor.nbytes for tensor in self.learner.state.tensors())
@@ -132,7 +179,7 @@ class Session:
             slots=sorted(cursors),
             slot_seconds=self._slot_seconds * (replica in plan.shares),
         )
-        if any(member.leaving for member in plan.members if member.replica == replica):
+        if self._is_going(plan):
             self._ending = Action.STOP
 
     def before_publishing(self, step: int) -> None:
@@ -153,18 +200,21 @@ class Session:
     def _round(self) -> None:
         plan = self._meet()
         if plan is None:
-            self._ending = Action.STOP
+            self._ending, self._save_error = Action.STOP, self._saves.save_alone()
             return
         replica = self.seat.replica
+        self._saves.observe(plan)
         self._finished.keep(self._member.shares)
-        self._rounds_waited = self._rounds_waited + 1 if plan.action is Action.WAIT else 0
-        if self._rounds_waited == _ROUNDS_BEFORE_SAYING_SO:
-            self._tell("waiting", reason=plan.reason)
+        self._say_if_waiting(plan)
         match plan.action:
             case Action.WAIT:
                 time.sleep(_WAIT_INTERVAL)
-                if any(member.leaving for member in plan.members if member.replica == replica):
+                if self._is_going(plan):
                     self._ending = Action.STOP
+            case Action.HOLD:
+                time.sleep(_HOLD_INTERVAL)
+            case Action.CRASH if self._is_failing:
+                self._ending = Action.CRASH
             case Action.DISCARD if replica in plan.corrupt:
                 assert plan.mark
                 self._tell("corrupt", step=plan.mark.step, majority=bool(plan.holders))
@@ -175,15 +225,33 @@ class Session:
                 self._transfers.end_heal()
             case Action.SAVE | Action.COMPUTE:
                 if plan.actor == replica:
-                    self._save(plan)
+                    self._saves.save(plan)
                 self._compute(plan.slots.get(replica, ()))
             case Action.COMMIT:
                 self._commit(plan)
             case Action.FINISH | Action.STOP:
-                self._ending = plan.action
+                self._ending, self._save_error = plan.action, plan.save_error
             case Action.FAIL:
+                self._ending = Action.FAIL
                 self._tell("failed", reason=plan.reason)
                 raise JobFailed(plan.reason)
+
+    def _is_going(self, plan: Plan) -> bool:
+        """Whether the others know, by this plan, that this replica is about to go."""
+        [own] = [member for member in plan.members if member.replica == self.seat.replica]
+        return own.leaving or own.failing
+
+    def _say_if_waiting(self, plan: Plan) -> None:
+        is_waiting = plan.action in (Action.WAIT, Action.HOLD)
+        self._rounds_waited = self._rounds_waited + 1 if is_waiting else 0
+        if plan.action is Action.HOLD and self._rounds_waited == 1:
+            reason = (
+                f"step {self.step} is not saved: {plan.save_error}. It stays in memory and is "
+                f"tried again, for {self.final_save_timeout:g} s in all"
+            )
+            self._tell("waiting", reason=reason)
+        elif plan.action is Action.WAIT and self._rounds_waited == _ROUNDS_BEFORE_SAYING_SO:
+            self._tell("waiting", reason=plan.reason)
 
     def _meet(self) -> Plan | None:
         """None if this replica is to leave and there is no lighthouse to leave through."""
@@ -197,28 +265,60 @@ class Session:
                 self.asked_to_leave, self.storage.saving, self.storage.saved
             )
             leaving, saving = any(asked), int(savings[0])
-            member.saved = max(member.saved, min(int(saveds[0]), self.step))
-            state_sum = self._checksum() if self._checksum_due(leaving) else None
+            is_going = leaving or self._is_failing
+            self._saves.catch_up()
+            member.note_saved(min(int(saveds[0]), self.step))
+            state_sum = self._checksum() if self._checksum_due(is_going) else None
             answer = None
             if self._quorum:
                 stored = None if member.witness else self.storage.newest()
                 report = member.report(
                     checksum=state_sum,
                     leaving=leaving,
+                    failing=self._is_failing,
                     stored=stored,
                     saving=saving,
+                    pauses_saving=self._saves.is_pausing,
                     heals_behind=self._should_heal_behind(),
                 )
                 with self.activity(Phase.WAITING):
-                    answer = self._quorum.meet(report)
+                    answer = self._quorum.meet(report, self._is_cut_off_and_going)
             if answer := self.siblings.share(answer):
-                self._transfers.store_address = answer["store"]
-                return member.observe(read_round(answer), answer["same_lighthouse"])
+                return self._read(answer)
             unanswered_since = min(unanswered_since, time.monotonic())
-            if leaving and self.siblings.all(
-                time.monotonic() - unanswered_since > _LEAVING_PATIENCE
-            ):
+            is_overdue = is_going and time.monotonic() - unanswered_since > _LEAVING_PATIENCE
+            if self.siblings.share(is_overdue or self._is_cut_off_and_going()):
                 return None
+
+    def _is_cut_off_and_going(self) -> bool:
+        if not (self._quorum and (self.asked_to_leave or self._is_failing)):
+            return False
+        return time.monotonic() - self._quorum.last_contact > _LEAVING_PATIENCE
+
+    def _read(self, answer: dict[str, Any]) -> Plan:
+        plan = self._member.observe(read_round(answer), answer["same_lighthouse"])
+        self._transfers.store_address = store_of(answer, plan.members[0])
+        if plan.action is Action.REFUSE:
+            self._be_refused()
+        return plan
+
+    def _be_refused(self) -> NoReturn:
+        """Raises an error that names the settings in which this replica differs from the job."""
+        address = self._transfers.store_address
+        theirs = self.siblings.share(self._quorum and self._quorum.settings_at(address))
+        differences = [
+            f"{key} is {self.settings.get(key)} here, and {theirs.get(key)} in the job"
+            for key in (sorted({*theirs, *self.settings}) if theirs else [])
+            if self.settings.get(key) != theirs.get(key)
+        ]
+        self._ending = Action.REFUSE
+        if self._quorum:  # Or the others would wait for this replica while it saves.
+            self._quorum.close()
+        self._saves.save_alone()
+        raise ConfigError(
+            f"replica {self.seat.replica} cannot join this job: "
+            + ("; ".join(differences) or "its settings or its release differ")
+        )
 
     def _should_heal_behind(self) -> bool:
         """Not if the joiner would time out while the donors apply the step, or validate."""
@@ -229,13 +329,14 @@ class Session:
             and not self.validates(self.step + 1)
         )
 
-    def _checksum_due(self, leaving: bool) -> bool:
+    def _checksum_due(self, is_going: bool) -> bool:
         """Also before a checkpoint, so that a corrupt state is not made durable."""
         return self._member.mark is not None and (
             self.step % self.checksum_interval < self.rules.stride
             or checkpoint_due(self.rules, self.step) > self._member.saved
             or self.step >= self.rules.steps
-            or leaving
+            or is_going
+            or bool(self._member.spoiled)
         )
 
     def _checksum(self) -> int:
@@ -248,11 +349,7 @@ class Session:
         for slot in slots:
             assert member.mark
             step, reseed = member.mark.step, partial(self.reseed, member.mark, slot)
-            with self.activity(Phase.LOAD):
-                self._drill.strike("load", step + 1)
-                count = self.learner.batch_count(step)
-                batches = self.streams.read(slot, count, reseed)
-            if not self.siblings.all(len(batches) == count):
+            if (batches := self._load(slot, step, reseed)) is None:
                 member.exhausted = True
                 return
             self._finished.keep(member.shares)
@@ -291,6 +388,21 @@ class Session:
         if slots:
             self._follow_standby()
 
+    def _load(self, slot: int, step: int, reseed: Callable[[], None]) -> list[Any] | None:
+        """Returns None if the data has run out. If one rank cannot read, all of them raise."""
+        count = self.learner.batch_count(step)
+        try:
+            with self.activity(Phase.LOAD):
+                self._drill.strike("load", step + 1)
+                batches = self.streams.read(slot, count, reseed)
+        except Exception:
+            self.siblings.gather(-1)
+            raise
+        [counts] = self.siblings.gather(len(batches))
+        if -1 in counts:
+            raise dist.DistError(f"rank {counts.index(-1)} could not read its data")
+        return batches if min(counts) == count else None
+
     def _follow_standby(self) -> None:
         mark, slot = self._member.mark, standby_slot(self.rules, self.seat.replica)
         if mark and slot is not None:
@@ -323,18 +435,15 @@ class Session:
         self.learner.state.spare.clear()
         with self.activity(Phase.CHECKPOINT):
             if plan.stored is not None:
-                restored = self.storage.load(plan.stored)
+                # Until it is over, an exception must not take the tensors for a sound state.
+                mark, self._member.mark = self._member.mark, None
+                if (restored := self.storage.load(plan.stored)) is None:
+                    self._member.mark = mark
+                    return
                 step, positions, finished = restored.step, restored.positions, restored.finished
                 self._tell("restored", step=step, finished=finished)
             self.learner.state.refresh()
         self._member.originate(plan, step, positions)
         if finished:
-            self._member.exhausted, self._member.closed = True, Action.FINISH
-
-    def _save(self, plan: Plan) -> None:
-        assert plan.mark
-        with self.activity(Phase.CHECKPOINT):
-            if self.learner.rewind():
-                self._member.drop_shares()
-            self.storage.save(plan.mark.step, plan.mark.positions, plan.ending)
-        self._member.closed = plan.ending
+            self._member.exhausted = True
+            self._member.close(Action.FINISH)

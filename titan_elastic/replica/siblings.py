@@ -11,6 +11,9 @@ import torch.distributed as dist
 from titan_elastic.protocol.hangs import PATIENT_TIMEOUT, Phase
 from titan_elastic.replica.activity import Activity
 
+# Short, because a rank that raises alone holds the whole job up for this long.
+_RAISING_TOGETHER = timedelta(seconds=2)
+
 
 class Siblings:
     """Ranks wait for other replicas here, on the CPU, never inside TorchTitan's own groups.
@@ -23,6 +26,8 @@ class Siblings:
         self._size = dist.get_world_size()
         self._activity = activity
         self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=PATIENT_TIMEOUT))
+        # A rank that has raised cannot use the first group, where the others may be waiting.
+        self._after_errors = dist.new_group(backend="gloo") if self._size > 1 else None
 
     def gather(self, *values: float) -> Sequence[Sequence[float]]:
         """Returns, for each value, what every rank passed."""
@@ -36,6 +41,16 @@ class Siblings:
 
     def all(self, condition: bool) -> bool:
         return all(self.gather(condition)[0])
+
+    def all_have_raised(self) -> bool:
+        """Call after an exception. Returns whether the other ranks soon get here too."""
+        if self._size > 1:
+            try:
+                with self._activity(Phase.WAITING):
+                    dist.monitored_barrier(self._after_errors, _RAISING_TOGETHER)
+            except RuntimeError:
+                return False
+        return True
 
     def share(self, value: Any) -> Any:
         """Returns rank 0's value, which must be JSON."""

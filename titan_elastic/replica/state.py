@@ -1,5 +1,6 @@
 """Everything that a heal must carry, as a small description and a list of tensors."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -87,6 +88,25 @@ class TrainingState:
                     optimizer.state[parameter][key] = (
                         value.allocate(parameter, spare.get(key)) if is_blank else value
                     )
+
+    def back_up(self, progress: Callable[[], None]) -> Callable[[], None]:
+        """Copies the state to host memory, and returns the way to put it back.
+
+        Both call `progress` for each tensor, since all of them can take many seconds.
+        """
+        description, copies = copy.deepcopy(self.describe()), []
+        for tensor in self.tensors():
+            progress()
+            copies.append(tensor.to("cpu", copy=True))
+
+        def put_back() -> None:
+            self.prepare(copy.deepcopy(description))
+            for tensor, values in zip(self.tensors(), copies, strict=True):
+                progress()
+                tensor.copy_(values)
+            self.refresh()
+
+        return put_back
 
     def tensors(self) -> list[torch.Tensor]:
         moments = [

@@ -7,7 +7,7 @@ from functools import partial
 
 from titan_elastic.protocol.hangs import Phase
 from titan_elastic.protocol.member import Member
-from titan_elastic.protocol.messages import Action, Plan
+from titan_elastic.protocol.messages import Action, Mark, Plan
 from titan_elastic.replica import heal, reduce
 from titan_elastic.replica.activity import Activity
 from titan_elastic.replica.contracts import Learner
@@ -40,6 +40,13 @@ class Transfers:
 
     def __post_init__(self) -> None:
         self._heal: tuple[Plan, Callable[[], None], float] | None = None
+        # The state that a joiner had before its heal, and the way to put it back (promise 7).
+        self._backup: tuple[Mark, Callable[[], None]] | None = None
+
+    @property
+    def is_being_healed(self) -> bool:
+        """Whether a part of this replica's state has yet to arrive."""
+        return self._heal is not None and self.seat.replica in self._heal[0].donors
 
     def exchange(
         self, plan: Plan, own: reduce.Shares, cursor_after: Callable[[int], bytes]
@@ -57,6 +64,8 @@ class Transfers:
             agreed = Agreed(plan, self.learner.exchange(self.peers, plan, own), cursors)
 
         if self._attempt(plan, Phase.EXCHANGE, transfer):
+            if self.seat.replica in plan.holders:
+                self._backup = None
             return agreed
         if not self.siblings.all(is_intact):
             self.member.drop_shares()
@@ -81,6 +90,7 @@ class Transfers:
                     rest = heal.donate(self.peers, state, joiner, serving, midway)
 
         if donors:
+            self._back_up()
             self.member.adopt(None)
         if self._attempt(plan, Phase.HEAL, transfer, is_whole=False) and rest:
             self._heal = plan, rest, started
@@ -88,6 +98,9 @@ class Transfers:
                 with self.activity(Phase.HEAL):
                     state.refresh()
                 self.member.adopt(mark)
+        elif donors:
+            self._put_back()
+            return False
         return self.member.mark is not None
 
     def end_heal(self) -> None:
@@ -99,8 +112,10 @@ class Transfers:
         if not (donors := plan.donors.get(self.seat.replica)):
             return
         if not worked:
-            self.member.adopt(None)
-        elif self.siblings.rank == 0:
+            self._put_back()
+            return
+        self._backup = None
+        if self.siblings.rank == 0:
             assert self.member.mark
             self.seat.tell(
                 "healed",
@@ -109,6 +124,24 @@ class Transfers:
                 seconds=self.peers.background_ended - started,
                 overlapped=plan.action is Action.COMMIT,
             )
+
+    def _back_up(self) -> None:
+        """Keeps a state that is only out of date, in case the donors die in the heal."""
+        mark = self.member.mark
+        if not (mark and mark.step):
+            self._backup = None
+        elif not (self._backup and self._backup[0] == mark):
+            with self.activity(Phase.HEAL):
+                progress = partial(self.activity.switch, Phase.HEAL)
+                self._backup = mark, self.learner.state.back_up(progress)
+
+    def _put_back(self) -> None:
+        self.member.adopt(None)
+        if self._backup:
+            mark, put_back = self._backup
+            with self.activity(Phase.HEAL):
+                put_back()
+            self.member.adopt(mark)
 
     def _connect(self, plan: Plan) -> None:
         self.peers.connect(plan, self.seat.replica, self.siblings.rank, self.store_address)

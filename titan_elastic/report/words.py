@@ -39,3 +39,9 @@ def culprit(fault: dict[str, Any]) -> str:
     place = [f"replica {number}" for number in fault["replicas"][:1]]
     place += [f"rank {fault['rank']}"] * (fault["rank"] is not None)
     return " on ".join(filter(None, [", ".join(place), fault["host"]]))
+
+
+def on_disk(step: int | None, folder: str) -> str:
+    if step is None:
+        return f"there is no checkpoint in {folder}"
+    return f"the newest checkpoint is of step {step}, in {folder}"

@@ -64,7 +64,8 @@ class Checkpoints:
         cursors: SlotCursors,
         extra: Mapping[str, Any],
     ) -> None:
-        self.saving = self.saved = 0
+        self.saving = self.saved = self.failures = 0
+        self.error, self.error_is_the_disks = "", False
         # Called when a checkpoint is written but not yet in its place.
         self.before_publishing: Callable[[int], None] = lambda step: None
         self._config = config
@@ -94,7 +95,7 @@ class Checkpoints:
         has_initial = settings.initial_load_path or settings.initial_load_in_hf
         return 0 if settings.enable and has_initial else None
 
-    def load(self, step: int) -> Restored:
+    def load(self, step: int) -> Restored | None:
         self._idle.wait()
         manager, folder = self._manager, self._folder
         slots = len(self._cursors.dp_ranks)
@@ -117,11 +118,13 @@ class Checkpoints:
         positions = note.positions if note and len(note.positions) == slots else [0] * slots
         return Restored(step, tuple(positions), finished=False)
 
-    def save(self, step: int, positions: tuple[int, ...], ending: Action | None) -> None:
+    def save(
+        self, step: int, positions: tuple[int, ...], ending: Action | None, fenced: bool
+    ) -> None:
         self._idle.wait()
         finishing = ending is Action.FINISH
         if self._siblings.share(self._is_needless(step, finishing)):
-            self.saved = step
+            self.saved, self.error = step, ""
             return
         note = Note(
             step=step,
@@ -167,7 +170,7 @@ class Checkpoints:
             if self._siblings.rank == 0:
                 self._publish(note, error, started)
         finally:
-            self.saved, self.saving = note.step, 0
+            self.saving = 0
             self._idle.set()
 
     def _publish(self, note: Note, error: BaseException | None, started: float) -> None:
@@ -184,9 +187,12 @@ class Checkpoints:
             shutil.rmtree(workspace, ignore_errors=True)
             while error.__context__ and not isinstance(error, OSError):
                 error = error.__context__
+            self.error, self.error_is_the_disks = str(error), isinstance(error, OSError)
+            self.failures += 1
             final = note.finished_steps is not None
             self._seat.tell("checkpoint_failed", step=note.step, cause=str(error), final=final)
             return
+        self.saved, self.error = note.step, ""
         self._seat.tell("checkpoint", step=note.step, seconds=time.monotonic() - started)
         if self._tidying:
             self._tidying.join()

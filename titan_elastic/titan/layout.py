@@ -28,6 +28,7 @@ _LOWEST = {
     "fault_tolerance.replica_id": 0,
     "fault_tolerance.hang_timeout_seconds": 0,
     "fault_tolerance.checksum_interval": 0,
+    "fault_tolerance.final_save_timeout_seconds": 0,
     "fault_tolerance.sync_steps": 1,
     "fault_tolerance.num_fragments": 1,
     "fault_tolerance.fragment_sync_delay": 0,

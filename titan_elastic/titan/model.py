@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torchtitan.components.loss import IGNORE_INDEX
 from torchtitan.distributed import utils as dist_utils
 
@@ -184,8 +185,13 @@ class Model:
         self.trainer.optimizers.zero_grad()
 
     def reshard(self) -> None:
-        """Validation leaves some modules gathered, and only a backward pass would undo that."""
+        """Frees the weights that validation, or an exception in a slot, has left gathered."""
         for module in self._sharded:
+            # FSDP keeps some gathered for as long as it thinks that a forward pass is under way.
+            state = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            for group in filter(None, groups):
+                group._training_state = TrainingState.IDLE
             module.reshard()
 
     def refresh(self) -> None:

@@ -177,6 +177,7 @@ class SemiSynchronous:
 
     def rewind(self) -> bool:
         """Weights go back to the outer ones. The inner optimizer keeps what is finite."""
+        self._model.reshard()
         before, self._before_window = self._before_window, None
         if before is None:
             return False

@@ -55,8 +55,10 @@ class Synchronous:
         model = self._model
         reseed()
         model.trainer.step = step + 1
-        model.backward_only(batches, self._full_batch)
-        model.trainer.step = step
+        try:
+            model.backward_only(batches, self._full_batch)
+        finally:
+            model.trainer.step = step
         gradients = [take_gradient(parameter) for parameter in model.trained]
         return model.result(batches, [*gradients, *(local(t).clone() for t in model.tallies)])
 
@@ -90,4 +92,6 @@ class Synchronous:
         gradients.clear()  # The closure outlives this call, and the next step needs the memory.
 
     def rewind(self) -> bool:
+        self._model.reshard()
+        self._model.trainer.optimizers.zero_grad()
         return False

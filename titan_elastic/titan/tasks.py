@@ -22,6 +22,7 @@ from titan_elastic.titan.checkpoint_folder import CheckpointFolder
 from titan_elastic.titan.config import parse
 from titan_elastic.titan.layout import Layout, describe, machine_problems, resolve
 from titan_elastic.titan.memory import describe_memory
+from titan_elastic.titan.settings import versions
 
 _CLUSTER_KEYS = (
     "launcher",
@@ -76,13 +77,21 @@ def check(link: Link, order: Message) -> None:
         warnings=warnings,
         problems=problems,
         # Hosts whose traits differ cannot train together.
-        traits=f"{layout.ranks} ranks a replica, {layout.backend} {layout.rules.float8}".strip(),
+        traits=_traits(layout),
+        checkpoint_dir=os.path.abspath(CheckpointFolder(config, None).path),
+        final_save_timeout=section.final_save_timeout_seconds,
         title=config.job.description,
         count=group_size * section.hosts_per_replica + section.spare_hosts,
         fewest=section.min_replica_size * section.hosts_per_replica,
         host_timeout=section.host_timeout_seconds,
         **{key: getattr(section, key) for key in _CLUSTER_KEYS},
     )
+
+
+def _traits(layout: Layout) -> str:
+    backend = f"{layout.backend} {layout.rules.float8}".strip()
+    packages = (f"{name} {number}" for name, number in versions().items())
+    return ", ".join([f"{layout.ranks} ranks a replica", backend, *packages])
 
 
 def _ranks_on_a_host(config: Any, layout: Layout) -> int:

@@ -37,6 +37,7 @@ from titan_elastic.titan.loaders import make_cursors_exact
 from titan_elastic.titan.metrics import GlobalMetrics, LinkLogger
 from titan_elastic.titan.model import Model
 from titan_elastic.titan.semi_sync import SemiSynchronous
+from titan_elastic.titan.settings import shared_settings
 from titan_elastic.titan.synchronous import Synchronous
 
 
@@ -112,7 +113,11 @@ class _Elastic(Trainer):
         self._activity.switch(Phase.WAITING)
         self._seat.enter(session.peers.lose, self._activity.first_guess)
         self._activity.switch(Phase.BETWEEN_STEPS)
-        super().train()
+        try:
+            super().train()
+        except Exception:
+            session.save_before_crashing()
+            raise
 
     def should_continue_training(self) -> bool:
         self._model.reshard()
@@ -176,7 +181,9 @@ class _Elastic(Trainer):
             streams=streams,
             learner=learner,
             storage=checkpoints,
+            settings=shared_settings(config, layout, self._model.parameters, self._first_batch()),
             checksum_interval=layout.checksum_interval,
+            final_save_timeout=config.fault_tolerance.final_save_timeout_seconds,
             reseed=self._reseed,
             validates=validator.should_validate if validator else lambda step: False,
         )
@@ -202,6 +209,13 @@ class _Elastic(Trainer):
         if self.weights_are_spare:
             self._model.rehearse_optimizer_step()
         return batches[0]
+
+    def _first_batch(self) -> Any:
+        """Returns the first batch of slot 0, or None if a controller gives all the same paths."""
+        if self._seat.link:
+            return None
+        seed_generators(0, self.device)
+        return next(self._iterate(self._build_loader(0)), None)
 
     def _dp_rank(self, slot: int) -> int:
         return slot * self._layout.data_ranks + self._rank_along("batch")

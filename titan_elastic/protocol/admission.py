@@ -1,0 +1,23 @@
+"""Which replicas of a round belong to the job (promise 8)."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from titan_elastic.protocol.messages import Report
+
+
+def admitted(reports: Sequence[Report]) -> tuple[Report, ...]:
+    """Returns the reports that have the job's settings.
+
+    Those are the settings of the replicas that hold a state. If several kinds do, or none, they
+    are those of the largest such group, and then those of the lowest replica.
+    """
+    by_settings: dict[str, list[Report]] = defaultdict(list)
+    for report in reports:
+        by_settings[report.settings].append(report)
+
+    def claim(group: list[Report]) -> tuple[int, int, int, int]:
+        steps = [report.mark.step for report in group if report.mark]
+        return len(steps), max(steps, default=0), len(group), -group[0].replica
+
+    return tuple(max(by_settings.values(), key=claim))
