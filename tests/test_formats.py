@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from titan_elastic.checkpoint_index import Note
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.console import Console
 from titan_elastic.events import EventLog, read_events
-from titan_elastic.titan.checkpoint_folder import CheckpointFolder, Note
+from titan_elastic.titan.checkpoint_folder import CheckpointFolder
 from titan_elastic.titan.config import ElasticJobConfig
 
 
@@ -57,7 +58,7 @@ def test_a_half_written_checkpoint_is_not_loaded_and_displaces_no_good_one(disk)
     disk.add(20, run="old")
     disk.add(30, complete=False)
     disk.folder().tidy(step=40, token="t")
-    assert disk.folder().choose() == Note(20, "old", [20, 20])
+    assert disk.folder().choose().note == Note(20, "old", [20, 20])
     assert disk.folder().of_step(10).exists()
 
 
@@ -66,6 +67,7 @@ def test_load_step_holds_until_this_launch_has_a_checkpoint_of_its_own(disk):
     disk.add(10, run="old")
     disk.add(50, run="old")
     assert disk.folder().choose().step == 10
+    disk.folder().go_on_from(disk.folder().choose())
     disk.add(20, run="new")
     assert disk.folder().choose().step == 20
 
@@ -77,6 +79,6 @@ def test_a_longer_job_does_not_silently_start_over_from_a_weights_only_result(di
 
 
 def test_a_checkpoint_from_a_later_release_is_refused(disk):
-    disk.add(10, version=2)
+    disk.add(10, version=3)
     with pytest.raises(ConfigError, match="Upgrade"):
         disk.folder().choose()

@@ -1,33 +1,42 @@
 """TorchTitan's checkpoint folder, changed only by renames so that nothing is ever half there."""
 
-import json
+import contextlib
+import itertools
 import os
 import re
 import shutil
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch.distributed.checkpoint import FileSystemReader
+from torchtitan.components.checkpoint import DATALOADER, LR_SCHEDULER, OPTIMIZER, TRAIN_STATE
 
+from titan_elastic import checkpoint_index as index
+from titan_elastic.checkpoint_index import Damaged, Entry, Note
 from titan_elastic.config import ConfigError
+from titan_elastic.protocol.history import digest
+from titan_elastic.titan.checkpoint_files import saved_keys
 
-VERSION = 1
-_NOTE = "titan_elastic.json"
-# Must not contain "step-N", which TorchTitan looks for anywhere in a name.
 _PARTIAL = ".partial"
+_ALL_BUT_WEIGHTS = {DATALOADER, LR_SCHEDULER, OPTIMIZER, TRAIN_STATE}
 
 
 @dataclass(frozen=True)
-class Note:
-    """What we add to a checkpoint. The defaults describe one from plain TorchTitan."""
+class Choice:
+    """The checkpoint that the job goes on from, and how."""
 
-    step: int
-    run: str | None = None
-    positions: list[int] = field(default_factory=list)
-    weights_only: bool = False
-    # The `training.steps` of the job that this checkpoint finished, even if data ran out first.
-    finished_steps: int | None = None
+    entry: Entry
+    note: Note
+    # What not to load from it.
+    excluded: list[str]
+    finishes_job: bool
+    # The checkpoints that are no part of the history once it is loaded.
+    left_behind: list[Entry]
+
+    @property
+    def step(self) -> int:
+        """The step that the job is at after loading it."""
+        return 0 if TRAIN_STATE in self.excluded else self.entry.step
 
 
 def _sync(path: Path) -> None:
@@ -38,94 +47,219 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _request(config: Any) -> str | None:
+    """Names the first-load options and what they train, so that the same command is known again."""
+    settings, model = config.checkpoint, config.model
+    if settings.load_step == -1 and not settings.exclude_from_loading:
+        return None
+    trained = model.name, model.flavor, config.training, config.optimizer, config.lr_scheduler
+    text = re.sub(r" at 0x\w+", "", repr(trained))  # An address differs by process.
+    return digest(
+        settings.load_step, sorted(settings.exclude_from_loading), config.debug.seed, text
+    )
+
+
+def _own_note(entry: Entry) -> Note | None:
+    """Returns the note that titan-elastic wrote there, if it has one that can be read."""
+    try:
+        return index.read_note(entry.path)
+    except Damaged:
+        return None
+
+
+def _note(entry: Entry) -> Note:
+    """Returns what is known of a checkpoint. If it is damaged, that shows when it is verified."""
+    if note := _own_note(entry):
+        return note
+    weights_only = False
+    if entry.step and not (entry.path / index.NOTE).exists():
+        with contextlib.suppress(Damaged):
+            weights_only = not (entry.path / index.METADATA).exists() or not any(
+                key.startswith(f"{OPTIMIZER}.") for key in saved_keys(entry.path)
+            )
+    return Note(entry.step, weights_only=weights_only)
+
+
 class CheckpointFolder:
     def __init__(self, config: Any, run: str | None) -> None:
         self.path = Path(config.job.dump_folder, config.checkpoint.folder)
+        self.request = _request(config)
+        # Damaged checkpoints that could not be renamed.
+        self.shunned: set[Path] = set()
         self._settings = config.checkpoint
         self._steps = config.training.steps
         self._run = run
 
     def of_step(self, step: int) -> Path:
-        return self.path / f"step-{step}"
+        return self.path / f"{index.PUBLISHED}-{step}"
 
-    def is_ours(self, note: Note) -> bool:
-        """Written by this launch, so the user's choices of what to load do not apply to it."""
-        return note.run is not None and note.run == self._run
-
-    def finishes_job(self, note: Note) -> bool:
-        if not self.is_ours(note) and "train_state" in self._settings.exclude_from_loading:
-            return False
-        return note.step >= self._steps or note.finished_steps == self._steps
-
-    def choose(self) -> Note | None:
-        """The checkpoint that the job would go on from."""
-        notes = self._complete() if self._settings.enable else []
-        if not any(map(self.is_ours, notes)) and notes and self._settings.load_step != -1:
-            notes = [note for note in notes if note.step == self._settings.load_step]
-            if not notes:
-                path = self.of_step(self._settings.load_step)
-                raise ConfigError(f"checkpoint.load_step: there is no checkpoint at {path}")
-        elif self._settings.load_step != -1:
-            notes = list(filter(self.is_ours, notes))
-        usable = [note for note in notes if not note.weights_only or self.finishes_job(note)]
-        if notes and not usable:
+    def choose(self) -> Choice | None:
+        """Returns None if the job has yet to save. Raises ConfigError if it cannot go on."""
+        if not self._settings.enable:
+            return None
+        listed = index.entries(self.path)
+        in_use = [e for e in listed if e.is_in_use() and e.path not in self.shunned]
+        candidates = self._candidates(listed, in_use)
+        for entry in reversed(candidates):
+            choice = self._choice(entry, listed, in_use)
+            wants_weights_only = set(choice.excluded) >= _ALL_BUT_WEIGHTS
+            if choice.finishes_job or wants_weights_only or not choice.note.weights_only:
+                return choice
+        if candidates:
             raise ConfigError(
-                f"{self.of_step(notes[-1].step)} holds weights only, so training cannot go on "
-                "from it. Give it as checkpoint.initial_load_path, with a new job.dump_folder"
+                f"{candidates[-1].path} holds weights only, so training cannot go on from it. "
+                "Give it as checkpoint.initial_load_path, with a new job.dump_folder"
             )
-        return usable[-1] if usable else None
-
-    def keys(self, note: Note) -> set[str]:
-        return set(FileSystemReader(self.of_step(note.step)).read_metadata().state_dict_metadata)
-
-    def check_streams(self, streams: int) -> None:
-        """Cursors fit only the number of data streams that they were saved with (promise 3)."""
-        note = self.choose()
-        if not note or not note.step or self.finishes_job(note):
-            return
-        saved = sum(key.startswith("dataloader.dp_rank_") for key in self.keys(note))
-        if saved != streams and "dataloader" not in self._settings.exclude_from_loading:
+        if names := [e.path.name for e in listed if e.path.is_dir() and any(e.path.iterdir())]:
             raise ConfigError(
-                f"{self.of_step(note.step)} has cursors for {saved} data streams, but group_size "
+                f"every checkpoint in {self.path} is damaged or set aside: {', '.join(names)}. "
+                "Put a sound one there as step-N, or start over with a new job.dump_folder"
+            )
+        return None
+
+    def check_streams(self, choice: Choice, streams: int) -> None:
+        """Cursors fit only the number of data streams that they were saved with (promise 3)."""
+        if choice.finishes_job or not choice.entry.step or DATALOADER in choice.excluded:
+            return
+        keys = saved_keys(choice.entry.path)
+        saved = sum(key.startswith(f"{DATALOADER}.dp_rank_") for key in keys)
+        if saved != streams:
+            raise ConfigError(
+                f"{choice.entry.path} has cursors for {saved} data streams, but group_size "
                 f"times the data ranks of a replica is {streams}. Keep that product as it was, or "
                 'start the data over with checkpoint.exclude_from_loading = ["dataloader"]'
             )
 
+    def is_ours(self, note: Note | None) -> bool:
+        """Returns whether this launch or the same command wrote it, after its first load."""
+        return note is not None and (
+            (self._run is not None and note.run == self._run)
+            or (self.request is not None and note.request == self.request)
+        )
+
+    def go_on_from(self, choice: Choice) -> list[str]:
+        """Makes a loaded checkpoint the newest for good. Returns what the user should know."""
+        news = []
+        if self._settings.load_only:
+            return []
+        # From old to new, so that a crash in between leaves the old history's end in force.
+        for entry in choice.left_behind:
+            with contextlib.suppress(FileNotFoundError):
+                is_export = _note(entry).weights_only
+                news.append(self._keep_as(entry, index.EXPORT if is_export else index.ABANDONED))
+        entry = choice.entry
+        if choice.step < entry.step:
+            if entry.kind != index.ORIGIN:
+                news.append(self._keep_as(entry, index.ORIGIN))
+        elif entry.kind != index.PUBLISHED:
+            with contextlib.suppress(OSError):  # It is found under its own name too.
+                if not self.of_step(entry.step).exists():
+                    entry.path.rename(self.of_step(entry.step))
+        return news
+
+    def set_aside(self, entry: Entry, kind: str) -> Path:
+        """Renames a checkpoint to a free name of that kind, which it returns."""
+        suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+        paths = (self.path / f"{kind}-{entry.step}{suffix}" for suffix in suffixes)
+        target = next(path for path in paths if not os.path.lexists(path))
+        entry.path.rename(target)
+        _sync(self.path)
+        return target
+
     def workspace(self, step: int, token: str) -> Path:
         return self.path / f"{_PARTIAL}-{step}-{token}"
 
-    def publish(self, workspace: Path, note: Note) -> None:
-        written, target = workspace / self.of_step(note.step).name, self.of_step(note.step)
-        (written / _NOTE).write_text(json.dumps({"version": VERSION, **asdict(note)}))
-        _sync(written / _NOTE)
+    def written_in(self, workspace: Path, step: int) -> Path:
+        return workspace / self.of_step(step).name
+
+    def publish(self, workspace: Path, note: Note, fenced_as: str | None) -> list[str]:
+        """Puts a written checkpoint in its place. Returns what the user should know."""
+        written, target = self.written_in(workspace, note.step), self.of_step(note.step)
+        (written / index.NOTE).write_text(note.as_json())
+        _sync(written / index.NOTE)
         _sync(written)
-        if target.exists():
-            target.rename(workspace / "replaced")
+        news = []
+        if fenced_as:
+            target = self.path / f"{index.FENCED}-{note.step}-{fenced_as}"
+            news.append(f"step {note.step} is saved as {target}, since no quorum confirmed it")
+            if target.exists():
+                target.rename(workspace / "replaced")
+        elif os.path.lexists(target):
+            news += self._make_way(Entry(target, index.PUBLISHED, note.step), note, workspace)
         written.rename(target)
         _sync(self.path)
+        self.shunned.discard(target)
+        return news
 
     def tidy(self, step: int, token: str) -> None:
-        """Removes what is past retention at `step`, and what earlier writers left unfinished."""
+        """Removes what is past retention or superseded at `step`, and what was left unfinished."""
+        in_use = [e for e in index.entries(self.path) if e.step <= step and e.is_in_use()]
+        published = [entry for entry in in_use if entry.kind == index.PUBLISHED]
+        newest_full = next((e.step for e in published[::-1] if not _note(e).weights_only), -1)
+        old = [e for e in in_use if e.kind != index.PUBLISHED and e.step <= newest_full]
         if keep := self._settings.keep_latest_k:
-            for note in [note for note in self._complete() if note.step <= step][:-keep]:
-                self.of_step(note.step).rename(self.workspace(note.step, f"{token}-old"))
-        for leftover in self.path.glob(f"{_PARTIAL}-*"):
-            if int(leftover.name.split("-")[1]) <= step:
-                shutil.rmtree(leftover, ignore_errors=True)
+            old += published[:-keep]
+        for number, entry in enumerate(old):
+            note = _own_note(entry)
+            if not (entry.path in self.shunned or (note and note.weights_only)):
+                with contextlib.suppress(OSError):  # An evicted writer may be tidying too.
+                    entry.path.rename(self.workspace(entry.step, f"{token}-old{number}"))
+        for name in os.listdir(self.path):
+            if (match := re.match(rf"\{_PARTIAL}-([0-9]+)-", name)) and int(match[1]) <= step:
+                shutil.rmtree(self.path / name, ignore_errors=True)
 
-    def _complete(self) -> list[Note]:
-        notes = []
-        for folder in self.path.glob("step-*"):
-            if not (match := re.fullmatch(r"step-(\d+)", folder.name)):
-                continue
-            try:
-                fields = json.loads((folder / _NOTE).read_text())
-            except FileNotFoundError:
-                marks = ".metadata", "model.safetensors.index.json"
-                if any((folder / name).is_file() for name in marks):
-                    notes.append(Note(int(match[1])))
-                continue
-            if fields.pop("version") > VERSION:
-                raise ConfigError(f"{folder} is from a later titan-elastic. Upgrade to read it")
-            notes.append(Note(**fields))
-        return sorted(notes, key=lambda note: note.step)
+    def _candidates(self, listed: list[Entry], in_use: list[Entry]) -> list[Entry]:
+        """Returns the checkpoints that the first-load options allow, the best one last."""
+        readable = (e for e in in_use[::-1] if _own_note(e) or not (e.path / index.NOTE).exists())
+        if (newest := next(readable, None)) and self.is_ours(_own_note(newest)):
+            return in_use
+        candidates, wanted = in_use, self._settings.load_step
+        if TRAIN_STATE in self._settings.exclude_from_loading:
+            origins = [e for e in listed if e.kind == index.ORIGIN and e.path not in self.shunned]
+            candidates = sorted([*origins, *in_use], key=lambda e: (e.step > 0, e in in_use))
+        if wanted == -1:
+            return candidates
+        if not (candidates := [entry for entry in candidates if entry.step == wanted]):
+            names = ", ".join(entry.path.name for entry in listed)
+            raise ConfigError(
+                f"checkpoint.load_step: there is no checkpoint at {self.of_step(wanted)}"
+                + (f". That folder has {names}" if names else "")
+            )
+        return candidates
+
+    def _choice(self, entry: Entry, listed: list[Entry], in_use: list[Entry]) -> Choice:
+        note = _note(entry)
+        is_first_load = entry.kind == index.ORIGIN or not self.is_ours(note)
+        excluded = list(self._settings.exclude_from_loading) if is_first_load else []
+        if TRAIN_STATE in excluded:  # The steps count from zero again.
+            others = [e for e in listed if e.step and (e in in_use or e.kind == index.ORIGIN)]
+            return Choice(entry, note, excluded, False, [e for e in others if e != entry])
+        finishes = entry.step >= self._steps or note.finished_steps == self._steps
+        owes_export = self._settings.last_save_model_only and not self._settings.load_only
+        if owes_export and entry.step == self._steps and note.positions:
+            finishes = note.finished_steps is not None
+        later = [] if finishes else in_use[in_use.index(entry) + 1 :]
+        return Choice(entry, note, excluded, finishes, later)
+
+    def _keep_as(self, entry: Entry, kind: str) -> str:
+        why = {
+            index.ABANDONED: "is no part of the history that goes on",
+            index.DAMAGED: "is no sound checkpoint",
+            index.EXPORT: "is an earlier final export",
+            index.ORIGIN: "is where the steps count from zero again",
+        }
+        return f"{entry.path} {why[kind]}, and is kept as {self.set_aside(entry, kind).name}"
+
+    def _make_way(self, entry: Entry, note: Note, workspace: Path) -> list[str]:
+        """Frees a step's name. Only a checkpoint that the new one can stand in for is removed."""
+        if entry.path in self.shunned or not entry.is_in_use():
+            return [self._keep_as(entry, index.DAMAGED)]
+        if _note(entry).weights_only:
+            return [self._keep_as(entry, index.EXPORT)]
+        if not _own_note(entry):
+            return [self._keep_as(entry, index.ABANDONED)]
+        if note.weights_only:
+            self.set_aside(entry, index.FULL)
+        else:
+            entry.path.rename(workspace / "replaced")
+        return []

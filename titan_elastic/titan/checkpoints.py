@@ -1,59 +1,30 @@
 """Saves and loads through TorchTitan's own checkpoint manager, when the quorum says so."""
 
 import contextlib
-import copy
-import pickle
-import shutil
 import threading
-import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
-from torch.distributed.checkpoint.api import CheckpointException
-from torchtitan.components.checkpoint import DATALOADER, TRAIN_STATE, CheckpointManager
+from torchtitan.components.checkpoint import DATALOADER, CheckpointManager
 
+from titan_elastic.checkpoint_index import PUBLISHED, Damaged, Note, check_size
+from titan_elastic.config import ConfigError
 from titan_elastic.protocol.messages import Action
 from titan_elastic.replica.contracts import Restored
 from titan_elastic.replica.seat import Seat
 from titan_elastic.replica.siblings import Siblings
 from titan_elastic.replica.state import TrainingState
-from titan_elastic.replica.streams import SlotStreams
-from titan_elastic.titan.checkpoint_folder import CheckpointFolder, Note
-
-_AT_THE_START = pickle.dumps({})
-
-
-@dataclass
-class SlotCursors:
-    """All slots' cursors, as plain TorchTitan would save them with that many data ranks."""
-
-    streams: SlotStreams
-    # This rank's `dp_rank` in each slot, and the number of them over all slots.
-    dp_ranks: list[int]
-    dp_world_size: int
-    # Whether the loader's state has TorchTitan's usual form. Another is saved whole.
-    usual_form: bool
-
-    def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"world_size": self.dp_world_size}
-        for dp_rank, cursor in zip(self.dp_ranks, self.streams.cursors, strict=True):
-            key = f"dp_rank_{dp_rank}"
-            unwrap = cursor and self.usual_form
-            state[key] = pickle.loads(cursor or b"")[key] if unwrap else cursor or _AT_THE_START
-        return state
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for slot, dp_rank in enumerate(self.dp_ranks):
-            key = f"dp_rank_{dp_rank}"
-            cursor = None if state[key] == _AT_THE_START else state[key]
-            if cursor and self.usual_form:
-                cursor = pickle.dumps({key: cursor, "world_size": self.dp_world_size})
-            self.streams.cursors[slot] = cursor
+from titan_elastic.titan.checkpoint_cursors import SlotCursors
+from titan_elastic.titan.checkpoint_errors import Failure
+from titan_elastic.titan.checkpoint_folder import CheckpointFolder
+from titan_elastic.titan.checkpoint_loader import Loader
+from titan_elastic.titan.checkpoint_writer import Ranks, Tidier, Write
 
 
 class Checkpoints:
+    """The `Storage` of a replica. Its contract says what the methods and the counters mean."""
+
     def __init__(
         self,
         config: Any,
@@ -72,133 +43,126 @@ class Checkpoints:
         self._manager = manager
         self._seat = seat
         self._siblings = siblings
-        self._state = state
-        self._untrained = copy.deepcopy(state.describe())
-        self._cursors = cursors
         self._extra = extra
-        self._folder = CheckpointFolder(config, seat.run)
+        self._folder = folder = CheckpointFolder(config, seat.run)
+        self._ranks = ranks = Ranks(is_used=config.checkpoint.enable)
+        self._tidier = Tidier(folder, seat.token)
+        self._loader = Loader(
+            config, manager, folder, ranks, seat, state, cursors, manager.states[DATALOADER], extra
+        )
         self._idle = threading.Event()
         self._idle.set()
-        self._tidying: threading.Thread | None = None
         manager.states[DATALOADER] = cursors
         # The quorum decides when to save, and the folder what to keep.
         manager.interval, manager.keep_latest_k = 1, 0
 
     def wait_for_staging(self) -> None:
-        self._manager.maybe_wait_for_staging()
+        try:
+            self._manager.maybe_wait_for_staging()
+        except Exception:  # The save fails with it, and records why.
+            self._idle.wait()
 
     def newest(self) -> int | None:
-        settings = self._config.checkpoint
-        if note := self._folder.choose():
-            restarts = TRAIN_STATE in settings.exclude_from_loading
-            return 0 if restarts and not self._folder.is_ours(note) else note.step
-        has_initial = settings.initial_load_path or settings.initial_load_in_hf
-        return 0 if settings.enable and has_initial else None
+        return self._loader.newest()
 
     def load(self, step: int) -> Restored | None:
         self._idle.wait()
-        manager, folder = self._manager, self._folder
-        slots = len(self._cursors.dp_ranks)
-        note = folder.choose()
-        if note and folder.finishes_job(note):
-            return Restored(note.step, (0,) * slots, finished=True)
-        # A seed checkpoint has weights only, and this replica may have trained before.
-        self._state.prepare(copy.deepcopy(self._untrained))
-        keys = folder.keys(note) if note and note.step else set()
-        for name, item in self._extra.items():
-            manager.states.pop(name, None)
-            if any(key.startswith(f"{name}.") for key in keys):
-                manager.states[name] = item
-        excluded = self._config.checkpoint.exclude_from_loading
-        manager.exclude_from_loading = [] if note and folder.is_ours(note) else excluded
-        # TorchTitan turns to `initial_load_path` only if its folder does not exist.
-        manager.folder = str(folder.path if note else folder.path / "none")
-        manager.load(note.step if note else -1)
-        self.saved = step = manager.states[TRAIN_STATE].step
-        positions = note.positions if note and len(note.positions) == slots else [0] * slots
-        return Restored(step, tuple(positions), finished=False)
+        try:
+            restored = self._loader.load(step)
+        except ConfigError as refusal:
+            if self._ranks.rank == 0:  # Another life of this replica would fare no better.
+                self._seat.tell("failed", reason=str(refusal))
+            raise
+        if restored:
+            self.saved = restored.step
+        return restored
 
     def save(
         self, step: int, positions: tuple[int, ...], ending: Action | None, fenced: bool
     ) -> None:
         self._idle.wait()
         finishing = ending is Action.FINISH
-        if self._siblings.share(self._is_needless(step, finishing)):
-            self.saved, self.error = step, ""
-            return
         note = Note(
             step=step,
             run=self._seat.run,
             positions=list(positions),
             weights_only=finishing and self._config.checkpoint.last_save_model_only,
             finished_steps=self._config.training.steps if finishing else None,
+            request=self._folder.request,
         )
-        manager, started = self._manager, time.monotonic()
-        manager.states.update(self._extra)
-        manager.folder = str(self._folder.workspace(step, self._seat.token))
-        manager.save_future = None
+        if self._is_needless(note, fenced):
+            self.saved, self.error = step, ""
+            return
         self.saving = step
-        self._idle.clear()
-        written: Future[Any] = Future()
-        try:
-            manager.save(step, last_step=finishing)
-            written.set_result(None)
-        except (OSError, CheckpointException) as error:
-            written.set_exception(error)
-        (manager.save_future or written).add_done_callback(
-            lambda future: self._conclude(note, future.exception(), started)
-        )
-        if ending:
-            self._idle.wait()
+        write = self._start(note, fenced, ending)
+        if write.is_in_background and not ending:
+            self._idle.clear()
+            threading.Thread(target=self._conclude, args=(write,), daemon=True).start()
+        else:
+            self._conclude(write)
 
     def close(self) -> None:
         self._idle.wait()
-        if self._tidying:
-            self._tidying.join()
+        self._tidier.wait()
 
-    def _is_needless(self, step: int, finishing: bool) -> bool:
+    def _is_needless(self, note: Note, fenced: bool) -> bool:
+        return bool(self._siblings.share(self._ranks.rank == 0 and self._is_on_disk(note, fenced)))
+
+    def _is_on_disk(self, note: Note, fenced: bool) -> bool:
         """Above all, a replica that missed the end must not overwrite the result."""
-        if self._siblings.rank:
-            return False
-        note = self._folder.choose()
-        if note and self._folder.finishes_job(note) and note.finished_steps:
+        if note.step == 0:
             return True
-        return step == 0 or (not finishing and note is not None and note.step == step)
-
-    def _conclude(self, note: Note, error: BaseException | None, started: float) -> None:
         try:
-            if self._siblings.rank == 0:
-                self._publish(note, error, started)
+            if not ((choice := self._folder.choose()) and choice.note.positions):
+                return False
+            for name, size in choice.note.sizes.items():
+                check_size(choice.entry.path / name, size)
+        except (OSError, ConfigError, Damaged):
+            return False
+        is_published = choice.entry.kind == PUBLISHED
+        if choice.finishes_job and choice.note.finished_steps:
+            return is_published or fenced
+        if note.finished_steps:
+            return False
+        return choice.step >= note.step if fenced else is_published and choice.step == note.step
+
+    def _start(self, note: Note, fenced: bool, ending: Action | None) -> Write:
+        self._tidier.wait(to_write=note.step)
+        self._manager.states.update(self._extra)
+        parts = self._manager, self._folder, self._ranks, self._seat
+        write = Write(*parts, note, fenced, bool(ending), self.before_publishing)
+        write.start()
+        return write
+
+    def _conclude(self, write: Write) -> None:
+        note = write.note
+        try:
+            failure = write.conclude()
+            if failure and note.weights_only and not failure.is_the_disks:
+                failure = self._save_in_full(write, failure)
+            if failure:
+                self._record(note, failure)
+            else:
+                self.saved, self.error = note.step, ""
+                if self._ranks.rank == 0 and not write.fenced:
+                    self._tidier.start(note.step)
         finally:
             self.saving = 0
             self._idle.set()
 
-    def _publish(self, note: Note, error: BaseException | None, started: float) -> None:
-        workspace = self._folder.workspace(note.step, self._seat.token)
-        if isinstance(error, CheckpointException):
-            error = next(iter(error.failures.values()))[0]
-        if error is None:
-            try:
-                self.before_publishing(note.step)
-                self._folder.publish(workspace, note)
-            except OSError as failure:
-                error = failure
-        if error is not None:
-            shutil.rmtree(workspace, ignore_errors=True)
-            while error.__context__ and not isinstance(error, OSError):
-                error = error.__context__
-            self.error, self.error_is_the_disks = str(error), isinstance(error, OSError)
-            self.failures += 1
-            final = note.finished_steps is not None
-            self._seat.tell("checkpoint_failed", step=note.step, cause=str(error), final=final)
-            return
-        self.saved, self.error = note.step, ""
-        self._seat.tell("checkpoint", step=note.step, seconds=time.monotonic() - started)
-        if self._tidying:
-            self._tidying.join()
-        self._tidying = threading.Thread(target=self._tidy, args=(note.step,), daemon=True)
-        self._tidying.start()
+    def _save_in_full(self, export: Write, failure: Failure) -> Failure:
+        """Keeps the work if the final export cannot be made. Returns the failure to report."""
+        note = replace(export.note, weights_only=False, finished_steps=None)
+        is_needed = not self._is_needless(note, export.fenced)
+        if is_needed and (second := self._start(note, export.fenced, Action.FINISH).conclude()):
+            return second
+        text = f"a full checkpoint stands in for the final export, which failed: {failure.text}"
+        return replace(failure, text=text)
 
-    def _tidy(self, step: int) -> None:
-        with contextlib.suppress(FileNotFoundError):  # An evicted writer may be tidying too.
-            self._folder.tidy(step, self._seat.token)
+    def _record(self, note: Note, failure: Failure) -> None:
+        self.error, self.error_is_the_disks = failure.text, failure.is_the_disks
+        self.failures += 1
+        if self._ranks.rank == 0:
+            final = note.finished_steps is not None
+            with contextlib.suppress(OSError):  # The agent may be gone.
+                self._seat.tell("checkpoint_failed", step=note.step, cause=self.error, final=final)

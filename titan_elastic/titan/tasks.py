@@ -17,7 +17,7 @@ from titan_elastic.link import Link, Message, log_to
 from titan_elastic.replica.activity import Activity, starting_up
 from titan_elastic.replica.seat import Seat
 from titan_elastic.replica.store import open_store
-from titan_elastic.titan import trainer
+from titan_elastic.titan import checkpoint_needs, trainer
 from titan_elastic.titan.checkpoint_folder import CheckpointFolder
 from titan_elastic.titan.config import parse
 from titan_elastic.titan.layout import Layout, describe, machine_problems, resolve
@@ -46,12 +46,14 @@ def check(link: Link, order: Message) -> None:
         group_size, is_local = layout.rules.group_size, section.launcher == "local"
         gpus_needed = 1 if layout.shares_gpu else _ranks_on_a_host(config, layout)
         problems, warnings = machine_problems(config, gpus_needed), list(layout.warnings)
+        warnings += checkpoint_needs.check_settings(config)
         if is_local or order["trains_here"]:
             gpus = health.check(masks.vendor())
             problems += filter(None, [gpus.problem()])
             warnings += gpus.warnings()
+            problems += checkpoint_needs.writing_problems(config)
             if section.enable:
-                CheckpointFolder(config, None).check_streams(group_size * layout.data_ranks)
+                warnings += checkpoint_needs.check_folder(config, group_size * layout.data_ranks)
         faults = parse_schedule(section.inject, group_size, layout.ranks)
     except ConfigError as error:
         link.send("refused", reason=str(error))

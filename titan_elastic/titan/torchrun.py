@@ -16,8 +16,7 @@ from titan_elastic.config import ConfigError
 from titan_elastic.job_file import JobFile
 from titan_elastic.replica.activity import Activity
 from titan_elastic.replica.seat import Seat
-from titan_elastic.titan import trainer
-from titan_elastic.titan.checkpoint_folder import CheckpointFolder
+from titan_elastic.titan import checkpoint_needs, trainer
 from titan_elastic.titan.config import parse
 from titan_elastic.titan.layout import machine_problems, resolve
 
@@ -51,7 +50,9 @@ def run(job: JobFile, trainer_class: type[Trainer]) -> None:
     section.hosts_per_replica, section.spare_hosts = 1, 0
     section.enable = _wants_replicas(job, config)
     layout = resolve(config, ranks=int(os.environ["WORLD_SIZE"]), is_placed=True)
-    for problem in machine_problems(config, int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
+    warnings = [*layout.warnings, *checkpoint_needs.check_settings(config)]
+    problems = machine_problems(config, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    for problem in *problems, *checkpoint_needs.writing_problems(config):
         raise ConfigError(problem)
     if not section.enable:
         trainer.train_plainly(trainer_class, config)
@@ -66,8 +67,8 @@ def run(job: JobFile, trainer_class: type[Trainer]) -> None:
         raise ConfigError(f"fault_tolerance.replica_id must be below the group_size, {group_size}")
     if section.inject:
         raise ConfigError("fault_tolerance.inject needs the controller: use titan-elastic run")
-    CheckpointFolder(config, None).check_streams(group_size * layout.data_ranks)
-    for warning in layout.warnings:
+    warnings += checkpoint_needs.check_folder(config, group_size * layout.data_ranks)
+    for warning in warnings:
         _logger.warning(warning)
     seat = Seat(section.replica_id, uuid.uuid4().hex[:12], lighthouse, _address_towards(lighthouse))
     seat.secret = os.environ.get("TITAN_ELASTIC_SECRET", "")

@@ -30,7 +30,8 @@ from titan_elastic.replica.session import Session
 from titan_elastic.replica.shortcuts import rough_weights
 from titan_elastic.replica.siblings import Siblings
 from titan_elastic.replica.streams import SlotStreams
-from titan_elastic.titan.checkpoints import Checkpoints, SlotCursors
+from titan_elastic.titan.checkpoint_cursors import SlotCursors
+from titan_elastic.titan.checkpoints import Checkpoints
 from titan_elastic.titan.cpu import for_this_machine
 from titan_elastic.titan.layout import Layout
 from titan_elastic.titan.loaders import make_cursors_exact
