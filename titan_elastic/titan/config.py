@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import importlib
+import math
 import re
 import tomllib
 import typing
@@ -12,12 +13,14 @@ from typing import Any, Literal
 
 import typeguard
 import tyro
-from torchtitan.config import ConfigManager, JobConfig
+from torchtitan.config import TORCH_DTYPE_MAP, ConfigManager, JobConfig
 
 from titan_elastic.config import ConfigError, FaultTolerance
 from titan_elastic.job_file import JobFile
 
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
+# TorchTitan lists fewer choices for these than it trains with.
+_DTYPE_KEYS = ("dtype", "mixed_precision_param", "mixed_precision_reduce")
 
 
 @dataclass
@@ -69,6 +72,18 @@ def parse(job: JobFile) -> Any:
 def warm_parser() -> None:
     """tyro keeps the source that it reads for each field's help, so forks need not read it."""
     tyro.cli(JobConfig, args=[])
+
+
+def unlisted_choices(config: Any) -> list[str]:
+    """Returns a warning for each value that TorchTitan does not offer, but lets through."""
+    types = _field_types(type(config.training))
+    return [
+        f"training.{key} is {value!r}. TorchTitan offers only "
+        f"{' or '.join(map(repr, _choices(types[key])))}, but it is used as given"
+        for key in _DTYPE_KEYS
+        if _choices(types[key])
+        and (value := getattr(config.training, key)) not in _choices(types[key])
+    ]
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -132,12 +147,27 @@ def _check_table(config_class: type, table: dict[str, Any], prefix: str) -> None
             table[key] = _checked_value(f"{prefix}{key}", annotation, value)
 
 
+def _as_meant(key: str, annotation: Any, value: Any) -> Any:
+    """Converts a value of another type whose meaning is plain. TorchTitan checks no types."""
+    if annotation in (int, int | None) and isinstance(value, float) and math.isfinite(value):
+        # TOML reads `steps = 1e4` as a float, and TorchTitan rounds the warm-up down.
+        return int(value) if value.is_integer() or key == "lr_scheduler.warmup_steps" else value
+    if annotation is bool and type(value) is int and value in (0, 1):
+        return bool(value)
+    if key == "activation_checkpoint.selective_ac_option" and type(value) is int:
+        return str(value)
+    if annotation == list[str] and type(value) is str and not key.startswith("fault_tolerance."):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
+
+
 def _checked_value(key: str, annotation: Any, value: Any) -> Any:
+    if key in [f"training.{name}" for name in _DTYPE_KEYS]:
+        dtype = spelt_as(value, TORCH_DTYPE_MAP)
+        if dtype in list(TORCH_DTYPE_MAP):
+            return dtype
     choices = _choices(annotation)
-    value = spelt_as(value, choices)
-    # TOML reads `steps = 1e4` as a float.
-    if annotation is int and isinstance(value, float) and value.is_integer():
-        value = int(value)
+    value = _as_meant(key, annotation, spelt_as(value, choices))
     try:
         if isinstance(value, bool) and annotation in (int, float):
             raise typeguard.TypeCheckError("a bool is no number")

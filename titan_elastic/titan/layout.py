@@ -15,7 +15,7 @@ from torchtitan.protocols import train_spec
 from titan_elastic.config import ConfigError
 from titan_elastic.devices.detect import float8_dtype, gpu_count, pick_backend
 from titan_elastic.protocol.messages import Rules
-from titan_elastic.titan.config import spelt_as, suggestion
+from titan_elastic.titan.config import spelt_as, suggestion, unlisted_choices
 
 _SUPPORTED_VERSION = "0.2.2"
 _MAX_REPLICAS = 4096
@@ -75,6 +75,8 @@ def resolve(config: Any, ranks: int = 0, group_size: int = 0, is_placed: bool = 
         )
     for key, lowest in _LOWEST.items():
         section, name = key.split(".")
+        if section == "checkpoint" and not config.checkpoint.enable:
+            continue
         if not (value := getattr(getattr(config, section), name)) >= lowest:
             raise ConfigError(f"{key} is {value}, but must be at least {lowest}")
     _check_model(config)
@@ -91,7 +93,7 @@ def resolve(config: Any, ranks: int = 0, group_size: int = 0, is_placed: bool = 
     may_share = on_this_machine and gpu_count() == 1 and not (torch.version.hip and ranks > 1)
     shares_gpu = may_share and group_size * ranks > 1
     backend, warning = pick_backend(section.process_group, shares_gpu)
-    warnings = [warning] if warning else []
+    warnings = ([warning] if warning else []) + unlisted_choices(config)
     if shares_gpu:
         warnings.append(f"{group_size * ranks} ranks share one GPU: good for a try, but slow")
     if not gpu_count() and config.checkpoint.async_mode == "async_with_pinned_mem":
