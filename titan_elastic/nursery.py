@@ -19,6 +19,7 @@ import time
 import traceback
 from typing import NoReturn
 
+import numpy
 import torch
 
 from titan_elastic.devices.detect import may_have_gpu
@@ -141,6 +142,7 @@ class _Nursery:
         faulthandler.enable()
         faulthandler.register(signal.SIGUSR1)  # Needs no GIL, so a hung rank can still answer.
         torch.default_generator.seed()
+        numpy.random.seed()  # `random` does this by itself after a fork.
         _run_task(task, Link(socket.socket(fileno=link)))
 
     def _reap(self, pidfd: int) -> Message:

@@ -1,9 +1,11 @@
 """What a session needs from the training framework."""
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy
 import torch
 
 from titan_elastic.protocol.messages import Action, Plan
@@ -92,6 +94,8 @@ class Storage(Protocol):
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
+    random.seed(seed)
+    numpy.random.seed(divmod(seed, 1 << 32))  # It takes 32 bits at a time.
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)

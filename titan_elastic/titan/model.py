@@ -27,8 +27,8 @@ ForwardBackward = Callable[..., torch.Tensor]
 _TALLY, _BIAS = "tokens_per_expert", "expert_bias"
 
 
-class _BackwardDone(Exception):
-    """Leaves `train_step` before it clips, steps or logs."""
+class _BackwardDone(BaseException):
+    """Leaves `train_step` before it clips, steps or logs, past a user's `except Exception`."""
 
 
 def _plain_name(name: str) -> str:
