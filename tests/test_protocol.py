@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from titan_elastic.protocol import history
 from titan_elastic.protocol.decide import decide
-from titan_elastic.protocol.hangs import HangDetector, Phase, Pulse
+from titan_elastic.protocol.hangs import PATIENT_PHASES, SILENCE, HangDetector, Past, Phase, Pulse
 from titan_elastic.protocol.hosts import Stragglers, Strikes
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import Action, Mark, Report, Round, Rules, Share, Vacancy
@@ -98,18 +98,24 @@ def test_an_exception_on_every_replica_is_final_unless_the_job_got_further():
     assert policy.failed(0, "OOM", is_exception=True) is None
 
 
-def watch(pulses, seconds, timeout=None):
+def first_hang(pulses, seconds, timeout=0, past=None, patience=1, at_stake=None):
     """A pulse of None is a rank that has fallen silent in a step."""
-    detector = HangDetector(list(range(len(pulses))), timeout)
-    for rank in range(len(pulses)):
-        detector.pulse(rank, Pulse(Phase.COMPUTE))
-    for _ in range(seconds):
-        for rank, pulse in enumerate(pulses):
-            if pulse:
-                detector.pulse(rank, pulse)
-        if hang := detector.tick(1):
-            return hang.rank
-    return None
+    detector = HangDetector(timeout, Past(past or {}), lambda place: patience)
+    for now in range(seconds):
+        silent = Pulse(Phase.COMPUTE, silence=now)
+        detector.tick(1, {rank: pulse or silent for rank, pulse in enumerate(pulses)})
+        if hang := detector.verdict(at_stake):
+            return hang, now - 1
+    return None, None
+
+
+def watch(*args, **options):
+    hang, _ = first_hang(*args, **options)
+    return hang and hang.rank
+
+
+def limit(pulse, **options):
+    return first_hang([pulse], 10_000, **options)[1]
 
 
 def test_the_hang_timeout_follows_the_step_time_unless_it_is_set():
@@ -125,7 +131,89 @@ def test_ranks_that_wait_are_not_blamed():
     assert watch([waiting, waiting], 10_000) is None
     assert watch([waiting, Pulse(Phase.LOAD)], 20) == 1
     assert watch([computing, None], 20) == 1
-    assert watch([computing, Pulse(Phase.COMPILE)], 1000) is None
+    assert watch([computing, Pulse(Phase.COMPILE, working=True)], 3000) is None
+    assert watch([computing, Pulse(Phase.SEEK)], 1000) == 1
+
+
+@pytest.mark.parametrize("phase", sorted(PATIENT_PHASES))
+def test_a_phase_with_no_past_hangs_soon_only_if_it_shows_no_life(phase):
+    assert limit(Pulse(phase)) == 300
+    assert limit(Pulse(phase), timeout=2) == 12
+    assert limit(Pulse(phase, working=True), timeout=2) == 3600
+    assert first_hang([Pulse(phase)], 20, timeout=2)[0].place == phase
+
+
+@pytest.mark.parametrize(
+    ("phase", "past", "idle", "working"),
+    [
+        (Phase.CHECKPOINT, {Phase.CHECKPOINT: 5}, 60, 600),
+        (Phase.CHECKPOINT, {Phase.CHECKPOINT: 200}, 400, 2000),
+        (Phase.WARM_UP, {Phase.START: 100}, 200, 1000),
+        (Phase.VALIDATE, {Phase.VALIDATE: 900}, 1800, 9000),
+        # A cold cache, and a deeper seek, are honest work.
+        (Phase.COMPILE, {Phase.START: 20}, 60, 3600),
+        (Phase.SEEK, {Phase.SEEK: 0.1}, 60, 3600),
+    ],
+)
+def test_a_phase_is_judged_by_how_long_it_took_before(phase, past, idle, working):
+    assert limit(Pulse(phase), past=past) == idle
+    assert limit(Pulse(phase, working=True), past=past) == working
+
+
+def test_a_rank_that_works_while_it_holds_the_gil_is_not_frozen():
+    assert limit(Pulse(Phase.START, silence=1000, working=True)) == 3600
+    assert first_hang([Pulse(Phase.START, silence=1000)], 100)[0].place == SILENCE
+
+
+def test_the_last_holder_gets_as_long_as_its_unsaved_work_took():
+    loading, past = Pulse(Phase.LOAD), {Phase.CHECKPOINT: 5}
+    assert [limit(loading, at_stake=at) for at in (None, 1, 900, 10**6)] == [10, 100, 900, 3600]
+    assert limit(Pulse(Phase.CHECKPOINT, working=True), past=past, at_stake=1) == 3600
+
+
+def test_a_save_behind_training_hangs_unless_its_writer_is_the_last_holder():
+    training, past = Pulse(Phase.WAITING, saving=10), {Phase.CHECKPOINT: 90}
+    hang, after = first_hang([training], 10_000, past=past)
+    assert (hang.place, after) == (Phase.CHECKPOINT, 900)
+    assert limit(training, past=past, at_stake=1) is None
+
+
+def test_each_kill_doubles_the_limit_of_its_place_until_the_replica_gets_past_it():
+    policy = RestartPolicy(group_size=2)
+    for step in 1, 2:
+        assert policy.hung(1, Phase.COMPILE) is not None
+        policy.committed(0, step)
+    assert (policy.patience(Phase.COMPILE), policy.patience(Phase.LOAD)) == (4, 1)
+    assert limit(Pulse(Phase.COMPILE), patience=4) == 1200
+    policy.committed(1, step=3)
+    assert policy.patience(Phase.COMPILE) == 1
+
+
+@pytest.mark.parametrize(
+    ("place", "replicas", "progress", "gives_up"),
+    [
+        (Phase.WARM_UP, [0, 1, 0], False, True),
+        (Phase.WARM_UP, [1, 1, 1], False, False),
+        (SILENCE, [0, 1, 0], False, False),
+        (Phase.LOAD, [0, 1, 0], True, False),
+        (Phase.CHECKPOINT, [0, 1, 0], True, True),
+    ],
+)
+def test_a_hang_is_final_if_replicas_keep_sticking_in_one_place(
+    place, replicas, progress, gives_up
+):
+    policy, delays = RestartPolicy(group_size=2), []
+    for step, replica in enumerate(replicas, 1):
+        delays.append(policy.hung(replica, place))
+        policy.committed(replica, step * progress)
+    assert [delay is None for delay in delays] == [False, False, gives_up]
+
+
+def test_a_published_checkpoint_clears_the_hangs_in_saving():
+    policy = RestartPolicy(group_size=1)
+    for _ in range(5):
+        assert policy.hung(0, Phase.CHECKPOINT) is not None
+        policy.saved()
 
 
 def test_when_transfers_keep_failing_the_joiner_gives_up_before_the_holder():

@@ -7,6 +7,7 @@ Rows are numbered, and the flavor "ledger" has a parameter whose gradient counts
 import hashlib
 import json
 import os
+import threading
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,6 +47,10 @@ def numbered_rows(path):
 def checked_text(sample):
     if int(sample["text"][:DIGITS]) == job.config.probe.failing_row:
         raise ValueError("this row cannot be read")
+    if int(sample["text"][:DIGITS]) == (row := job.config.probe.private_row):
+        section = job.config.fault_tolerance
+        if row * section.group_size // job.config.probe.rows != section.replica_id:
+            threading.Event().wait()
     return sample["text"]
 
 
@@ -91,6 +96,14 @@ def build_loader(dp_world_size, dp_rank, tokenizer, job_config):
     loader = build_text_dataloader(dp_world_size, dp_rank, tokenizer, job_config, infinite)
     loader.collate_fn = mask_spaces
     return loader
+
+
+def stick_if_told_to():
+    probe, replica = job.config.probe, str(job.config.fault_tolerance.replica_id)
+    marker = Path(job.config.job.dump_folder, f"stuck-{replica}")
+    if replica in probe.stuck_always or (replica in probe.stuck_once and not marker.exists()):
+        marker.touch()
+        threading.Event().wait()
 
 
 class CountRows(torch.autograd.Function):
@@ -141,6 +154,7 @@ class Llama(llama3.Transformer):
 
     def forward(self, tokens, *args, **kwargs):
         logits, probe = super().forward(tokens, *args, **kwargs), job.config.probe
+        stick_if_told_to()
         time.sleep(float(os.environ.get("PROBE_SLOW_HOST", 0)))
         if not self.training:
             time.sleep(probe.validation_seconds)

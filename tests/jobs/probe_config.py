@@ -19,6 +19,11 @@ class Probe:
     validation_seconds: float = 0.0
     poisoned_row: int = -1
     failing_row: int = -1
+    # Replicas that never get through their first forward pass: in one life, or in all.
+    stuck_once: list[str] = field(default_factory=list)
+    stuck_always: list[str] = field(default_factory=list)
+    # A row that only its own replica can read. Another waits for it for ever.
+    private_row: int = -1
 
 
 @dataclass

@@ -17,6 +17,7 @@ from titan_elastic.controller.crew import Crew
 from titan_elastic.devices import health, masks
 from titan_elastic.link import Message
 from titan_elastic.linux import ignore_preemption_signals
+from titan_elastic.protocol.hangs import Hang
 
 _TRAIN = "titan_elastic.titan.tasks:train"
 _OF_ONE_HOST = re.compile(r"SLURM|HOSTNAME$|\w+_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$")
@@ -118,22 +119,20 @@ class Agent(Actor):
             await getattr(self, f"_do_{name}")(**arguments)
 
     def _launch(
-        self, name: str, children: list[Child], orders: list[Message], hang_timeout: float | None
+        self, name: str, children: list[Child], orders: list[Message], watched: bool
     ) -> None:
         def emit(message: Message) -> None:
             if message["type"] == "exited":
                 del self._crews[name]
             self._events.put_nowait({**message, "name": name})
 
-        self._crews[name] = crew = Crew(children, orders, hang_timeout, emit)
+        self._crews[name] = crew = Crew(children, orders, watched, emit)
         emit({"type": "started", "pids": [child.pid for child in children]})
         self._keep(crew.run())
 
-    async def _do_start_helper(
-        self, name: str, task: str, order: Message, hang_timeout: float | None
-    ) -> None:
+    async def _do_start_helper(self, name: str, task: str, order: Message, watched: bool) -> None:
         try:
-            self._launch(name, [await self._nursery.fork(task)], [order], hang_timeout)
+            self._launch(name, [await self._nursery.fork(task)], [order], watched)
         except (ConfigError, FileNotFoundError) as error:  # Bad masks, or no such directory here.
             self._events.put_nowait({"type": "refused", "name": name, "reason": str(error)})
 
@@ -149,6 +148,10 @@ class Agent(Actor):
         if crew := self._crews.get(name):
             crew.kill()
 
+    async def _do_put_down(self, name: str, hang: Message) -> None:
+        if crew := self._crews.get(name):
+            self._keep(crew.put_down(Hang(**hang)))
+
     async def _do_warm_up(self, order: Message, count: int) -> None:
         for child in [child for child in self._warm if child.code.done()]:
             self._warm.remove(child)
@@ -158,11 +161,11 @@ class Agent(Actor):
             self._warm[-1].tell(order)
 
     async def _do_start_replica(
-        self, name: str, order: Message, places: list[Message], hang_timeout: float | None
+        self, name: str, order: Message, places: list[Message], watched: bool
     ) -> None:
         await self._do_warm_up(order, len(places))
         children, self._warm = self._warm[: len(places)], self._warm[len(places) :]
-        self._launch(name, children, places, hang_timeout)
+        self._launch(name, children, places, watched)
 
     async def _do_tell(self, name: str, message: Message) -> None:
         if crew := self._crews.get(name):

@@ -19,7 +19,7 @@ async def check_job(host: Host, order: Message, trains_here: bool) -> Message:
         name="check",
         task="titan_elastic.titan.tasks:check",
         order={**order, "trains_here": trains_here},
-        hang_timeout=None,
+        watched=False,
     )
     while True:
         event = await host.inbox.get()

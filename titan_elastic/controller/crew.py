@@ -7,14 +7,17 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from titan_elastic.controller.children import Child, read_tail
+from titan_elastic.controller.vitals import Vitals
 from titan_elastic.link import Message
-from titan_elastic.protocol.hangs import PULSE_INTERVAL, Hang, HangDetector, Phase, Pulse
+from titan_elastic.protocol.hangs import PATIENT_PHASES, Hang, Phase
 
 # How long an error that only echoes a sibling's waits for that sibling's own.
 _ECHO_WAIT = 0.25
+_REPORT_INTERVAL = 0.5
+_VITALS_INTERVAL = 1.0
 _STACK_DUMP_WAIT = 0.3
 _DRAIN_WAIT = 1.0
 _DETAIL_CHARACTERS = 8000
@@ -28,6 +31,11 @@ class _Rank:
     log_start: int
     done: bool = False
     error: Message | None = None
+    # Its last pulse, the threads that this named, and what we add to it.
+    pulse: Message = field(default_factory=lambda: {"phase": str(Phase.START)})
+    threads: list[int] = field(default_factory=list)
+    silence: float = 0.0
+    working: bool = False
 
     def output(self) -> str:
         text = ""
@@ -45,17 +53,16 @@ class Crew:
         self,
         children: list[Child],
         orders: list[Message],
-        hang_timeout: float | None,
+        watched: bool,
         emit: Callable[[Message], None],
     ) -> None:
-        """`hang_timeout` is None for no watch, and zero for one that adapts."""
+        """If `watched`, the controller gets the pulses. Only it sees all hosts of a replica."""
         self._ranks = [
             _Rank(c, order.get("log"), 0) for c, order in zip(children, orders, strict=True)
         ]
         self._emit = emit
         self._first_rank = orders[0].get("rank", 0)
-        self._watched = hang_timeout is not None
-        self._detector = HangDetector(list(range(len(children))), hang_timeout)
+        self._watched = watched
         self._cause: Message | None = None
         self._killed = False
         # The first sign of trouble. A hang began some time before it was found.
@@ -65,9 +72,11 @@ class Crew:
             rank.child.tell(order)
 
     async def run(self) -> None:
-        watch = asyncio.create_task(self._watch())
+        watching = [self._report, self._look_for_life] if self._watched else []
+        tasks = [asyncio.create_task(each()) for each in watching]
         await asyncio.gather(*map(self._follow, range(len(self._ranks))))
-        watch.cancel()
+        for task in tasks:
+            task.cancel()
         for rank in self._ranks:
             rank.child.close()
         if self._cause:  # As an age, because hosts' clocks differ.
@@ -96,7 +105,6 @@ class Crew:
         rank = self._ranks[index]
         listening = asyncio.create_task(self._listen(index))
         code = await rank.child.code
-        self._detector.forget(index)
         exited = time.monotonic()
         # The link stays open if something that the rank started has left its process group.
         with contextlib.suppress(TimeoutError):
@@ -119,8 +127,8 @@ class Crew:
         async for message in rank.child.messages():
             match message.pop("type"):
                 case "pulse":
-                    pulse = Pulse(Phase(message.pop("phase")), **message)
-                    self._detector.pulse(index, pulse)
+                    rank.threads = message.pop("threads", [])
+                    rank.pulse, rank.silence = message, 0.0
                 case "done":
                     rank.done = True
                 case "error":
@@ -129,29 +137,48 @@ class Crew:
                 case other:
                     self._emit({"type": other, "rank": self._first_rank + index, **message})
 
-    async def _watch(self) -> None:
-        while self._watched and not self._killed:
+    async def _report(self) -> None:
+        while not self._killed:
             before = time.monotonic()
-            await asyncio.sleep(PULSE_INTERVAL)
+            await asyncio.sleep(_REPORT_INTERVAL)
             # Time in which this process did not run either is not held against the ranks.
-            if hang := self._detector.tick(min(time.monotonic() - before, 2 * PULSE_INTERVAL)):
-                await self._put_down(hang)
+            seconds = min(time.monotonic() - before, 1.5 * _REPORT_INTERVAL)
+            pulses = [
+                (number, rank.pulse | {"silence": rank.silence, "working": rank.working})
+                for number, rank in enumerate(self._ranks, self._first_rank)
+                if not rank.child.code.done()
+            ]
+            self._emit({"type": "pulses", "pulses": pulses})
+            for rank in self._ranks:
+                rank.silence += seconds
 
-    async def _put_down(self, hang: Hang) -> None:
-        rank = self._ranks[hang.rank]
+    async def _look_for_life(self) -> None:
+        vitals = [Vitals(rank.child.pid) for rank in self._ranks]
+        while not self._killed:
+            await asyncio.sleep(_VITALS_INTERVAL)
+            for rank, own in zip(self._ranks, vitals, strict=True):
+                is_wanted = rank.pulse["phase"] in PATIENT_PHASES
+                rank.working = is_wanted and await asyncio.to_thread(own.show_life, rank.threads)
+
+    async def put_down(self, hang: Hang) -> None:
+        """Kills all ranks, once the one that hangs has dumped its stacks."""
+        rank = self._ranks[hang.rank - self._first_rank]
+        if self._killed or self._cause or rank.child.code.done():
+            return
         rank.mark_log()
         self._failed_at = min(self._failed_at, time.monotonic() - hang.seconds)
-        self._cause = {"rank": self._first_rank + hang.rank, "code": None, "kind": "hang"}
-        self._cause |= {"summary": hang.cause, "signature": "hang", "detail": ""}
+        self._cause = {"rank": hang.rank, "code": None, "kind": "hang"}
+        self._cause |= {"summary": hang.cause, "signature": hang.place, "detail": ""}
         self.signal(signal.SIGUSR1)
         # A stopped process dumps its stacks only once it runs.
         self.signal(signal.SIGCONT)
         deadline = time.monotonic() + _STACK_DUMP_WAIT
-        while "most recent call first" not in rank.output() and time.monotonic() < deadline:
+        with contextlib.suppress(ValueError):  # It has died meanwhile, and its output is closed.
+            while "most recent call first" not in rank.output() and time.monotonic() < deadline:
+                await asyncio.sleep(0.005)
             await asyncio.sleep(0.005)
-        await asyncio.sleep(0.005)
-        self.kill()
-        self._cause["detail"] = rank.output()[-_DETAIL_CHARACTERS:]
+            self.kill()
+            self._cause["detail"] = rank.output()[-_DETAIL_CHARACTERS:]
 
 
 def _explain(rank: _Rank, code: int) -> Message:

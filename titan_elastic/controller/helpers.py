@@ -51,7 +51,7 @@ class Helpers:
             name=name,
             task=_TASKS[name],
             order=self._order | paths,
-            hang_timeout=0 if name == LIGHTHOUSE else None,
+            watched=name == LIGHTHOUSE,
         )
         if name == LIGHTHOUSE:
             for message in self._places.values():

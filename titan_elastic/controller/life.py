@@ -1,5 +1,6 @@
 """One life of a replica: its processes, on one host or several."""
 
+import time
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -27,6 +28,11 @@ class Life:
     ended: bool = False
     drilled: bool = False
     reported_slow: bool = False
+    started_at: float = field(default_factory=time.monotonic)
+    # The step of the state that it holds, or zero; the one before that; and when it got there.
+    step: int = 0
+    previous_step: int = 0
+    stepped_at: float = 0.0
     pids: dict[Host, list[int]] = field(default_factory=dict)
     # Why the ranks on each host exited, in the order that it was heard. None is a clean exit.
     causes: dict[Host, Message | None] = field(default_factory=dict)
@@ -34,6 +40,9 @@ class Life:
     @property
     def hosts(self) -> list[Host]:
         return [berth.host for berth in self.berths]
+
+    def holds(self, step: int, previous_step: int) -> None:
+        self.step, self.previous_step, self.stepped_at = step, previous_step, time.monotonic()
 
     def tell(self, type: str, **fields: Any) -> None:
         for host in self.hosts:

@@ -18,7 +18,7 @@ async def run_plainly(host: Host, order: Message, job: Message) -> int:
         }
         for rank in range(job["ranks"])
     ]
-    host.do("start_replica", name="plain", order=order, places=places, hang_timeout=None)
+    host.do("start_replica", name="plain", order=order, places=places, watched=False)
     while True:
         event = await host.inbox.get()
         match event["type"]:

@@ -77,6 +77,12 @@ class Replicas:
                 hosts=[each.name for each in life.hosts],
             )
 
+    def start_without_laggards(self) -> None:
+        """Tells the replicas that are ready that those still starting hold no state."""
+        for life in self.lives.values():
+            if life.stage is Stage.STARTING:
+                self._helpers.call_vacant(life.replica)
+
     def admit(self, life: Life) -> None:
         life.stage = Stage.ADMITTED
         self._hand_over(life, self.faults.values())
@@ -155,15 +161,20 @@ class Replicas:
         if len(life.causes) < len(life.hosts):
             return None
         del self.lives[life.token]
-        if self.ending:
+        blamed = life.root_cause()
+        if self.ending and not (blamed and blamed[1]["kind"] == "hang"):
             return None
         delay: float | None = 0.0
-        blamed = life.root_cause()
         if blamed:
             culprit, cause = blamed
             self._record.process_fault("trainer", life.replica, cause, host=culprit.name)
             is_exception = cause["kind"] in ("exception", "out of memory", "exit")
-            delay = self.policy.failed(life.replica, cause["signature"], is_exception)
+            if cause["kind"] == "hang":
+                delay = self.policy.hung(life.replica, cause["signature"])
+            else:
+                delay = self.policy.failed(life.replica, cause["signature"], is_exception)
+            if self.ending:
+                return None
             if delay is None:
                 return cause
             if not life.drilled and cause["kind"] != "host lost":
@@ -220,5 +231,5 @@ class Replicas:
                 name=token,
                 order=self._order,
                 places=places,
-                hang_timeout=self._job["hang_timeout"],
+                watched=True,
             )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,9 @@ from titan_elastic.controller.outcome import Outcome
 from titan_elastic.controller.pool import Pool
 from titan_elastic.controller.record import Record
 from titan_elastic.controller.replicas import Replicas
+from titan_elastic.controller.watch import Watch
 from titan_elastic.link import Message
+from titan_elastic.protocol.hangs import Phase, wait_for_laggards
 from titan_elastic.protocol.hosts import Stragglers
 
 # How long the other processes get to exit once a replica has finished the job.
@@ -40,6 +43,7 @@ class Supervisor:
         self._fleet = Fleet(pool, record, job["fewest"])
         self._helpers = Helpers(local, order, self._run_dir, record, self._later)
         self._replicas = Replicas(order, job, self._fleet, self._helpers, record, self._later)
+        self._watch = Watch(job["hang_timeout"], self._replicas, record)
         self._stragglers = Stragglers()
         self._has_layout = pool is None
         self._already_finished = self._abandoned = False
@@ -212,7 +216,10 @@ class Supervisor:
                 life = self._replicas.lives.get(event["token"])
                 if life and life.stage is Stage.READY and not life.leaving:
                     self._replicas.admit(life)
+            case "pulses":
+                self._watch.hear_helper(name, event)
             case "exited":
+                self._watch.forget(name)
                 self._helpers.running.remove(name)
                 needed = self._replicas.lives or not self._outcome
                 cause = event["cause"]
@@ -227,6 +234,7 @@ class Supervisor:
     def _from_replica(self, life: Life, event: Message) -> None:
         record, replica, kind = self._record, life.replica, event["type"]
         fields = {k: v for k, v in event.items() if k not in ("type", "name", "rank", "host")}
+        self._follow_the_state(life, event)
         match kind:
             case "started":
                 self._stragglers.forget(replica)
@@ -237,6 +245,11 @@ class Supervisor:
                 life.stage = Stage.READY
                 self._replicas.warm_ups.cold_slot(event["cold_slot_seconds"])
                 self._helpers.clear(replica, life.token)
+                self._started_up(time.monotonic() - life.started_at)
+            case "pulses":
+                self._watch.hear(life, event)
+            case "took":
+                self._watch.past.add(Phase(event["phase"]), event["seconds"])
             case "commit":
                 self._committed(life, event)
             case "metrics" if record.is_new(event):
@@ -274,6 +287,29 @@ class Supervisor:
                 self._replicas.vacate(life)
             case "exited":
                 self._exited(life, event["host"], event["cause"])
+
+    def _started_up(self, seconds: float) -> None:
+        if self._watch.past.of(Phase.START) is None and not self._pool:
+            wait = wait_for_laggards(self._job["hang_timeout"], seconds)
+            self._later(wait, self._replicas.start_without_laggards)
+        self._watch.past.add(Phase.START, seconds)
+
+    def _follow_the_state(self, life: Life, event: Message) -> None:
+        """Notes where the state is, in memory and on disk. That decides who may be put down."""
+        match event["type"]:
+            case "commit":
+                life.holds(event["step"], event["previous_step"])
+            case "healed":
+                life.holds(event["step"], event["step"])
+            case "corrupt":
+                life.holds(0, 0)
+            case "restored":
+                life.holds(event["step"], event["step"])
+                self._watch.saved(event["step"])
+            case "checkpoint":
+                self._watch.saved(event["step"])
+                self._watch.past.add(Phase.CHECKPOINT, event["seconds"])
+                self._replicas.policy.saved()
 
     def _committed(self, life: Life, commit: Message) -> None:
         replicas, step = self._replicas, commit["step"]
@@ -321,5 +357,15 @@ class Supervisor:
     def _exited(self, life: Life, host: Host, cause: Message | None) -> None:
         if cause and cause["kind"] != "communicator":
             self._last_detail = cause["detail"]
-        if final := self._replicas.exited(life, host, cause):
+        if cause and cause["kind"] == "hang":
+            hang = f"replica {life.replica} was {cause['summary']}"
+            self._last_detail = f"{hang}\n{cause['detail']}"
+            if self._outcome and life.step > (self.saved_step or 0):
+                self._save_error = hang  # Until another replica has saved.
+        final = self._replicas.exited(life, host, cause)
+        if life.token not in self._replicas.lives:
+            self._watch.forget(life.token)
+        if final and final["kind"] == "hang":
+            self._fail(f"the same hang keeps coming back: {final['summary']}", final["detail"])
+        elif final:
             self._fail("the same failure keeps coming back:", final["detail"] or final["summary"])

@@ -3,10 +3,15 @@
 from collections import Counter, defaultdict, deque
 from statistics import median
 
+from titan_elastic.protocol.hangs import SILENCE, Phase
+
 _FIRST_DELAY = 0.5
 _MAX_DELAY = 30.0
-# A signal or a hang is usually the machine's fault, so it gets more tries than an exception.
+# A signal or a freeze is usually the machine's fault, so it gets more tries than an exception.
 _TRIES_PER_REPLICA = {True: 2, False: 8}
+# Replicas that stick in one place this often in all will always do so. Each had twice the time.
+_TRIES_IN_ONE_PLACE = 3
+_MOST_PATIENCE = 8
 
 
 class RestartPolicy:
@@ -15,6 +20,8 @@ class RestartPolicy:
         self._furthest_step = 0
         self._failures_in_a_row: Counter[int] = Counter()
         self._failed_since_progress: dict[str, list[int]] = defaultdict(list)
+        # Hangs that the replica has not got past yet: who, where, and after which step.
+        self._hangs: list[tuple[int, str, int]] = []
 
     def committed(self, replica: int, step: int) -> None:
         self._failures_in_a_row[replica] = 0
@@ -22,6 +29,34 @@ class RestartPolicy:
         if step > self._furthest_step:
             self._furthest_step = step
             self._failed_since_progress.clear()
+        self._hangs = [
+            (who, place, after)
+            for who, place, after in self._hangs
+            if who != replica or step <= after or place == Phase.CHECKPOINT
+        ]
+
+    def saved(self) -> None:
+        """Call when a checkpoint is published. Steps do not show that saving works again."""
+        self._hangs = [hang for hang in self._hangs if hang[1] != Phase.CHECKPOINT]
+
+    def patience(self, place: str) -> float:
+        """Returns the factor on a place's limits. A kill there may have cut honest work short."""
+        kills = sum(where == place for _, where, _ in self._hangs)
+        return float(min(2**kills, _MOST_PATIENCE))
+
+    def hung(self, replica: int, place: str) -> float | None:
+        """Returns the seconds to wait before a restart, or None if restarting is of no use."""
+        self._hangs.append((replica, place, self._furthest_step))
+        stuck = [
+            who
+            for who, where, after in self._hangs
+            if where == place and (after == self._furthest_step or place == Phase.CHECKPOINT)
+        ]
+        # If it is always the same one of several, its host may be at fault.
+        is_the_jobs = place != SILENCE and len(set(stuck)) >= min(2, self._group_size)
+        if is_the_jobs and len(stuck) >= _TRIES_IN_ONE_PLACE:
+            return None
+        return self.failed(replica, place, is_exception=False)
 
     def failed(self, replica: int, signature: str, is_exception: bool) -> float | None:
         """Returns the seconds to wait before a restart, or None if restarting is of no use."""

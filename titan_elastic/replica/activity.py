@@ -3,13 +3,17 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from titan_elastic.link import Link
 from titan_elastic.protocol.hangs import PATIENT_PHASES, PULSE_INTERVAL, TIMED_PHASES, Phase
 
 _PHASES_REMEMBERED = 256
+# The controller learns from us how long these take. It times start-up and saves itself.
+_REPORTED_PHASES = {Phase.SEEK, Phase.RESTORE, Phase.VALIDATE}
+# These run whatever happens, so they are no sign of life.
+_TIRELESS_THREADS = ("pulse", "heartbeat")
 
 
 @contextmanager
@@ -30,11 +34,14 @@ def starting_up(link: Link) -> Iterator[None]:
 
 class Activity:
     def __init__(self, link: Link | None) -> None:
-        self.compiling = False
+        # Returns the step of the checkpoint that this rank is writing, or zero.
+        self.saving: Callable[[], int] = lambda: 0
         # How long a slot may take, until one has been timed.
         self.first_guess = 0.0
         self._cold = {Phase.COMPUTE, Phase.APPLY}
         self._phase = Phase.START
+        self._is_compiling = False
+        self._longest: dict[Phase, float] = {}
         self._serial = 0
         self._since = time.monotonic()
         self._durations = deque([0.0], maxlen=_PHASES_REMEMBERED)
@@ -55,9 +62,15 @@ class Activity:
         if patience_changes:
             self._pulse()
 
+    def set_compiling(self, is_compiling: bool) -> None:
+        """Compilation may break into any phase, and does not count towards its usual length."""
+        self._is_compiling, self._since = is_compiling, time.monotonic()
+        self._serial += 1
+        self._pulse()
+
     @contextmanager
     def __call__(self, phase: Phase) -> Iterator[None]:
-        outer = self._phase
+        outer, started = self._phase, time.monotonic()
         self.switch(phase)
         try:
             yield
@@ -67,20 +80,30 @@ class Activity:
             self._cold.discard(phase)
             if phase is Phase.COMPUTE:
                 self.first_guess = 0.0
+        if self._link and phase in _REPORTED_PHASES:
+            seconds = time.monotonic() - started
+            if seconds > self._longest.get(phase, 0.0):
+                self._longest[phase] = seconds
+                self._link.send("took", phase=phase, seconds=seconds)
 
     def _pulse(self) -> None:
         if self._link is None:
             return
         with self._pulsing:
-            phase = Phase.COMPILE if self.compiling else self._phase
+            phase = Phase.COMPILE if self._is_compiling else self._phase
             usual = max(self.first_guess, *self._durations.copy())
-            cold = phase in self._cold
-            self._link.send("pulse", phase=phase, serial=self._serial, usual=usual, cold=cold)
+            threads = threading.enumerate() if phase in PATIENT_PHASES else []
+            self._link.send(
+                "pulse",
+                phase=phase,
+                serial=self._serial,
+                usual=usual,
+                cold=phase in self._cold,
+                saving=self.saving(),
+                threads=[t.native_id for t in threads if t.name not in _TIRELESS_THREADS],
+            )
 
     def _keep_pulsing(self) -> None:
         while True:
-            if self.compiling:
-                self._serial += 1
-                self._since = time.monotonic()
             self._pulse()
             time.sleep(PULSE_INTERVAL)

@@ -126,6 +126,10 @@ class Session:
             raise JobFailed(f"step {self.step} is not saved: {error}")
         return False
 
+    def finish_early(self) -> None:
+        """Makes the last commit the job's last, as if the data had run out. Call on all ranks."""
+        self._member.exhausted = True
+
     def save_before_crashing(self) -> None:
         """Call on an exception. It saves the state if that is sound and no other replica stays.
 
@@ -433,7 +437,7 @@ class Session:
     def _restore(self, plan: Plan) -> None:
         step, positions, finished = 0, (0,) * self.rules.group_size, False
         self.learner.state.spare.clear()
-        with self.activity(Phase.CHECKPOINT):
+        with self.activity(Phase.RESTORE):
             if plan.stored is not None:
                 # Until it is over, an exception must not take the tensors for a sound state.
                 mark, self._member.mark = self._member.mark, None

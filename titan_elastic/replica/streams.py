@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -10,6 +11,11 @@ from typing import Any
 from titan_elastic.config import ConfigError
 from titan_elastic.protocol.hangs import Phase
 from titan_elastic.replica.activity import Activity
+from titan_elastic.replica.deadline import Overdue, deadline
+
+# A standby may take this many times as long as this replica's own reads, and at least so long.
+_TIMES_OWN_READ = 2
+_LEAST_STANDBY_SECONDS = 5.0
 
 _logger = logging.getLogger(__name__)
 
@@ -35,50 +41,53 @@ class SlotStreams:
         activity: Activity,
     ) -> None:
         self.cursors: list[bytes | None] = [None] * group_size
+        # How long it took to build this replica's first loader, which is handed to us.
+        self.opening_seconds = 0.0
         self._open_loader = open_loader
         self._iterate = iterate
         self._activity = activity
         self._streams: dict[int, _Stream] = {}
         self._standby: int | None = None
+        # In seconds, of the streams that this replica has trained on.
+        self._longest_read = self._longest_seek = 0.0
 
-    def read(
-        self, slot: int, count: int, reseed: Callable[[], None], phase: Phase = Phase.LOAD
-    ) -> list[Any]:
+    def read(self, slot: int, count: int, reseed: Callable[[], None]) -> list[Any]:
         """The batches at the slot's cursor. Fewer than `count` if the data runs out."""
-        cursor = self.cursors[slot]
-        stream = self._streams.get(slot)
-        if stream and stream.held and stream.before == cursor and len(stream.held) == count:
-            return stream.held
-        in_place = stream is not None and stream.after == cursor
-        with self._activity(phase if in_place else Phase.SEEK):
-            if stream is None or not in_place:
-                stream = self._streams[slot] = self._seek(slot, cursor, stream)
-            before = cursor or pickle.dumps(stream.loader.state_dict())
-            reseed()
-            stream.held = list(islice(stream.batches, count))
-            stream.before, stream.after = cursor, pickle.dumps(stream.loader.state_dict())
-        if stream.held and stream.after == before:
-            raise ConfigError(
-                f"the state_dict of {type(stream.loader).__name__} does not change as it is read, "
-                "so no replica could take its stream over. It must record the position"
-            )
-        return stream.held
+        if held := self._held(slot, count):
+            return held
+        in_place, started = self._is_in_place(slot), time.monotonic()
+        with self._activity(Phase.LOAD if in_place else Phase.SEEK):
+            batches = self._read(slot, count, reseed)
+        seconds = time.monotonic() - started
+        self._longest_seek = max(self._longest_seek, seconds)
+        # A first batch tells how long it takes to open a file, as a later read may have to.
+        if in_place or self.cursors[slot] is None:
+            self._longest_read = max(self._longest_read, seconds)
+        return batches
 
     def follow(self, slot: int, count: int, reseed: Callable[[], None], may_seek: bool) -> None:
         """Reads along with the slot's owner, so that a takeover finds the stream in place.
 
         It seeks once at most: a loader whose cursors differ between processes would do so always.
+        A stream that is much slower than this replica's own is given up, as all wait for it.
         """
-        stream = self._streams.get(slot)
         may_seek, self._standby = may_seek and self._standby is None, slot
-        if may_seek or (stream and self.cursors[slot] in (stream.before, stream.after)):
-            try:
-                # With no deadline, or one slow read would have both replicas killed as hung.
-                self.read(slot, count, reseed, Phase.SEEK)
-                return
-            except Exception:  # It is for the slot's owner to fail on its data.
-                _logger.exception("Giving up the standby stream of slot %d", slot)
-        self._streams.pop(slot, None)
+        if self._held(slot, count):
+            return
+        in_place = self._is_in_place(slot)
+        if may_seek or in_place:
+            own = self._longest_read if in_place else self.opening_seconds + self._longest_seek
+            limit = max(_LEAST_STANDBY_SECONDS, _TIMES_OWN_READ * own)
+            with self._activity(Phase.STANDBY):
+                try:
+                    with deadline(limit):
+                        self._read(slot, count, reseed)
+                except (Exception, Overdue):  # It is for the slot's owner to fail on its data.
+                    _logger.exception("Giving up the standby stream of slot %d", slot)
+                    # In this phase, since closing a loader waits for its stuck workers.
+                    self._streams.pop(slot, None)
+        else:
+            self._streams.pop(slot, None)
 
     def cursor_after(self, slot: int) -> bytes:
         cursor = self._streams[slot].after
@@ -98,6 +107,31 @@ class SlotStreams:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.cursors = list(state_dict["cursors"])
+
+    def _held(self, slot: int, count: int) -> list[Any] | None:
+        stream = self._streams.get(slot)
+        if stream and stream.before == self.cursors[slot] and len(stream.held or ()) == count:
+            return stream.held
+        return None
+
+    def _is_in_place(self, slot: int) -> bool:
+        return slot in self._streams and self._streams[slot].after == self.cursors[slot]
+
+    def _read(self, slot: int, count: int, reseed: Callable[[], None]) -> list[Any]:
+        cursor = self.cursors[slot]
+        if not self._is_in_place(slot):
+            self._streams[slot] = self._seek(slot, cursor, self._streams.get(slot))
+        stream = self._streams[slot]
+        before = cursor or pickle.dumps(stream.loader.state_dict())
+        reseed()
+        stream.held = list(islice(stream.batches, count))
+        stream.before, stream.after = cursor, pickle.dumps(stream.loader.state_dict())
+        if stream.held and stream.after == before:
+            raise ConfigError(
+                f"the state_dict of {type(stream.loader).__name__} does not change as it is read, "
+                "so no replica could take its stream over. It must record the position"
+            )
+        return stream.held
 
     def _seek(self, slot: int, cursor: bytes | None, old: _Stream | None) -> _Stream:
         loader = old.loader if old and cursor else self._open_loader(slot)

@@ -14,6 +14,7 @@ import torch._dynamo
 from torch.distributed.checkpoint.stateful import Stateful
 from torchtitan.components.dataloader import DataloaderExhaustedError, ParallelAwareDataloader
 from torchtitan.components.metrics import _get_metrics_rank, build_metrics_processor
+from torchtitan.components.validate import Validator
 from torchtitan.distributed import utils as dist_utils
 from torchtitan.train import Trainer
 
@@ -40,6 +41,7 @@ from titan_elastic.titan.model import Model
 from titan_elastic.titan.semi_sync import SemiSynchronous
 from titan_elastic.titan.settings import shared_settings
 from titan_elastic.titan.synchronous import Synchronous
+from titan_elastic.titan.validation import evened_out
 
 
 class _QuorumCheckpointer:
@@ -73,6 +75,7 @@ class _Elastic(Trainer):
     def __init__(self, config: Any, layout: Layout, seat: Seat, activity: Activity) -> None:
         self._layout, self._seat, self._activity = layout, seat, activity
         self._has_stepped = False
+        self._opening_seconds = 0.0
         # Once training has begun, a new replica's weights are always replaced.
         self.weights_are_spare = seat.committed_term > 0
         # Replicas would overwrite each other's files.
@@ -86,9 +89,9 @@ class _Elastic(Trainer):
         if self.dataloader is None:
             raise ConfigError(f"model {config.model.name} has no data loader to take slots from")
         self.gradient_accumulation_steps = layout.accumulation
-        torch._dynamo.on_compile_start(lambda _: setattr(activity, "compiling", True))
-        torch._dynamo.on_compile_end(lambda _: setattr(activity, "compiling", False))
-        siblings = Siblings(activity)
+        torch._dynamo.on_compile_start(lambda _: activity.set_compiling(True))
+        torch._dynamo.on_compile_end(lambda _: activity.set_compiling(False))
+        self._siblings = siblings = Siblings(activity)
         self._model = Model(self, super().train_step, super().forward_backward_step, siblings)
         self._session = self._open_session(siblings)
 
@@ -122,6 +125,8 @@ class _Elastic(Trainer):
 
     def should_continue_training(self) -> bool:
         self._model.reshard()
+        if self._wants_to_finish():
+            self._session.finish_early()
         with self._activity(Phase.EXCHANGE):
             return self._session.agree()
 
@@ -135,6 +140,31 @@ class _Elastic(Trainer):
     def forward_backward_step(self, **arguments: Any) -> torch.Tensor:
         return self._model.microbatch(**arguments)
 
+    def _wants_to_finish(self) -> bool:
+        """Asks a subclass's own `should_continue_training`. One rank's no is enough."""
+        theirs = super().should_continue_training
+        if getattr(theirs, "__func__", None) is Trainer.should_continue_training:
+            return False
+        return not self._siblings.all(bool(theirs()))
+
+    def _watch_validation(self, validator: Any, any_batch: Any) -> None:
+        validate = validator.validate
+        may_be_uneven = (
+            getattr(validate, "__func__", None) is Validator.validate
+            and self.job_config.validation.steps == -1
+            and self._layout.data_ranks > 1
+        )
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with self._activity(Phase.VALIDATE), contextlib.ExitStack() as afterwards:
+                if may_be_uneven:
+                    own = validator.validation_dataloader
+                    afterwards.callback(setattr, validator, "validation_dataloader", own)
+                    validator.validation_dataloader = evened_out(own, any_batch, self._siblings.all)
+                return validate(*args, **kwargs)
+
+        validator.validate = watched
+
     def _open_session(self, siblings: Siblings) -> Session:
         config, layout, seat, activity = self.job_config, self._layout, self._seat, self._activity
         group_size = layout.rules.group_size
@@ -146,13 +176,15 @@ class _Elastic(Trainer):
             self._iterate,
             activity,
         )
+        streams.opening_seconds = self._opening_seconds
         cursors = SlotCursors(
             streams,
             dp_ranks=[self._dp_rank(slot) for slot in range(group_size)],
             dp_world_size=group_size * layout.data_ranks,
             usual_form=loader_state is ParallelAwareDataloader.state_dict,
         )
-        batch = self._warm_up(streams)
+        with activity(Phase.WARM_UP):
+            batch = self._warm_up(streams)
 
         objects = {"trainer": self, "schedule": self.lr_schedulers, "data": streams}
         validator = getattr(self, "validator", None)
@@ -164,6 +196,8 @@ class _Elastic(Trainer):
             if config.fault_tolerance.semi_sync_method
             else Synchronous(self._model, layout, metrics, objects, batch)
         )
+        if validator:
+            self._watch_validation(validator, batch)
         if validator and layout.rules.stride > 1:
             due, stride = validator.should_validate, layout.rules.stride
             validator.should_validate = lambda step: any(map(due, range(step, 0, -1)[:stride]))
@@ -188,6 +222,7 @@ class _Elastic(Trainer):
             reseed=self._reseed,
             validates=validator.should_validate if validator else lambda step: False,
         )
+        activity.saving = lambda: checkpoints.saving
         checkpoints.before_publishing = session.before_publishing
         self.checkpointer = _QuorumCheckpointer(manager, session, checkpoints)
         return session
@@ -233,7 +268,10 @@ class _Elastic(Trainer):
         seed_generators(int(mixed, 16) >> 1, self.device)
 
     def _build_own_loader(self, **_: Any) -> Any:
-        return self._build_loader(self._seat.replica)
+        started = time.monotonic()
+        loader = self._build_loader(self._seat.replica)
+        self._opening_seconds = time.monotonic() - started
+        return loader
 
     def _build_loader(self, slot: int) -> Any:
         return self._spec.build_dataloader_fn(

@@ -1,0 +1,108 @@
+"""Brings together what the agents see of each replica, and has those that hang put down."""
+
+import time
+from dataclasses import dataclass, field
+
+from titan_elastic.controller.host import Host
+from titan_elastic.controller.life import Life, Stage
+from titan_elastic.controller.record import Record
+from titan_elastic.controller.replicas import Replicas
+from titan_elastic.link import Message
+from titan_elastic.protocol.hangs import Hang, HangDetector, Past, Phase, Pulse
+
+# Time in which an agent or this process did not run either is not held against the ranks.
+_LONGEST_TICK = 1.0
+
+
+@dataclass
+class _Watched:
+    detector: HangDetector
+    # What each host has said since the last tick.
+    heard: dict[Host, dict[int, Pulse]] = field(default_factory=dict)
+    ticked_at: float = field(default_factory=time.monotonic)
+    host_of: dict[int, Host] = field(default_factory=dict)
+    is_spared: bool = False
+    is_condemned: bool = False
+
+    def hear(self, host: Host, event: Message, hosts: list[Host]) -> bool:
+        """Returns whether all of `hosts` have now spoken, so that there is something to judge."""
+        self.heard[host] = {
+            rank: Pulse(**{**pulse, "phase": Phase(pulse["phase"])})
+            for rank, pulse in event["pulses"]
+        }
+        if any(each not in self.heard for each in hosts):
+            return False
+        heard, self.heard = self.heard, {}
+        self.host_of = {rank: each for each in hosts for rank in heard[each]}
+        before, self.ticked_at = self.ticked_at, time.monotonic()
+        pulses = {rank: heard[each][rank] for rank, each in self.host_of.items()}
+        self.detector.tick(min(self.ticked_at - before, _LONGEST_TICK), pulses)
+        return True
+
+    def put_down(self, name: str, hang: Hang) -> None:
+        self.is_condemned = True
+        self.host_of[hang.rank].do(
+            "put_down", name=name, hang={**vars(hang), "place": str(hang.place)}
+        )
+
+
+class Watch:
+    def __init__(self, timeout: float, replicas: Replicas, record: Record) -> None:
+        """A `timeout` of zero adapts."""
+        self.past = Past()
+        self._timeout = timeout
+        self._replicas = replicas
+        self._record = record
+        # By a life's token, or a helper's name.
+        self._watched: dict[str, _Watched] = {}
+        self._saved_step, self._saved_at = 0, time.monotonic()
+
+    def saved(self, step: int) -> None:
+        """Call when that step is known to be on disk."""
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def forget(self, name: str) -> None:
+        self._watched.pop(name, None)
+
+    def hear_helper(self, name: str, event: Message) -> None:
+        if name not in self._watched:
+            self._watched[name] = _Watched(HangDetector(0, Past(), lambda place: 1))
+        watched, host = self._watched[name], event["host"]
+        if watched.hear(host, event, [host]) and (hang := watched.detector.verdict()):
+            watched.put_down(name, hang)
+
+    def hear(self, life: Life, event: Message) -> None:
+        if life.token not in self._watched:
+            detector = HangDetector(self._timeout, self.past, self._replicas.policy.patience)
+            self._watched[life.token] = _Watched(detector)
+        watched = self._watched[life.token]
+        if not watched.hear(event["host"], event, [h for h in life.hosts if h not in life.causes]):
+            return
+        if not (hang := watched.detector.verdict()):
+            watched.is_spared = False
+        elif final := watched.detector.verdict(self._at_stake(life)):
+            watched.put_down(life.token, final)
+        elif not watched.is_spared:
+            watched.is_spared = True
+            self._record.write(
+                "warning",
+                text=f"replica {life.replica} is {hang.cause}. It gets more time, since no sound "
+                f"replica and no checkpoint has step {life.step}",
+            )
+
+    def _at_stake(self, life: Life) -> float | None:
+        """Returns the seconds of training that would be lost with this life, if any."""
+        if life.ended or life.step <= self._saved_step:
+            return None
+        for other in self._replicas.lives.values():
+            watched = self._watched.get(other.token)
+            if (
+                other is not life
+                and other.stage is Stage.ADMITTED
+                and other.step >= max(life.previous_step, 1)  # One step is soon done again.
+                and watched
+                and not watched.is_condemned
+                and watched.detector.is_sound
+            ):
+                return None
+        return max(0.0, life.stepped_at - self._saved_at)

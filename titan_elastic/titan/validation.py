@@ -1,0 +1,29 @@
+"""Lets TorchTitan's validator read a whole data set that is spread unevenly over the ranks."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
+from typing import Any
+
+import torch
+from torchtitan.components.loss import IGNORE_INDEX
+
+from titan_elastic.config import ConfigError
+
+
+def evened_out(
+    loader: Iterable[Any], any_batch: Any, on_all_ranks: Callable[[bool], bool]
+) -> Iterator[Any]:
+    """Yields the loader's batches, and then ones that count for nothing until all ranks are done.
+
+    A rank that stopped early would leave the others alone in their collectives.
+    """
+    batches, (inputs, labels) = iter(loader), any_batch
+    for served in count():
+        batch = next(batches, None)
+        if on_all_ranks(batch is None):
+            if served:
+                return
+            raise ConfigError("validation.dataset is too short for one row of validation.seq_len")
+        if batch is not None:
+            inputs, labels = batch
+        yield batch or (dict(inputs), torch.full_like(labels, IGNORE_INDEX))
