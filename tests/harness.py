@@ -62,6 +62,18 @@ def wait_until(condition, what):
     return result
 
 
+@contextlib.contextmanager
+def broken_disk(job):
+    """A file in the way of the checkpoint folder stops root too."""
+    folder, aside = job.folder / "checkpoint", job.folder / "aside"
+    folder.mkdir(exist_ok=True)
+    folder.rename(aside)
+    folder.touch()
+    yield
+    folder.unlink()
+    aside.rename(folder)
+
+
 class Job:
     """One launch. Its processes are known by a tag that only they have in their environment."""
 

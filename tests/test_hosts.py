@@ -12,6 +12,8 @@ import psutil
 import pytest
 from harness import DETERMINISTIC, wait_until
 
+from titan_elastic.checkpoint_index import newest_step
+
 CLI = [sys.executable, "-m", "titan_elastic"]
 BASE = DETERMINISTIC | {"training.steps": 100}
 
@@ -209,3 +211,24 @@ def test_a_host_that_keeps_failing_is_quarantined(network):
 
     [event] = finish(job).events("quarantined")
     assert event["host"] == bad and "3 faults" in event["reason"]
+
+
+@pytest.mark.slow
+def test_hosts_that_lose_the_controller_save_and_the_job_goes_on_from_that(start, network):
+    """Promise 7."""
+    net = network(hosts=2)
+    for host in net.hosts:
+        net.start_worker(host)
+    settings = BASE | {"checkpoint.enable": True, "checkpoint.interval": 1000}
+    job = net.start_job(settings)
+    wait_for_all_replicas(job, starts=2)
+
+    with net.cut_off("hub"):
+        workers = net.workers.values()
+        wait_until(lambda: all(len(w.processes()) == 1 for w in workers), "the trainers to exit")
+        last = max(entry["step"] for entry in job.audit())
+        assert newest_step(job.folder / "checkpoint") == last
+
+    assert job.wait_for("restored")["step"] == last
+    assert finish(job).states() == start(BASE, name="clean").wait().states()
+    assert job.events("rewind") == []

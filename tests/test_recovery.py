@@ -122,3 +122,22 @@ def test_torchtitans_debug_config_learns_real_text_through_a_kill(start, tmp_pat
     losses = [event["loss"] for event in job.events("step")]
     assert job.faults() == [(1, "signal")]
     assert len(losses) == 10 and losses[-1] < losses[0] - 1
+
+
+@pytest.mark.slow
+def test_a_joiner_whose_donor_dies_goes_on_from_its_own_state(start):
+    """Promise 7. With no checkpoints, that state is all that is left."""
+    settings = DETERMINISTIC | {"training.steps": 50, "probe.ballast": True}
+    dying = {"inject": ["kill:step=3:replica=0:phase=donate"], "hang_timeout_seconds": 600}
+    job = start(settings | dying | {"probe.step_seconds": 0.2})
+    job.wait_for_step(3)
+    [pid] = job.pids(1)
+    os.kill(pid, signal.SIGSTOP)
+    job.wait_for("step", lambda event: event["replicas"] == [0])
+    os.kill(pid, signal.SIGCONT)
+    clean = start(settings, name="clean")
+
+    assert job.wait().faults() == [(0, "signal")]
+    [rewind] = job.events("rewind")
+    assert 3 <= rewind["to_step"] < rewind["from_step"]
+    assert job.states() == clean.wait().states()

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import DETERMINISTIC, JOBS, wait_until
+from harness import DETERMINISTIC, JOBS, broken_disk, wait_until
 
 
 @pytest.fixture
@@ -26,7 +26,9 @@ def lighthouse():
             server.kill()
 
 
-def test_two_replicas_survive_a_kill_and_a_manual_restart(start, lighthouse, tmp_path):
+@pytest.fixture
+def replica(start, lighthouse, tmp_path):
+    """Starts a replica by its number, with any settings of its own."""
     hidden = tmp_path / "hidden"
     hidden.mkdir()
     (hidden / "monarch.py").write_text("raise ImportError('Monarch is not installed')")
@@ -41,9 +43,14 @@ def test_two_replicas_survive_a_kill_and_a_manual_restart(start, lighthouse, tmp
     settings = DETERMINISTIC | {"training.steps": 100_000, "probe.step_seconds": 0.05}
     settings |= {"checkpoint.enable": True, "checkpoint.interval": 100_000}
 
-    def replica(number):
-        return start(settings | {"replica_id": number}, command=command, env=environment)
+    def replica(number, own=None):
+        own = {"replica_id": number, **(own or {})}
+        return start(settings | own, command=command, env=environment)
 
+    return replica
+
+
+def test_two_replicas_survive_a_kill_and_a_manual_restart(replica):
     def steps_by_process(number):
         steps = {}
         for entry in survivor.audit():
@@ -68,3 +75,27 @@ def test_two_replicas_survive_a_kill_and_a_manual_restart(start, lighthouse, tmp
     assert steps == list(range(1, len(steps) + 1))
     last, _ = max(survivor.states())
     assert (survivor.folder / "checkpoint" / f"step-{last}" / ".metadata").exists()
+
+
+@pytest.mark.slow
+def test_joiners_that_differ_are_refused_alone_and_a_failed_last_save_is_a_failure(replica):
+    """Promises 7 and 8."""
+    impatient = {"final_save_timeout_seconds": 1}
+    survivor, first = replica(0, impatient), replica(1, impatient)
+    wait_until(survivor.audit, "the first step")
+    first.process.terminate()
+    first.process.wait()
+
+    other_data = {"training.local_batch_size": 3, "probe.own_loader": True}
+    strangers = replica(1, other_data), replica(2, {"group_size": 3})
+    batch, size = (stranger.wait(code=1).console for stranger in strangers)
+    assert "training.local_batch_size is 3 here, and 2 in the job" in batch
+    assert "the digest of the first batch is" in batch
+    assert "fault_tolerance.group_size is 3 here, and 2 in the job" in size
+    refused_at = len(survivor.audit())
+    wait_until(lambda: len(survivor.audit()) > refused_at + 2, "the survivor to go on")
+
+    [pid] = {entry["pid"] for entry in survivor.audit() if entry["replica"] == 0}
+    with broken_disk(survivor):
+        os.kill(pid, signal.SIGTERM)
+        assert "is not saved" in survivor.wait(code=1).console

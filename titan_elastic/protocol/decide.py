@@ -19,7 +19,7 @@ def decide(rules: Rules, round_: Round) -> Plan:
         if all_leaving:
             return _end(rules, plan, Action.STOP)
         reason = f"no word from {_names(missing)}, which may hold a later state"
-        return _last_save(rules, plan, Action.STOP) or replace(plan, reason=reason)
+        return _after_last_save(rules, replace(plan, reason=reason), Action.STOP)
 
     committed_term = max(
         [r.committed_term for r in reports] + [v.committed_term for v in round_.vacancies]
@@ -28,7 +28,7 @@ def decide(rules: Rules, round_: Round) -> Plan:
     if plan.corrupt:
         return replace(plan, action=Action.DISCARD)
     if any(report.failing for report in reports):
-        return _last_save(rules, plan, Action.CRASH) or replace(plan, action=Action.CRASH)
+        return _after_last_save(rules, replace(plan, action=Action.CRASH), Action.CRASH)
     stored = max((r.stored for r in reports if r.stored is not None), default=None)
     if plan.mark is None or (stored is not None and stored > plan.mark.step):
         if all_leaving:
@@ -120,12 +120,12 @@ def _end(rules: Rules, plan: Plan, ending: Action) -> Plan:
     return replace(plan, action=Action.SAVE, actor=_writer(holders), ending=ending)
 
 
-def _last_save(rules: Rules, plan: Plan, ending: Action) -> Plan | None:
-    """Returns a plan to save if no holder is going to stay, and None once they are free to go."""
+def _after_last_save(rules: Rules, plan: Plan, ending: Action) -> Plan:
+    """Puts off a plan that lets replicas go until the state is saved, if no holder would stay."""
     if any(not (holder.leaving or holder.failing) for holder in _holders(plan)):
-        return None
+        return plan
     last = _end(rules, plan, ending)
-    return None if last.action is ending else last
+    return replace(last, action=plan.action) if last.action is ending else last
 
 
 def _writer(holders: Sequence[Report]) -> int:

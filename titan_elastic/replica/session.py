@@ -214,7 +214,7 @@ class Session:
             case Action.WAIT:
                 time.sleep(_WAIT_INTERVAL)
                 if self._is_going(plan):
-                    self._ending = Action.STOP
+                    self._ending, self._save_error = Action.STOP, plan.save_error
             case Action.HOLD:
                 time.sleep(_HOLD_INTERVAL)
             case Action.CRASH if self._is_failing:

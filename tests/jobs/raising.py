@@ -1,0 +1,15 @@
+"""The probe, with a bug that strikes every rank in the forward pass of step 7."""
+
+import probe
+
+_forward = probe.Llama.forward
+
+
+def forward(model, *args, **kwargs):
+    logits = _forward(model, *args, **kwargs)
+    if probe.job.schedulers.schedulers[0].last_epoch + 1 == 7:
+        raise ArithmeticError("a bug in the model")
+    return logits
+
+
+probe.Llama.forward = forward
