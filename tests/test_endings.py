@@ -34,6 +34,12 @@ def let_it_run(job):
     pass
 
 
+def let_it_finish_on_a_broken_disk(job):
+    job.wait_for("job_started")
+    with broken_disk(job):
+        job.process.wait(PATIENCE)
+
+
 def stop_it_on_a_broken_disk(job):
     job.wait_for_step(2)
     with broken_disk(job):
@@ -64,6 +70,7 @@ ENDINGS = {
     "a row is never finite": ({"probe.poisoned_row": 2408}, let_it_run, 1, True),
     "a row raises on one rank": (SHARDED | {"probe.failing_row": 9}, let_it_run, 1, True),
     "every replica is killed": (KILL_BOTH, let_it_run, 1, False),
+    "the last step, on a broken disk": (IMPATIENT, let_it_finish_on_a_broken_disk, 1, False),
     "stop, on a broken disk": (ENDLESS | IMPATIENT, stop_it_on_a_broken_disk, 1, False),
     "a second Ctrl-C": (ENDLESS, interrupt_it_twice_on_a_broken_disk, 1, False),
     "SIGTERM, with no lighthouse": (
