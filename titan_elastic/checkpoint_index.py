@@ -20,7 +20,7 @@ PUBLISHED, FENCED, FULL = "step", "fenced", "full"
 DAMAGED, ABANDONED, EXPORT, ORIGIN = "damaged", "abandoned", "export", "origin"
 _IN_USE = PUBLISHED, FENCED, FULL
 _KINDS = *_IN_USE, DAMAGED, ABANDONED, EXPORT, ORIGIN
-_NAME = re.compile(rf"({'|'.join(_KINDS)})-(0|[1-9][0-9]*)(-\w+)?")
+_NAME = re.compile(rf"({'|'.join(_KINDS)})-(0|[1-9][0-9]*)(-[\w.]+)?")
 
 
 class Damaged(Exception):
