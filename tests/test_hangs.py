@@ -37,13 +37,14 @@ class Cluster:
     """The controller's watch over hosts that say what the test tells them to, once a second."""
 
     def __init__(self, monkeypatch, replicas, hosts_each):
-        self.now, self.put_down, self.warnings = 0, [], []
+        self.now, self.put_down, self.signalled, self.warnings = 0, [], [], []
         monkeypatch.setattr(watch, "time", SimpleNamespace(monotonic=lambda: self.now))
         cluster = self
 
         class Host:
-            def do(self, command, name, hang):
-                cluster.put_down.append((name, self, hang))
+            def do(self, command, name, hang=None, number=None):
+                orders = cluster.put_down if hang else cluster.signalled
+                orders.append((name, self, hang))
 
         self.lives = [
             Life(r, str(r), [Berth(Host()) for _ in range(hosts_each)], Stage.ADMITTED, step=5)
@@ -92,6 +93,13 @@ def test_a_last_holder_is_spared_only_until_its_step_is_saved(monkeypatch):
     assert cluster.run(90, [LOADING], [WAITING]) is None
     cluster.watch.saved(5)
     assert cluster.run(1, [LOADING], [WAITING])[0] == "0"
+
+
+def test_a_last_holder_is_told_to_break_off_its_read_before_it_is_killed(monkeypatch):
+    cluster = Cluster(monkeypatch, replicas=1, hosts_each=1)
+    assert cluster.run(105, [LOADING]) is None
+    assert len(cluster.signalled) == 1
+    assert cluster.run(10, [LOADING])[0] == "0"
 
 
 SPIN = "while True: pass"
@@ -240,6 +248,17 @@ def test_a_job_that_always_sticks_in_one_place_ends_and_names_it(start):
     assert "the same hang keeps coming back: stuck in the warm-up" in job.console
     assert "stick_if_told_to" in job.console
     assert [kind for _, kind in job.faults()] == ["hang"] * 3
+
+
+@pytest.mark.slow
+def test_a_last_holder_that_is_stuck_in_a_read_saves_before_it_is_replaced(start):
+    alone = {"group_size": 1, "ranks_per_replica": 2, "training.steps": 5}
+    stuck = {"inject": ["hang:step=4:rank=1:phase=load"], "hang_timeout_seconds": 2}
+    job = start(SAVING_AT_THE_END | alone | stuck).wait()
+
+    assert ["stuck in loading data" in event["cause"] for event in job.events("fault")] == [True]
+    assert [event["step"] for event in job.events("checkpoint")] == [3, 5]
+    assert job.events("rewind") == []
 
 
 @pytest.mark.slow

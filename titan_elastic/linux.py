@@ -3,6 +3,9 @@
 import ctypes
 import signal
 
+# Asks a trainer to give up a read of its data. No scheduler sends this one.
+BREAK_OFF_READ = int(signal.SIGRTMIN)
+
 _LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36

@@ -8,10 +8,13 @@ from titan_elastic.controller.life import Life, Stage
 from titan_elastic.controller.record import Record
 from titan_elastic.controller.replicas import Replicas
 from titan_elastic.link import Message
-from titan_elastic.protocol.hangs import Hang, HangDetector, Past, Phase, Pulse
+from titan_elastic.linux import BREAK_OFF_READ
+from titan_elastic.protocol.hangs import READING_PHASES, Hang, HangDetector, Past, Phase, Pulse
 
 # Time in which an agent or this process did not run either is not held against the ranks.
 _LONGEST_TICK = 1.0
+# How long a last holder gets to come out of a read that it was told to break off.
+_BREAK_OFF_SECONDS = 10.0
 
 
 @dataclass
@@ -22,6 +25,7 @@ class _Watched:
     ticked_at: float = field(default_factory=time.monotonic)
     host_of: dict[int, Host] = field(default_factory=dict)
     is_spared: bool = False
+    broken_off_at: float | None = None
     is_condemned: bool = False
 
     def hear(self, host: Host, event: Message, hosts: list[Host]) -> bool:
@@ -79,9 +83,12 @@ class Watch:
         if not watched.hear(event["host"], event, [h for h in life.hosts if h not in life.causes]):
             return
         if not (hang := watched.detector.verdict()):
-            watched.is_spared = False
-        elif final := watched.detector.verdict(self._at_stake(life)):
-            watched.put_down(life.token, final)
+            watched.is_spared, watched.broken_off_at = False, None
+            return
+        at_stake = self._at_stake(life)
+        if final := watched.detector.verdict(at_stake):
+            if at_stake is None or not self._may_yet_save(life, watched, final):
+                watched.put_down(life.token, final)
         elif not watched.is_spared:
             watched.is_spared = True
             self._record.write(
@@ -89,6 +96,15 @@ class Watch:
                 text=f"replica {life.replica} is {hang.cause}. It gets more time, since no sound "
                 f"replica and no checkpoint has step {life.step}",
             )
+
+    def _may_yet_save(self, life: Life, watched: _Watched, hang: Hang) -> bool:
+        """Turns a stuck read into an exception, on which a last holder saves (promise 7)."""
+        if hang.place not in READING_PHASES:
+            return False
+        if watched.broken_off_at is None:
+            watched.broken_off_at = time.monotonic()
+            life.signal(BREAK_OFF_READ)
+        return time.monotonic() < watched.broken_off_at + _BREAK_OFF_SECONDS
 
     def _at_stake(self, life: Life) -> float | None:
         """Returns the seconds of training that would be lost with this life, if any."""

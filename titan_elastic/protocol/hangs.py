@@ -39,6 +39,8 @@ class Phase(StrEnum):
 
 TIMED_PHASES = {Phase.LOAD, Phase.COMPUTE, Phase.EXCHANGE, Phase.APPLY, Phase.HEAL}
 PATIENT_PHASES = set(Phase) - TIMED_PHASES - {Phase.WAITING}
+# An exception in these leaves the state sound and reaches all ranks, so that they can save it.
+READING_PHASES = {Phase.LOAD, Phase.SEEK}
 # These do the same work each time. A seek gets deeper, and a compiler's cache may be cold.
 _REPEATABLE = {Phase.START, Phase.WARM_UP, Phase.CHECKPOINT, Phase.VALIDATE}
 _MEASURED_AS = {Phase.WARM_UP: Phase.START, Phase.COMPILE: Phase.START, Phase.STANDBY: Phase.SEEK}

@@ -7,7 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from titan_elastic.link import Link
-from titan_elastic.protocol.hangs import PATIENT_PHASES, PULSE_INTERVAL, TIMED_PHASES, Phase
+from titan_elastic.protocol.hangs import (
+    PATIENT_PHASES,
+    PULSE_INTERVAL,
+    READING_PHASES,
+    TIMED_PHASES,
+    Phase,
+)
 
 _PHASES_REMEMBERED = 256
 # The controller learns from us how long these take. It times start-up and saves itself.
@@ -61,6 +67,12 @@ class Activity:
         # A rank that falls silent is judged by its last pulse, which must not be out of date.
         if patience_changes:
             self._pulse()
+
+    def break_off_read(self, *_: object) -> None:
+        """Raises if this rank is reading its data. It is a signal handler."""
+        if self._phase in READING_PHASES:
+            seconds = time.monotonic() - self._since
+            raise RuntimeError(f"stuck in {self._phase} for {seconds:.0f} s")
 
     def set_compiling(self, is_compiling: bool) -> None:
         """Compilation may break into any phase, and does not count towards its usual length."""

@@ -19,6 +19,7 @@ from torchtitan.distributed import utils as dist_utils
 from torchtitan.train import Trainer
 
 from titan_elastic.config import ConfigError
+from titan_elastic.linux import BREAK_OFF_READ
 from titan_elastic.protocol.hangs import Phase
 from titan_elastic.protocol.history import digest
 from titan_elastic.protocol.messages import Mark
@@ -114,6 +115,7 @@ class _Elastic(Trainer):
         # Until now there was nothing to lose, and SIGTERM simply ended the process.
         for number in signal.SIGTERM, signal.SIGINT:
             signal.signal(number, lambda *_: setattr(session, "asked_to_leave", True))
+        signal.signal(BREAK_OFF_READ, self._activity.break_off_read)
         self._activity.switch(Phase.WAITING)
         self._seat.enter(session.peers.lose, self._activity.first_guess)
         self._activity.switch(Phase.BETWEEN_STEPS)
