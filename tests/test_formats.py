@@ -1,4 +1,4 @@
-"""Version 1 of what users store, spelt out so that later releases must go on reading it."""
+"""The formats of what users store, spelt out so that later releases must go on reading it."""
 
 import io
 import json
@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from titan_elastic.checkpoint_index import Note
+from titan_elastic.checkpoint_index import Damaged, Note
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.console import Console
 from titan_elastic.events import EventLog, read_events
+from titan_elastic.titan.checkpoint_files import verify
 from titan_elastic.titan.checkpoint_folder import CheckpointFolder
 from titan_elastic.titan.config import ElasticJobConfig
 
@@ -76,6 +77,18 @@ def test_a_longer_job_does_not_silently_start_over_from_a_weights_only_result(di
     disk.add(50, weights_only=True, finished_steps=50)
     with pytest.raises(ConfigError, match="holds weights only"):
         disk.folder().choose()
+
+
+def test_a_checkpoint_of_version_2_is_verified_by_its_digests(disk):
+    empty = "99aa06d3014798d86001c324468d497f"
+    files = {"sizes": {".metadata": 0}, "digests": {".metadata": empty}}
+    disk.add(10, version=2, request=None, **files)
+    choice = disk.folder().choose()
+    assert choice.note == Note(10, "old", [10, 10], **files)
+    verify(choice.entry.path, rank=0, ranks=1)
+    (choice.entry.path / ".metadata").write_text("x")
+    with pytest.raises(Damaged, match="has 1 bytes, not 0"):
+        verify(choice.entry.path, rank=0, ranks=1)
 
 
 def test_a_checkpoint_from_a_later_release_is_refused(disk):

@@ -128,6 +128,7 @@ class Llama(llama3.Transformer):
         probe = job.config.probe
         self.ledger = torch.nn.Parameter(torch.zeros(probe.rows)) if args.ledger else None
         self.ballast = torch.nn.Parameter(torch.zeros(1 << 16)) if probe.ballast else None
+        self.unused = torch.nn.Parameter(torch.zeros(4)) if probe.unused_parameter else None
         if probe.ballast:
             self.register_buffer("dead_weight", torch.zeros(DEAD_WEIGHT))
         if probe.dropout:
@@ -146,6 +147,8 @@ class Llama(llama3.Transformer):
         super().init_weights(buffer_device=buffer_device)
         if self.ledger is not None:
             self.ledger.zero_()
+        if self.unused is not None:
+            self.unused.zero_()
         if self.ballast is not None:
             self.ballast.zero_()
             self.dead_weight.zero_()

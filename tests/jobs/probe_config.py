@@ -11,6 +11,7 @@ class Probe:
     own_loader: bool = False
     dropout: float = 0.0
     tie_and_freeze: bool = False
+    unused_parameter: bool = False
     # So much state for so little compute that heals are overlapped with steps.
     ballast: bool = False
     batch_norm: bool = False

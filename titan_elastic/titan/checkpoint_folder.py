@@ -47,7 +47,7 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _request(config: Any) -> str | None:
+def _request(config: Any, streams: int) -> str | None:
     """Names the first-load options and what they train, so that the same command is known again."""
     settings, model = config.checkpoint, config.model
     if settings.load_step == -1 and not settings.exclude_from_loading:
@@ -55,7 +55,7 @@ def _request(config: Any) -> str | None:
     trained = model.name, model.flavor, config.training, config.optimizer, config.lr_scheduler
     text = re.sub(r" at 0x\w+", "", repr(trained))  # An address differs by process.
     return digest(
-        settings.load_step, sorted(settings.exclude_from_loading), config.debug.seed, text
+        settings.load_step, sorted(settings.exclude_from_loading), config.debug.seed, streams, text
     )
 
 
@@ -81,14 +81,16 @@ def _note(entry: Entry) -> Note:
 
 
 class CheckpointFolder:
-    def __init__(self, config: Any, run: str | None) -> None:
+    def __init__(self, config: Any, run: str | None, streams: int = 0) -> None:
+        """`streams` is the number of the job's data streams. Only choosing needs it."""
         self.path = Path(config.job.dump_folder, config.checkpoint.folder)
-        self.request = _request(config)
+        self.request = _request(config, streams)
         # Damaged checkpoints that could not be renamed.
         self.shunned: set[Path] = set()
         self._settings = config.checkpoint
         self._steps = config.training.steps
         self._run = run
+        self._streams = streams
 
     def of_step(self, step: int) -> Path:
         return self.path / f"{index.PUBLISHED}-{step}"
@@ -117,17 +119,17 @@ class CheckpointFolder:
             )
         return None
 
-    def check_streams(self, choice: Choice, streams: int) -> None:
+    def check_streams(self, choice: Choice) -> None:
         """Cursors fit only the number of data streams that they were saved with (promise 3)."""
         if choice.finishes_job or not choice.entry.step or DATALOADER in choice.excluded:
             return
         keys = saved_keys(choice.entry.path)
         saved = sum(key.startswith(f"{DATALOADER}.dp_rank_") for key in keys)
-        if saved != streams:
+        if saved != self._streams:
             raise ConfigError(
                 f"{choice.entry.path} has cursors for {saved} data streams, but group_size "
-                f"times the data ranks of a replica is {streams}. Keep that product as it was, or "
-                'start the data over with checkpoint.exclude_from_loading = ["dataloader"]'
+                f"times the data ranks of a replica is {self._streams}. Keep that product as it "
+                'was, or start the data over with checkpoint.exclude_from_loading = ["dataloader"]'
             )
 
     def is_ours(self, note: Note | None) -> bool:

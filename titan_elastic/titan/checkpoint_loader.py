@@ -71,7 +71,7 @@ class Loader:
         entry, slots = choice.entry, len(self.cursors.dp_ranks)
         try:
             self._together(lambda: verify(entry.path, self.ranks.rank, self.ranks.size))
-            self._on_rank_0(lambda: self.folder.check_streams(choice, self.cursors.dp_world_size))
+            self._on_rank_0(lambda: self.folder.check_streams(choice))
         except (Damaged, FileNotFoundError) as error:
             damage = str(error)
             self._on_rank_0(lambda: self._set_aside(entry, damage))

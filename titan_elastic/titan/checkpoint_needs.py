@@ -35,7 +35,7 @@ def check_folder(config: Any, streams: int) -> list[str]:
     """Raises ConfigError if the job cannot start from what is on disk. Returns warnings."""
     if not config.checkpoint.enable:
         return []
-    folder = CheckpointFolder(config, None)
+    folder = CheckpointFolder(config, None, streams)
     try:
         warnings = [
             f"{entry.path} was not written to its end, and is passed over"
@@ -46,7 +46,7 @@ def check_folder(config: Any, streams: int) -> list[str]:
             _check_initial(config)
             return warnings
         with contextlib.suppress(index.Damaged):  # The load reports that, and takes another.
-            folder.check_streams(choice, streams)
+            folder.check_streams(choice)
     except OSError as error:
         raise ConfigError(f"checkpoint.folder cannot be read: {error}") from error
     if folder.is_ours(choice.note) and not choice.finishes_job:

@@ -44,7 +44,7 @@ class Checkpoints:
         self._seat = seat
         self._siblings = siblings
         self._extra = extra
-        self._folder = folder = CheckpointFolder(config, seat.run)
+        self._folder = folder = CheckpointFolder(config, seat.run, cursors.dp_world_size)
         self._ranks = ranks = Ranks(is_used=config.checkpoint.enable)
         self._tidier = Tidier(folder, seat.token)
         self._loader = Loader(

@@ -1,0 +1,140 @@
+"""A one-rank trainer in this process, with TorchTitan's real checkpoint manager under ours."""
+
+import hashlib
+from functools import reduce
+from types import SimpleNamespace
+
+import torch
+from torchtitan.components.checkpoint import CheckpointManager
+from torchtitan.components.dataloader import ParallelAwareDataloader
+from torchtitan.components.lr_scheduler import build_lr_schedulers
+from torchtitan.components.optimizer import OptimizersContainer
+from torchtitan.protocols.state_dict_adapter import StateDictAdapter
+
+from titan_elastic.protocol.messages import Action
+from titan_elastic.replica.activity import Activity
+from titan_elastic.replica.seat import Seat
+from titan_elastic.replica.siblings import Siblings
+from titan_elastic.replica.state import TrainingState
+from titan_elastic.replica.streams import SlotStreams
+from titan_elastic.titan.checkpoint_cursors import SlotCursors
+from titan_elastic.titan.checkpoints import Checkpoints
+from titan_elastic.titan.config import ElasticJobConfig
+
+WIDTH = 64
+DEFAULTS = {
+    "checkpoint.enable": True,
+    "checkpoint.interval": 10,
+    "training.steps": 40,
+    "lr_scheduler.warmup_steps": 15,
+}
+
+
+class SameNames(StateDictAdapter):
+    def to_hf(self, state_dict):
+        return state_dict
+
+    def from_hf(self, hf_state_dict):
+        return hf_state_dict
+
+
+class SmallTrainer:
+    """One life of a replica. Lives with the same `run` are of one launch; torchrun's have none."""
+
+    def __init__(self, folder, settings=None, run=None, token="a1", unused_parameter=False):
+        self.config = config = ElasticJobConfig()
+        for key, value in (DEFAULTS | {"job.dump_folder": str(folder)} | (settings or {})).items():
+            *sections, name = key.split(".")
+            setattr(reduce(getattr, sections, config), name, value)
+        self.folder = folder / "checkpoint"
+        self.step = self.ntokens_seen = 0
+        self.finished = False
+        self.events = []
+
+        torch.manual_seed(0)
+        self.model = torch.nn.Linear(WIDTH, WIDTH)
+        if unused_parameter:
+            self.model.unused = torch.nn.Parameter(torch.ones(3))
+        options = {"lr": config.optimizer.lr, "weight_decay": config.optimizer.weight_decay}
+        self.optimizers = OptimizersContainer([self.model], torch.optim.AdamW, options)
+        self.schedule = build_lr_schedulers(
+            self.optimizers, config.lr_scheduler, config.training.steps
+        )
+        self.streams = SlotStreams(1, self._open_loader, iter, Activity(None))
+        objects = {"trainer": self, "schedule": self.schedule, "data": self.streams}
+        self.state = TrainingState(list(self.model.parameters()), list(self.optimizers), objects)
+        self.manager = CheckpointManager(
+            self._open_loader(0),
+            [self.model],
+            self.optimizers,
+            self.schedule,
+            {"train_state": self},
+            config.checkpoint,
+            SameNames(None, None),
+            str(folder),
+        )
+        link = SimpleNamespace(send=lambda type, **fields: self.events.append((type, fields)))
+        seat = Seat(0, token, "", "", link=link, run=run)
+        cursors = SlotCursors(self.streams, [0], 1, usual_form=True)
+        self.storage = Checkpoints(
+            config, self.manager, seat, Siblings(Activity(None)), self.state, cursors, {}
+        )
+
+    def state_dict(self):
+        return {"step": self.step, "ntokens_seen": self.ntokens_seen}
+
+    def load_state_dict(self, state):
+        self.step, self.ntokens_seen = state["step"], state["ntokens_seen"]
+
+    def resume(self):
+        """Asks for checkpoints as a session does, until one loads or there is none."""
+        for _ in range(10):
+            if (step := self.storage.newest()) is None:
+                return self
+            before = self.digest()
+            if restored := self.storage.load(step):
+                self.step, self.finished = restored.step, restored.finished
+                return self
+            assert self.digest() == before
+        raise AssertionError("it never settles on a checkpoint")
+
+    def train(self, until=None):
+        """Trains and saves up to a step, or to the job's end."""
+        steps = self.config.training.steps
+        while self.step < (until or steps):
+            [rows] = self.streams.read(0, 1, lambda: None)
+            self.model(torch.sin(rows * torch.arange(WIDTH))).square().mean().backward()
+            self.optimizers.step()
+            self.optimizers.zero_grad()
+            self.schedule.step()
+            self.streams.advance({0: self.streams.cursor_after(0)}, keep=[0])
+            self.step += 1
+            if self.step < steps and self.step % self.config.checkpoint.interval == 0:
+                self.save()
+        return self if until or self.finished else self.save(Action.FINISH)
+
+    def save(self, ending=None, fenced=False):
+        if not self.config.checkpoint.load_only:
+            self.storage.save(self.step, (self.step,), ending, fenced)
+            self.storage.close()
+        return self
+
+    def digest(self):
+        tensors = (tensor.detach().numpy().tobytes() for tensor in self.state.tensors())
+        return hashlib.sha256(b"".join(tensors)).hexdigest()
+
+    def rate(self):
+        return self.optimizers.optimizers[0].param_groups[0]["lr"]
+
+    def names(self):
+        return sorted(path.name for path in self.folder.iterdir())
+
+    def told(self, type):
+        return [fields for each, fields in self.events if each == type]
+
+    def warnings(self):
+        return "\n".join(fields["text"] for fields in self.told("warning"))
+
+    def _open_loader(self, slot):
+        workers = self.config.training.dataloader.num_workers
+        return ParallelAwareDataloader(range(1000), 0, 1, batch_size=1, num_workers=workers)
