@@ -2,10 +2,9 @@
 
 import contextlib
 import json
-import os
 import socket
-import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,15 +16,6 @@ def encode(message: Message) -> bytes:
     return json.dumps(message, default=float).encode() + b"\n"
 
 
-def log_to(path: str) -> None:
-    """Appends this process's output, that of C libraries too, to a file."""
-    sys.stdout.flush()
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(path, "ab") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-
-
 class Link:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -33,9 +23,14 @@ class Link:
         self._sending = threading.Lock()
 
     def send(self, type: str, **fields: Any) -> None:
+        if type != "pulse":  # By this host's clock. The controller may hear of it much later.
+            fields["at"] = time.monotonic()
         # An absent agent costs time only (promise 5).
         with self._sending, contextlib.suppress(ConnectionError):
             self._connection.sendall(encode({"type": type, **fields}))
+
+    def warn(self, text: str) -> None:
+        self.send("warning", text=text)
 
     def __iter__(self) -> Iterator[Message]:
         """Yields messages until the agent is gone."""

@@ -17,14 +17,16 @@ import socket
 import sys
 import time
 import traceback
+from pathlib import Path
 from typing import NoReturn
 
 import numpy
 import torch
 
 from titan_elastic.devices.detect import may_have_gpu
-from titan_elastic.link import Link, Message, encode, log_to
+from titan_elastic.link import Link, Message, encode
 from titan_elastic.linux import die_with_parent, ignore_preemption_signals, signal_main_thread
+from titan_elastic.process_log import log_to
 from titan_elastic.replica.activity import starting_up
 
 # How long trainers may take to save their last step after the agent is gone.
@@ -59,7 +61,7 @@ def _run_task(task: str, link: Link) -> NoReturn:
             function = pkgutil.resolve_name(task)
         order = link.receive()
         if "log" in order:
-            log_to(order["log"])
+            log_to(Path(order["log"]), link.warn)
         function(link, order)
         link.send("done")
         code = 0
@@ -159,6 +161,7 @@ def _main() -> None:
     _preload()
     ignore_preemption_signals()
     nursery = _Nursery(socket.socket(fileno=int(sys.argv[1])))
+    sys.argv[0] = "titan-elastic run JOB.toml"  # TorchTitan's parser names it in its complaints.
     try:
         nursery.serve()
     finally:

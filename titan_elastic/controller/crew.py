@@ -8,11 +8,13 @@ import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from titan_elastic.controller.children import Child, read_tail
 from titan_elastic.controller.vitals import Vitals
 from titan_elastic.link import Message
 from titan_elastic.protocol.hangs import PATIENT_PHASES, Hang, Phase
+from titan_elastic.run_folder import open_to_read
 
 # How long an error that only echoes a sibling's waits for that sibling's own.
 _ECHO_WAIT = 0.25
@@ -39,7 +41,7 @@ class _Rank:
 
     def output(self) -> str:
         text = ""
-        with contextlib.suppress(OSError), open(self.log or "", "rb") as log:
+        with contextlib.suppress(OSError), open_to_read(Path(self.log or "")) as log:
             text = read_tail(log, self.log_start)
         return text or read_tail(self.child.output)
 

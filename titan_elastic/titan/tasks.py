@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from titan_elastic.devices import health, masks, sharing
 from titan_elastic.devices.detect import gpu_count
 from titan_elastic.faults import parse_schedule
 from titan_elastic.job_file import JobFile
-from titan_elastic.link import Link, Message, log_to
+from titan_elastic.link import Link, Message
+from titan_elastic.process_log import log_to
 from titan_elastic.replica.activity import Activity, starting_up
 from titan_elastic.replica.seat import Seat
 from titan_elastic.replica.store import open_store
@@ -113,7 +115,7 @@ def train(link: Link, order: Message) -> None:
         sharing.pose_as_own_host()
 
     place = link.receive()
-    log_to(place["log"])
+    log_to(Path(place["log"]), link.warn)
     init_logger()
     activity = Activity(link)
     rank, host = place["rank"], place["host"]

@@ -16,6 +16,7 @@ from torchtitan.components.dataloader import DataloaderExhaustedError, ParallelA
 from torchtitan.components.metrics import _get_metrics_rank, build_metrics_processor
 from torchtitan.components.validate import Validator
 from torchtitan.distributed import utils as dist_utils
+from torchtitan.tools.logging import logger
 from torchtitan.train import Trainer
 
 from titan_elastic.config import ConfigError
@@ -42,6 +43,7 @@ from titan_elastic.titan.model import Model
 from titan_elastic.titan.semi_sync import SemiSynchronous
 from titan_elastic.titan.settings import shared_settings
 from titan_elastic.titan.synchronous import Synchronous
+from titan_elastic.titan.traces import place_traces
 from titan_elastic.titan.validation import evened_out
 
 
@@ -79,10 +81,7 @@ class _Elastic(Trainer):
         self._opening_seconds = 0.0
         # Once training has begun, a new replica's weights are always replaced.
         self.weights_are_spare = seat.committed_term > 0
-        # Replicas would overwrite each other's files.
-        config.profiling.save_traces_folder += f"/replica_{seat.replica}"
-        config.profiling.save_memory_snapshot_folder += f"/replica_{seat.replica}"
-        config.comm.save_traces_folder += f"/replica_{seat.replica}"
+        place_traces(config, seat.replica, seat.link.warn if seat.link else logger.warning)
         make_cursors_exact()
         nccl.set_process_defaults()
         with rough_weights() if self.weights_are_spare else contextlib.nullcontext():

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.launchers.base import Door, LauncherError, Request
+from titan_elastic.run_folder import make_folder
 
 # slurmctld serves the whole cluster, so it is not asked at every poll.
 QUEUE_SECONDS = 3.0
@@ -37,7 +38,7 @@ class Worker:
     def __init__(self, request: Request) -> None:
         folder = request.run_dir.absolute() / "slurm"
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            make_folder(folder, warn=print)
         except OSError as error:
             raise LauncherError(f"cannot make {folder}: {error.strerror}") from None
         # Never used twice, so what an earlier worker announced is not taken for this one's.

@@ -1,0 +1,62 @@
+"""Private. Opens files in the run folder, where anything may lie under their names."""
+
+import os
+import stat
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+Warn = Callable[[str], None]
+
+
+def set_aside(path: Path, warn: Warn) -> None:
+    """Renames what is in the way. It may be somebody's work, so it is never deleted."""
+    aside = path.with_name(f"{path.name}.aside-{uuid.uuid4().hex[:6]}")
+    path.rename(aside)
+    warn(f"{path} was in the way, and is now {aside.name}")
+
+
+def make_folder(path: Path, warn: Warn, mode: int = 0o777) -> None:
+    if path.is_dir():
+        return
+    try:
+        # A link whose target has been deleted gets it back.
+        Path(os.path.realpath(path)).mkdir(mode, parents=True, exist_ok=True)
+    except OSError:
+        if not os.path.lexists(path):
+            raise
+        set_aside(path, warn)
+        path.mkdir(mode, exist_ok=True)
+
+
+def open_to_write(path: Path, warn: Warn, flags: int = os.O_APPEND) -> int:
+    """Returns the descriptor of a regular file, which is made if need be."""
+    if os.path.lexists(path) and not path.is_file():
+        set_aside(path, warn)
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | flags, 0o666)
+
+
+def open_to_read(path: Path) -> BinaryIO:
+    """Opens a regular file, or raises OSError. A plain `open` of a FIFO would wait for good."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(0, "Not a regular file", str(path))
+    return open(descriptor, "rb")
+
+
+def is_at(descriptor: int, path: Path) -> bool:
+    """Whether `path` still names this open file."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except OSError:
+        return False
+
+
+def is_full(folder: Path) -> bool:
+    try:
+        disk = os.statvfs(folder)
+    except OSError:
+        return False
+    return bool(disk.f_blocks and not disk.f_bavail)
