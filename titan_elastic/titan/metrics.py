@@ -2,21 +2,19 @@
 
 import os
 import signal
-import time
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
 from torchtitan.components.metrics import BaseLogger, WandBLogger
 
 from titan_elastic import launch_script
 from titan_elastic.job_file import JobFile
 from titan_elastic.link import Link, Message
 from titan_elastic.protocol.messages import Plan
+from titan_elastic.titan.board import Board, run_name
 from titan_elastic.titan.config import parse
 
 
@@ -81,27 +79,17 @@ class LinkLogger(BaseLogger):
         self._link.send("metrics", step=step, values=metrics)
 
 
-def _run_name(folder: Path, resumed: bool) -> str:
-    """A job that goes on from a checkpoint goes on with its curves."""
-    record = folder / "run_name"
-    if not (resumed and record.exists()):
-        folder.mkdir(parents=True, exist_ok=True)
-        record.write_text(f"{time.strftime('%Y%m%d-%H%M')}-{uuid.uuid4().hex[:6]}")
-    return record.read_text()
-
-
 def write(link: Link, order: Message) -> None:
     """The one process that writes to TensorBoard and W&B. It ends when its link does."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     launch_script.load(order)
     config = parse(JobFile(**order["job"]))
-    first = link.receive()
+    while (first := link.receive())["type"] != "metrics":
+        pass
     folder = Path(config.job.dump_folder, config.metrics.save_tb_folder)
-    name = _run_name(folder, first["resumed"])
-    board = wandb = None
-    if config.metrics.enable_tensorboard:
-        # Hides the steps that an earlier launch logged after its last checkpoint.
-        board = SummaryWriter(str(folder / name), purge_step=first["step"], flush_secs=10)
+    name = run_name(folder, first["resumed"], link.warn)
+    board = Board(folder / name, link.warn) if config.metrics.enable_tensorboard else None
+    wandb, wandb_step = None, 0
     if config.metrics.enable_wandb:
         if not {"WANDB_RESUME_FROM", "WANDB_FORK_FROM"} & set(os.environ):
             os.environ.setdefault("WANDB_RUN_ID", name)
@@ -111,10 +99,14 @@ def write(link: Link, order: Message) -> None:
         except Exception as error:  # As in TorchTitan, training goes on without it.
             link.send("warning", text=f"cannot log to W&B: {error}")
     for message in chain([first], link):
+        step = message["step"]
+        if message["type"] == "rewind":
+            if board:
+                board.go_back_to(step)
+            continue
         if board:
-            for key, value in message["values"].items():
-                board.add_scalar(key, value, message["step"])
-        if wandb:
-            wandb.log(message["values"], message["step"])
+            board.log(message["values"], step)
+        if wandb and step >= wandb_step:  # W&B cannot go back.
+            wandb.log(message["values"], wandb_step := step)
     for writer in filter(None, (board, wandb)):
         writer.close()
