@@ -9,7 +9,8 @@ import pytest
 from titan_elastic.checkpoint_index import Damaged, Note
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.console import Console
-from titan_elastic.events import EventLog, read_events
+from titan_elastic.controller.event_log import EventLog
+from titan_elastic.events import read_events
 from titan_elastic.titan.checkpoint_files import verify
 from titan_elastic.titan.checkpoint_folder import CheckpointFolder
 from titan_elastic.titan.config import ElasticJobConfig
@@ -17,7 +18,7 @@ from titan_elastic.titan.config import ElasticJobConfig
 
 def test_a_log_that_was_cut_off_in_mid_line_opens_and_goes_on(tmp_path):
     (tmp_path / "events.jsonl").write_text('{"v": 1, "time": 1.0, "type": "step"}\n{"v": 1, "ti')
-    EventLog(tmp_path).write("warning", text="later", loss=float("nan"))
+    EventLog(tmp_path, print).write("warning", text="later", loss=float("nan"))
     first, second = read_events(tmp_path)
     assert (first["type"], second["text"], second["loss"]) == ("step", "later", None)
 

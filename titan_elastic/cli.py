@@ -1,7 +1,9 @@
 """Private. The `titan-elastic` command, and what `launch` shares with it."""
 
 import argparse
+import contextlib
 import os
+import signal
 import socket
 import sys
 import time
@@ -10,15 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from titan_elastic import run_lock
+from titan_elastic import run_folder, run_lock
 from titan_elastic.config import ConfigError, FaultTolerance
 from titan_elastic.controller import requests
 from titan_elastic.controller.launchers.base import DEFAULT_PORT
+from titan_elastic.controller.outlet import outlets
 from titan_elastic.job_file import JobFile
 
 STOCK_TRAINER = "torchtitan.train:Trainer"
 # Seconds between two readings of the event log while `stop` waits.
 _LOOK_INTERVAL = 1.0
+# Seconds that a job gets to make its lock and its log again, if they are deleted.
+_MENDING_TIME = 3.0
 
 _RUN_HELP = """\
 Trains a TorchTitan job in replica groups that survive each other's failures.
@@ -85,7 +90,9 @@ def run(
 
         return launch(job, trainer, script, dry_run, afterwards)
 
-    return with_job(arguments, start)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A terminal that closes must not end the job.
+    with outlets():
+        return with_job(arguments, start)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -158,7 +165,8 @@ def _operate(options: dict[str, Any]) -> int:
         case "worker":
             from titan_elastic.controller import worker
 
-            return worker.serve(worker.Options(**options))
+            with outlets():
+                return worker.serve(worker.Options(**options))
         case "credentials":
             from titan_elastic.controller import credentials
 
@@ -181,7 +189,11 @@ def _operate(options: dict[str, Any]) -> int:
 def _report(run_dir: Path, output: Path | None = None, compare: Path | None = None) -> None:
     from titan_elastic.report.page import write_page
 
-    output = output or run_dir / "report.html"
+    if not output:
+        output = run_dir / "report.html"
+        with contextlib.suppress(OSError):
+            if output.exists() and not output.is_file():
+                run_folder.set_aside(output, print)
     write_page(run_dir, output, compare)
     print(f"the report is in {output}")
 
@@ -191,20 +203,30 @@ def _await_end(run_dir: Path, sees_lock: bool, must_save: bool) -> int:
     from titan_elastic.report.story import read_story
     from titan_elastic.report.words import on_disk, printable
 
-    said, next_look = "", 0.0
+    said, next_look, seen_alive = "", 0.0, time.monotonic()
     while True:
-        has_ended = sees_lock and not run_lock.is_held(run_dir)
-        if has_ended or time.monotonic() >= next_look:
-            story, next_look = read_story(run_dir), time.monotonic() + _LOOK_INTERVAL
-            status = status_of(story)
-            if has_ended or (story.current.ended and not sees_lock):
-                break
-            if status["reason"] not in (said, "") and not story.current.ended:
-                print(printable(said := status["reason"]), flush=True)  # Such as a full disk.
+        if is_alive := not sees_lock or run_lock.is_held(run_dir):
+            seen_alive = time.monotonic()
+        is_dead = time.monotonic() - seen_alive > _MENDING_TIME
+        if not is_alive or time.monotonic() >= next_look:
+            next_look = time.monotonic() + _LOOK_INTERVAL
+            try:
+                story = read_story(run_dir)
+            except ConfigError:
+                if is_dead:
+                    raise
+            else:
+                status = status_of(story)
+                if is_dead or (story.current.ended and not (sees_lock and is_alive)):
+                    break
+                if status["reason"] not in (said, "") and not story.current.ended:
+                    print(printable(said := status["reason"]), flush=True)  # Such as a full disk.
         time.sleep(requests.POLL_INTERVAL)
     print(printable(f"{status['state']} at step {status['step']}. {status['reason']}".strip()))
     if folder := story.current.started.get("checkpoint_dir"):
         print(printable(on_disk(status["checkpoint_step"], folder)))
+    # Without `saved_step` the log is an earlier release's, whose outcome ignores a failed save.
+    must_save &= "saved_step" not in (story.current.ended or {})
     if must_save and (status["checkpoint_step"] or 0) < status["step"]:
         return 1
     return 0 if status["state"] in ("stopped", "finished") else 1

@@ -1,51 +1,41 @@
 """Private. The event log, `events.jsonl` in the dump folder. docs/events.md has the format."""
 
 import json
-import math
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from titan_elastic import run_folder
+from titan_elastic.log_reserve import Overflow, read_overflow
+
 VERSION = 1
 FILE_NAME = "events.jsonl"
+# The year 5000. No date can be shown for a time far beyond.
+_LATEST_TIME = 1e11
 
 Event = dict[str, Any]
 
 
-class EventLog:
-    def __init__(self, run_dir: Path) -> None:
-        self._file = (run_dir / FILE_NAME).open("ab", buffering=0)
-        # A power cut or a full disk may have left half a line.
-        self._line_is_open = self._file.tell() > 0
-
-    def write(self, type: str, **fields: Any) -> Event:
-        """Returns the event. One that the disk has no room for is lost, and training goes on."""
-        event = {"v": VERSION, "time": round(time.time(), 4), "type": type, **fields}
-        # JSON has no word for NaN or infinity.
-        strict = {
-            key: None if isinstance(value, float) and not math.isfinite(value) else value
-            for key, value in event.items()
-        }
-        line = b"\n" * self._line_is_open + json.dumps(strict).encode() + b"\n"
-        try:
-            self._line_is_open = self._file.write(line) != len(line)
-        except OSError:
-            self._line_is_open = True
-        return strict
-
-
 def parse_event(line: bytes) -> Event | None:
-    """None for a line that is blank or was cut off."""
+    """Returns the line's event, or None if it is blank, was cut off or is something else."""
     try:
         event: Event = json.loads(line)
-    except ValueError:
+        version = event["v"] + 0
+        if version <= VERSION:
+            is_event = isinstance(event["type"], str) and 0 <= event["time"] < _LATEST_TIME
+            return event if is_event else None
+    except (ValueError, LookupError, TypeError, RecursionError):
         return None
-    if event["v"] > VERSION:
-        raise ValueError(f"the event log has format version {event['v']}; upgrade titan-elastic")
-    return event
+    raise ValueError(f"the event log has format version {version}; upgrade titan-elastic")
+
+
+def overflow_of(run_dir: Path) -> Overflow:
+    """Returns the events that follow the log as it is now, because it could not take them."""
+    path = run_dir / FILE_NAME
+    return read_overflow(run_dir, path.stat().st_size if path.is_file() else 0)
 
 
 def read_events(run_dir: Path) -> Iterator[Event]:
-    with (run_dir / FILE_NAME).open("rb") as lines:
+    with run_folder.open_to_read(run_dir / FILE_NAME) as lines:
         yield from filter(None, map(parse_event, lines))
+        yield from read_overflow(run_dir, lines.tell()).events

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import time
 from collections.abc import Coroutine
 from typing import Any
 
@@ -64,7 +65,7 @@ class Agent(Actor):
                 events.append(await self._events.get())
         while not self._events.empty():
             events.append(self._events.get_nowait())
-        return events
+        return [{"type": "clock", "name": None, "at": time.monotonic()}, *events]
 
     @endpoint
     async def command(self, name: str, arguments: dict[str, Any]) -> None:
@@ -124,7 +125,7 @@ class Agent(Actor):
         def emit(message: Message) -> None:
             if message["type"] == "exited":
                 del self._crews[name]
-            self._events.put_nowait({**message, "name": name})
+            self._events.put_nowait({"at": time.monotonic(), **message, "name": name})
 
         self._crews[name] = crew = Crew(children, orders, watched, emit)
         emit({"type": "started", "pids": [child.pid for child in children]})

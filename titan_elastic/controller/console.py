@@ -1,7 +1,6 @@
 """Tells the story of a job: a line for each event that matters, and on a terminal a live panel."""
 
 import contextlib
-import io
 import math
 import os
 import time
@@ -11,6 +10,7 @@ from typing import TextIO
 import rich.console
 from rich.live import Live
 
+from titan_elastic.controller.outlet import Outlet
 from titan_elastic.events import Event
 from titan_elastic.report.panel import panel
 from titan_elastic.report.status import Status
@@ -30,8 +30,6 @@ class Console:
         self._tokens = 0
         self._drawn = 0.0
         self._live = None
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # Not every terminal speaks UTF-8.
         terminal = rich.console.Console(file=stream)
         if stream.isatty() and terminal.is_interactive and "SLURM_JOB_ID" not in os.environ:
             self._live = Live(console=terminal, auto_refresh=False)
@@ -43,6 +41,8 @@ class Console:
             self.close()
         if event["type"] == "step":
             text = None if self._live else self._progress(event, status)
+        elif event["type"] == "job_ended":
+            text = self._summary(event, status)
         else:
             text = self._describe(event)
         if text:
@@ -55,6 +55,8 @@ class Console:
                     print(line, file=self._stream, flush=True)
 
     def refresh(self, status: Callable[[], Status]) -> None:
+        if self._drawn and isinstance(self._stream, Outlet) and self._stream.is_behind:
+            return  # Old pictures would push out the lines that wait with them.
         if self._live and time.monotonic() - self._drawn > _REDRAW_INTERVAL:
             self._drawn = time.monotonic()
             with contextlib.suppress(OSError):
@@ -118,8 +120,6 @@ class Console:
                 return "stopping after this step, as asked"
             case "stopping":
                 return f"{event['signal']}: stopping after this step; once more to stop at once"
-            case "job_ended":
-                return self._summary(event)
         return None
 
     def _progress(self, event: Event, status: Callable[[], Status]) -> str | None:
@@ -139,17 +139,20 @@ class Console:
         )
         if shown and event["time"] > shown["time"]:
             line += f"  {self._tokens / (event['time'] - shown['time']):,.0f} tokens/s"
-            now = status()
-            line += f"  goodput {now['goodput']:.1%}  ETA {duration(now['eta_seconds'])}"
+            if step != steps:  # The summary has the job's goodput, which counts its shutdown.
+                now = status()
+                line += f"  goodput {now['goodput']:.1%}  ETA {duration(now['eta_seconds'])}"
         self._shown, self._tokens = event, 0
         return line
 
-    def _summary(self, event: Event) -> str:
+    def _summary(self, event: Event, status: Callable[[], Status]) -> str:
         line = (
             f"{event['outcome']} at step {event['step']} of {self._job['steps']} after "
             f"{event['time'] - self._job['time']:.0f} s, with {plural(event['faults'], 'fault')} "
             f"and {plural(event['restarts'], 'restart')}"
         )
+        with contextlib.suppress(Exception):  # The rest must be said whatever the status does.
+            line += f"; goodput {status()['goodput']:.1%}"
         lines = [line, event["reason"], event["detail"].rstrip()]
         if folder := self._job.get("checkpoint_dir"):
             lines.append(on_disk(event["saved_step"], folder))

@@ -3,10 +3,11 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from titan_elastic.config import ConfigError
+from titan_elastic.run_folder import open_to_read
 
 _INTERVAL = 0.2
 
@@ -23,25 +24,44 @@ def ranks_to_show(default: str) -> list[int]:
     return list(map(int, ranks))
 
 
+class _Tail:
+    """Follows whichever file has the name, from its present end."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._seen: os.stat_result | None = None
+        with suppress(OSError):
+            self._seen = path.stat()
+        self._done = self._seen.st_size if self._seen else 0
+
+    def copy(self) -> None:
+        with suppress(OSError), open_to_read(self._path) as log:
+            now = os.fstat(log.fileno())
+            if not (self._seen and os.path.samestat(self._seen, now)) or now.st_size < self._done:
+                self._done = 0
+            log.seek(self._done)
+            text = log.read()
+            self._seen, self._done = now, log.tell()
+            lines = text.decode(errors="replace").splitlines()
+            print("".join(f"[{self._path.stem}] {line.rstrip()}\n" for line in lines), end="")
+
+
 @asynccontextmanager
 async def following(paths: Sequence[Path]) -> AsyncIterator[None]:
-    with ExitStack() as stack:
-        logs = [stack.enter_context(path.open("a+", errors="replace")) for path in paths]
+    tails = list(map(_Tail, paths))
 
-        def copy() -> None:
-            with suppress(OSError):  # A closed terminal must not end the job.
-                for path, log in zip(paths, logs, strict=True):
-                    for line in log.readlines():
-                        print(f"[{path.stem}] {line.rstrip()}", flush=True)
+    def copy() -> None:
+        for tail in tails:
+            tail.copy()
 
-        async def keep_copying() -> None:
-            while logs:
-                copy()
-                await asyncio.sleep(_INTERVAL)
-
-        copying = asyncio.create_task(keep_copying())
-        try:
-            yield
-        finally:
-            copying.cancel()
+    async def keep_copying() -> None:
+        while tails:
             copy()
+            await asyncio.sleep(_INTERVAL)
+
+    copying = asyncio.create_task(keep_copying())
+    try:
+        yield
+    finally:
+        copying.cancel()
+        copy()

@@ -39,6 +39,7 @@ class Helpers:
         self._policy = RestartPolicy(1)
         # The last word on each place, which a new lighthouse must hear again.
         self._places: dict[int, Message] = {}
+        record.on_rewind = lambda step: host.tell(METRICS, "rewind", step=step)
 
     def start(self, name: str) -> None:
         self.running.add(name)

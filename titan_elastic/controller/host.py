@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import time
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -16,10 +18,14 @@ from titan_elastic.link import Message
 
 _CLOSE_TIMEOUT = 30
 _SILENT_SECONDS = 60
+_CLOCK_READINGS = 200
 
 
 class Host:
-    """Its agent's events arrive in `inbox`, each with this object under "host"."""
+    """Its agent's events arrive in `inbox`, each with this object under "host".
+
+    Where an event has "at", that is when it happened, by this process's `time.monotonic`.
+    """
 
     def __init__(
         self, mesh: Any, name: str, interface: Interface, environment: dict[str, str], remote: bool
@@ -71,11 +77,18 @@ class Host:
             call.cancel()
 
     async def _relay(self) -> None:
+        # How far this clock seems ahead of the agent's. The least is from the quickest answer.
+        leads: deque[float] = deque(maxlen=_CLOCK_READINGS)
         try:
             while True:
                 for event in await self._next_events():
                     if event["type"] == "closed":
                         return
+                    if event["type"] == "clock":
+                        leads.append(time.monotonic() - event["at"])
+                        continue
+                    if "at" in event:
+                        event["at"] += min(leads)
                     self.inbox.put_nowait({**event, "host": self})
         except Exception as error:
             self.post("agent_lost", reason=f"the agent was lost: {error!s:.200}")

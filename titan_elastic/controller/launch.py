@@ -6,7 +6,7 @@ import secrets
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from titan_elastic.controller import credentials
 from titan_elastic.controller.check import Interrupted, check_job
 from titan_elastic.controller.cluster import make_launcher, peek
 from titan_elastic.controller.console import Console
+from titan_elastic.controller.event_log import EventLog
 from titan_elastic.controller.follow import following, log_path, ranks_to_show
 from titan_elastic.controller.host import Host, this_machine, use_tls
 from titan_elastic.controller.network import LOOPBACK, Interface, find_interface
@@ -24,11 +25,10 @@ from titan_elastic.controller.plain import run_plainly
 from titan_elastic.controller.pool import Pool
 from titan_elastic.controller.record import Record
 from titan_elastic.controller.supervisor import Supervisor
-from titan_elastic.events import EventLog
+from titan_elastic.controller.upkeep import kept_up
 from titan_elastic.job_file import JobFile
 from titan_elastic.link import Message
 from titan_elastic.report.prometheus import Exporter
-from titan_elastic.report.story import Story, read_story
 
 
 def launch(
@@ -77,13 +77,23 @@ async def _launch(
         run_dir = Path(job["run_dir"])
         shown = ranks_to_show("" if job["enable"] else "0")
         logs = [log_path(run_dir, r, rank) for r in range(job["group_size"]) for rank in shown]
-        with run_lock.claim(run_dir):
-            async with following(logs):
-                if not job["enable"]:
-                    return await run_plainly(host, {**order, "ranks": job["ranks"]}, job)
-                with _open_record(job, host.address) as record:
-                    code = await _supervise(host, order, job, environment, own, record)
-        afterwards(run_dir)
+
+        def warn(text: str) -> None:
+            host.post("notice", text=text)
+
+        oust = partial(host.post, "ousted", reason=run_lock.in_use(run_dir))
+        with closing(run_lock.claim(run_dir, warn)) as lock:
+            log = EventLog(run_dir, warn) if job["enable"] else None
+            async with kept_up(run_dir, lock, log, warn, oust):
+                if not log:
+                    async with following(logs):
+                        return await run_plainly(host, {**order, "ranks": job["ranks"]}, job)
+                with _open_record(job, host.address, log) as record:
+                    code = await _supervise(host, order, job, environment, own, record, logs)
+        try:
+            afterwards(run_dir)
+        except ConfigError as error:
+            print(f"WARNING {error}", file=sys.stderr)
         return code
 
 
@@ -96,15 +106,12 @@ def _ranks_from_environment() -> int:
 
 
 @contextmanager
-def _open_record(job: Message, address: str) -> Iterator[Record]:
-    run_dir, port, story = Path(job["run_dir"]), job["prometheus_port"], Story()
-    with suppress(ConfigError):  # A log that is missing or unreadable must not stop the job.
-        story = read_story(run_dir)
-    story.is_live = True
+def _open_record(job: Message, address: str, log: EventLog) -> Iterator[Record]:
+    port = job["prometheus_port"]
     with ExitStack() as stack:
         exporter = stack.enter_context(closing(Exporter(address, port))) if port else None
         console = stack.enter_context(closing(Console(sys.stdout, job["log_interval"])))
-        yield Record(EventLog(run_dir), story, console, exporter)
+        yield Record(log, console, exporter)
 
 
 async def _supervise(
@@ -114,6 +121,7 @@ async def _supervise(
     environment: dict[str, str],
     own: credentials.Identity | None,
     record: Record,
+    shown_logs: list[Path],
 ) -> int:
     order = order | {
         "run": secrets.token_hex(4),
@@ -137,13 +145,15 @@ async def _supervise(
     supervisor = Supervisor(host, pool, order, job, record)
     orphans = True
     try:
-        outcome = await supervisor.run()
+        async with following(shown_logs):  # Only here, so that the summary comes last.
+            outcome = await supervisor.run()
         orphans = outcome.orphans
     finally:
         if orphans:  # As if this process had been killed: the trainers save, and then exit.
             host.abandon()
         elif pool:
             await pool.close()
+    record.news_of = None
     record.write(
         "job_ended",
         outcome=outcome.name,

@@ -26,7 +26,9 @@ async def run_plainly(host: Host, order: Message, job: Message) -> int:
                 host.tell("plain", "store", address=event["address"], port=event["port"])
             case "signal":
                 return int(128 + event["number"])
-            case "agent_lost":
+            case "notice" | "warning":
+                print(f"WARNING {event['text']}", file=sys.stderr)
+            case "agent_lost" | "ousted":
                 print(event["reason"], file=sys.stderr)
                 return 1
             case "exited":

@@ -2,28 +2,29 @@
 
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from titan_elastic.controller.console import Console
-from titan_elastic.events import EventLog
+from titan_elastic.controller.event_log import EventLog
 from titan_elastic.link import Message
 from titan_elastic.report.prometheus import Exporter
 from titan_elastic.report.status import Status, status_of
-from titan_elastic.report.story import Story
+from titan_elastic.report.story import story_of
 
 _DETAIL_CHARACTERS = 20_000
 
 
 class Record:
-    def __init__(
-        self, log: EventLog, story: Story, console: Console, exporter: Exporter | None
-    ) -> None:
-        """`story` has the earlier launches."""
+    def __init__(self, log: EventLog, console: Console, exporter: Exporter | None) -> None:
         self.term = self.step = self.faults = 0
+        # When the news in hand happened, by `time.monotonic`. None is now.
+        self.news_of: float | None = None
+        # Is told the step that the job has gone back to.
+        self.on_rewind: Callable[[int], None] = lambda step: None
         self._log = log
-        self._story = story
+        self._story = story_of(log.events)
         self._console = console
         self._exporter = exporter
         self._view_has_failed = False
@@ -31,8 +32,12 @@ class Record:
         self._waiting_for: str | None = None
         self._metrics_step: dict[str, int] = {}
 
+    @property
+    def _then(self) -> float:
+        return self.news_of or time.monotonic()
+
     def write(self, type: str, **fields: Any) -> None:
-        event = self._log.write(type, **fields)
+        event = self._log.write(type, max(0.0, time.monotonic() - self._then), **fields)
         with self._only_a_view():
             self._story.add(event)
         with self._only_a_view():
@@ -68,7 +73,7 @@ class Record:
     def fault(self, type: str, replica: int | None, is_out: bool, **fields: Any) -> None:
         self.faults += 1
         if is_out and replica is not None:
-            self._out_since.setdefault(replica, time.monotonic())
+            self._out_since.setdefault(replica, self._then)
         self.write(type, replica=replica, **fields)
 
     def process_fault(
@@ -89,7 +94,7 @@ class Record:
         )
 
     def moving(self, replica: int) -> None:
-        self._out_since.setdefault(replica, time.monotonic())
+        self._out_since.setdefault(replica, self._then)
 
     def commit(self, replica: int, commit: Message) -> None:
         self._waiting_for = None
@@ -100,12 +105,14 @@ class Record:
             keys = "step", "term", "lineage", "loss", "tokens", "replicas", "slots"
             self.write("step", **{key: commit[key] for key in keys})
         if since := self._out_since.pop(replica, None):
-            seconds = round(time.monotonic() - since, 3)
+            seconds = round(max(0.0, self._then - since), 3)
             self.write("rejoined", replica=replica, step=commit["step"], seconds=seconds)
 
     def go_back_to(self, step: int) -> None:
         if step < self.step:  # Promise 6: never silently.
             self.write("rewind", from_step=self.step, to_step=step)
+            self._metrics_step = {kind: min(at, step) for kind, at in self._metrics_step.items()}
+            self.on_rewind(step)
         self.step = step
 
     def waiting(self, reason: str) -> None:

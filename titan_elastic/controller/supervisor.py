@@ -71,7 +71,6 @@ class Supervisor:
             self._replicas.place()
         if job["writes_metrics"]:
             helpers.start(METRICS)
-        requests.open_folder(self._run_dir)
         self._look_around()
         await self._handle_while(lambda: bool(self._replicas.lives) or not self._outcome)
         helpers.finish_metrics()
@@ -97,6 +96,7 @@ class Supervisor:
     async def _handle_while(self, condition: Callable[[], bool]) -> None:
         while condition() and not self._abandoned:
             event = await self._local.inbox.get()
+            self._record.news_of = event.pop("at", None)
             if life := self._replicas.lives.get(event["name"]):
                 self._from_replica(life, event)
             elif event["name"] in self._helpers.running:
@@ -168,7 +168,7 @@ class Supervisor:
                 self._replicas.move_off_retiring_hosts()
             case "notice":
                 self._record.write("warning", text=event["text"])
-            case "cluster_failed":
+            case "cluster_failed" | "ousted":
                 self._fail(event["reason"])
 
     def _host_ready(self, host: Host, job: Message) -> None:

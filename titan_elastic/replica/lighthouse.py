@@ -1,12 +1,12 @@
 """The process that runs torchft's lighthouse and speaks in it for vacant places."""
 
 import contextlib
-import fcntl
 import signal
 import threading
 import time
 from dataclasses import asdict
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from torchft._torchft import LighthouseClient, LighthouseServer
@@ -16,12 +16,14 @@ from titan_elastic.protocol.hangs import Phase
 from titan_elastic.protocol.messages import Vacancy
 from titan_elastic.replica.activity import Activity
 from titan_elastic.replica.quorum import sealed_entry, seat_name
+from titan_elastic.run_lock import Lock
 
 # Only a silent loss waits this out; a death that the agent sees is answered for by a stand-in.
 _HEARTBEAT_TIMEOUT_MS = 2000
 # A replica that still sends heartbeats is waited for, however slow. Hangs are the agent's job.
 _JOIN_TIMEOUT_MS = 10**10
 _TICK_MS = 50
+_LOCK_INTERVAL = 0.25
 _STAND_IN_REQUEST = timedelta(milliseconds=50)
 
 
@@ -60,25 +62,40 @@ class _StandIn(threading.Thread):
         self.join()
 
 
+def _hold(lock: Lock) -> None:
+    """Waits for the lock, and keeps it for the rest of this process's life.
+
+    The trainers of a killed launch may still be saving, and its lighthouse outlives them.
+    """
+
+    def keep() -> None:
+        while True:
+            time.sleep(_LOCK_INTERVAL)
+            lock.keep()
+
+    with contextlib.suppress(OSError):  # Where no file can be made, none can be saved either.
+        while not lock.take():
+            time.sleep(_LOCK_INTERVAL)
+    threading.Thread(target=keep, name="lock", daemon=True).start()
+
+
 def serve(link: Link, order: Message) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     Activity(link).switch(Phase.WAITING)
-    with open(order["lock"], "a") as lock:
-        # The trainers of a killed launch may still be saving; its lighthouse outlives them.
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        server = LighthouseServer(
-            order["lighthouse"], 1, _JOIN_TIMEOUT_MS, _TICK_MS, _HEARTBEAT_TIMEOUT_MS
-        )
-        client = LighthouseClient(f"http://{order['lighthouse']}", timedelta(seconds=60))
-        stand_ins: dict[int, _StandIn] = {}
-        for message in link:
-            replica = message["replica"]
-            if replica in stand_ins:
-                stand_ins.pop(replica).dismiss()
-            if message["type"] == "vacant":
-                vacancy = Vacancy(replica, message["committed_term"])
-                stand_ins[replica] = _StandIn(client, order["secret"], vacancy)
-            else:
-                link.send("cleared", token=message["token"])
-        _outlast_replicas(client)
-        server.shutdown()
+    _hold(Lock(Path(order["lock"]), link.warn))
+    server = LighthouseServer(
+        order["lighthouse"], 1, _JOIN_TIMEOUT_MS, _TICK_MS, _HEARTBEAT_TIMEOUT_MS
+    )
+    client = LighthouseClient(f"http://{order['lighthouse']}", timedelta(seconds=60))
+    stand_ins: dict[int, _StandIn] = {}
+    for message in link:
+        replica = message["replica"]
+        if replica in stand_ins:
+            stand_ins.pop(replica).dismiss()
+        if message["type"] == "vacant":
+            vacancy = Vacancy(replica, message["committed_term"])
+            stand_ins[replica] = _StandIn(client, order["secret"], vacancy)
+        else:
+            link.send("cleared", token=message["token"])
+    _outlast_replicas(client)
+    server.shutdown()

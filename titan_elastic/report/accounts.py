@@ -12,6 +12,8 @@ DONE_AGAIN = "steps done again"
 SHUTTING_DOWN = "shutting down"
 NO_PROGRESS = "no progress"
 BETWEEN_LAUNCHES = "between launches"
+# A step that takes this many seconds more than two usual ones has stood still.
+STALL = 60.0
 
 
 @dataclass(eq=False)
@@ -29,6 +31,7 @@ class Accounts:
         self.start_up = Account(START_UP)
         self.checkpoints = Account(CHECKPOINTS)
         self.waiting = Account(WAITING)
+        self.stalls = Account(NO_PROGRESS)
         self.others: list[Account] = []
         self.steps_undone = 0
         self._fastest = math.inf
@@ -42,7 +45,7 @@ class Accounts:
         for account in accounts or [self.calm]:
             account.seconds += seconds / (len(accounts) or 1)
             account.work += work / (len(accounts) or 1)
-        if work:
+        if work and seconds:
             self._fastest = min(self._fastest, seconds / work)
 
     @property
@@ -52,12 +55,15 @@ class Accounts:
             return self.calm.seconds / self.calm.work
         return self._fastest if math.isfinite(self._fastest) else 0.0
 
+    def is_stall(self, seconds: float, steps: int) -> bool:
+        return bool(self.usual_step) and seconds > 2 * steps * self.usual_step + STALL
+
     def lost(self, account: Account) -> float:
         return max(0.0, account.seconds - account.work * self.usual_step)
 
     def by_cause(self) -> dict[str, float]:
         parts = defaultdict(float, {TRAINING: self.calm.seconds})
-        for account in self.start_up, self.checkpoints, self.waiting, *self.others:
+        for account in self.start_up, self.checkpoints, self.waiting, self.stalls, *self.others:
             lost = self.lost(account)
             parts[account.cause] += lost
             parts[TRAINING] += account.seconds - lost

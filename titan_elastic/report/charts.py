@@ -16,6 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from titan_elastic.events import read_events
 from titan_elastic.report.accounts import TRAINING
+from titan_elastic.report.fields import is_readable
 from titan_elastic.report.launch import State
 from titan_elastic.report.story import Story
 from titan_elastic.report.words import duration
@@ -43,7 +44,7 @@ def read_curve(run_dir: Path) -> Curve:
     """The history that survived: a step replaces earlier ones of its number and later."""
     steps, losses = array("q"), array("d")
     for event in read_events(run_dir):
-        if event["type"] == "step":
+        if event["type"] == "step" and is_readable(event):
             if steps and steps[-1] >= event["step"]:
                 kept = bisect_left(steps, event["step"])
                 del steps[kept:], losses[kept:]

@@ -38,11 +38,12 @@ class Replica:
 
 class Launch:
     def __init__(self, started: Event) -> None:
+        """`started` may be made up by `story_of`, which alone gives it a "from_step"."""
         self.started = started
-        self.ranks: int | None = started["ranks"]
+        self.ranks: int | None = started.get("ranks")
         self.ended: Event | None = None
         self.latest = self.committed_at = started["time"]
-        self.step = 0
+        self.step: int = started.get("from_step", 0)
         self.resumed = self.stopping = False
         self.waiting = self.checkpoint_error = ""
         self.checkpoint_step: int | None = None
@@ -67,6 +68,9 @@ class Launch:
         return sorted(self.hosts.difference(self.quarantined, *used))
 
     def add(self, event: Event) -> None:
+        numbers = event["replicas"] if event["type"] == "step" else [event.get("replica") or 0]
+        if not all(number in range(len(self.replicas)) for number in numbers):
+            raise LookupError(f"no such replica: {numbers}")
         # The log's clock may be set back, but no part of the time may be negative.
         time = self.latest = max(self.latest, event["time"])
         kind, incidents = event["type"], self.incidents
@@ -164,9 +168,11 @@ class Launch:
             troubles = [accounts.waiting]
         elif self._saved:
             troubles = [*troubles, accounts.checkpoints]
-        steps = event["step"] - self.step
+        steps, seconds = event["step"] - self.step, time - self.committed_at
+        if not troubles and steps <= self.stride and accounts.is_stall(seconds, steps):
+            troubles = [accounts.stalls]
         work = steps * len(event["slots"]) / len(self.replicas)
-        accounts.charge(troubles, time - self.committed_at, work)
+        accounts.charge(troubles, seconds, work)
         self.stride = self.stride or steps
         self.step, self.committed_at, self.waiting = event["step"], time, ""
         self._saved = self._waited = False

@@ -33,6 +33,7 @@ def write_page(run_dir: Path, output: Path, other_dir: Path | None = None) -> No
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )
     environment.filters.update(duration=words.duration, moment=words.moment, culprit=words.culprit)
+    environment.filters["progress"] = words.progress
     page = environment.get_template("page.html").render(
         status=status,
         launch=story.current,

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from titan_elastic.report.status import DEAD, Status, status_of
 from titan_elastic.report.story import read_story
-from titan_elastic.report.words import culprit, duration, moment, plural, printable
+from titan_elastic.report.words import culprit, duration, moment, plural, printable, progress
 
 _WATCH_INTERVAL = 2.0
 # With more replicas than this a live panel draws a mark for each, and lists the troubled ones.
@@ -43,7 +43,7 @@ def _table(*headers: str) -> Table:
 def _figures(status: Status) -> Iterator[RenderableType]:
     loss, rate, last = status["loss"], status["tokens_per_second"], status["last_step_time"]
     saved = status["checkpoint_step"]
-    news = [f"  step {status['step']:,} of {status['steps']:,}"]
+    news = [f"  step {progress(status)}"]
     if last:
         news.append(f"{duration(max(0, time.time() - last))} ago")
     yield Text.assemble(_state(status["state"]), ", ".join(news))

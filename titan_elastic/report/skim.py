@@ -6,7 +6,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from titan_elastic.events import FILE_NAME, Event, parse_event
+from titan_elastic.events import FILE_NAME, Event, overflow_of, parse_event
+from titan_elastic.log_reserve import read_overflow
+from titan_elastic.report.accounts import STALL
+from titan_elastic.report.fields import is_readable
+from titan_elastic.run_folder import open_to_read
 
 # It begins at the rarest letter, which is what the search looks for first.
 _NOT_A_STEP = re.compile(rb'ype": ?"(?!step")')
@@ -16,19 +20,54 @@ LATEST_STEPS = 20
 
 
 def skim(run_dir: Path) -> Iterator[Event]:
-    """Yields every event but for steps between two that have the same term and replicas."""
-    with (run_dir / FILE_NAME).open("rb") as file:
-        if not os.fstat(file.fileno()).st_size:
-            return
-        log = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+    """Yields every event but for steps between two of one term, replicas and pace."""
+    try:
+        file = open_to_read(run_dir / FILE_NAME)
+    except OSError:
+        if not (events := overflow_of(run_dir).events):
+            raise
+        yield from events
+        return
+    with file:
+        size = os.fstat(file.fileno()).st_size
+        later = read_overflow(run_dir, size).events
+        if size:
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            yield from _skim(mmap.mmap(file.fileno(), size, flags, mmap.PROT_READ))
+    yield from later
+
+
+def thinned(events: list[Event], latest: int) -> list[Event]:
+    """Returns the `latest` events, and those before them that a reader cannot do without."""
+
+    def is_plain(at: int) -> bool:
+        around = events[at - STEPS_AFTER_EVENT : at + 2]
+        return around[-1]["time"] - around[-3]["time"] < STALL and all(
+            each["type"] == "step" and _are_alike(each, around[0]) for each in around
+        )
+
+    may_go = range(STEPS_AFTER_EVENT, len(events) - latest)
+    return [event for at, event in enumerate(events) if not (at in may_go and is_plain(at))]
+
+
+def _are_alike(one: Event, other: Event) -> bool:
+    return all(one[key] == other[key] for key in ("term", "replicas"))
+
+
+def _skim(log: mmap.mmap) -> Iterator[Event]:
     done = 0
     while match := _NOT_A_STEP.search(log, done):
         start, end = _line_around(log, match.start())
         yield from _steps(log, done, start, keep_last=1)
-        if event := parse_event(log[start:end]):
+        if (event := parse_event(log[start:end])) and is_readable(event):
             yield event
         done = end
     yield from _steps(log, done, len(log), LATEST_STEPS)
+
+
+def _parse_step(line: bytes) -> Event | None:
+    event = parse_event(line)
+    return event if event and event["type"] == "step" and is_readable(event) else None
 
 
 def _line_around(log: mmap.mmap, at: int) -> tuple[int, int]:
@@ -40,23 +79,35 @@ def _steps(log: mmap.mmap, start: int, end: int, keep_last: int) -> Iterator[Eve
     last: list[Event] = []
     while start < end and len(first) < STEPS_AFTER_EVENT:
         line, start = start, _line_around(log, start)[1]
-        first += filter(None, [parse_event(log[line:start])])
+        first += filter(None, [_parse_step(log[line:start])])
     while start < end and len(last) < keep_last:
         line, end = end, _line_around(log, end - 1)[0]
-        last += filter(None, [parse_event(log[end:line])])
+        last += filter(None, [_parse_step(log[end:line])])
     yield from first
     if last:
-        yield from _changes(log, start, end, first[-1], last[-1])
+        pace = _pace(first[-2], first[-1])
+        yield from _changes(log, start, end, first[-1], last[-1], pace)
     yield from reversed(last)
 
 
-def _changes(log: mmap.mmap, start: int, end: int, before: Event, after: Event) -> Iterator[Event]:
-    """Bisects down to the steps on both sides of each change. Terms only rise."""
-    if start >= end or all(before[key] == after[key] for key in ("term", "replicas")):
+def _pace(before: Event, after: Event) -> float:
+    return float(after["time"] - before["time"]) / max(1, after["step"] - before["step"])
+
+
+def _changes(
+    log: mmap.mmap, start: int, end: int, before: Event, after: Event, pace: float
+) -> Iterator[Event]:
+    """Bisects down to the steps on both sides of each change and each stall. Terms only rise.
+
+    `pace` is the fewest seconds a step seen so far. A stall shows as time beyond that.
+    """
+    spare = (_pace(before, after) - pace) * (after["step"] - before["step"])
+    if start >= end or (_are_alike(before, after) and spare < STALL):
         return
     left, right = _line_around(log, (start + end) // 2)
-    middle = parse_event(log[left:right])
-    yield from _changes(log, start, left, before, middle or after)
+    if middle := _parse_step(log[left:right]):
+        pace = min(pace, _pace(before, middle), _pace(middle, after))
+    yield from _changes(log, start, left, before, middle or after, pace)
     if middle:
         yield middle
-    yield from _changes(log, right, end, middle or before, after)
+    yield from _changes(log, right, end, middle or before, after, pace)

@@ -22,18 +22,21 @@ def status_of(story: Story) -> Status:
     steps_a_second, tokens_a_second = _rates(launch, end if runs else launch.committed_at)
     # A launch that has not yet loaded or trained says nothing of how far the job is.
     known = next((each for each in reversed(story.launches) if each.step), launch)
-    steps_left = launch.started["steps"] - launch.step
+    steps = launch.started["steps"]
+    eta = (steps - launch.step) / steps_a_second if steps and steps_a_second else None
+    reason = launch.ended["reason"] if launch.ended else launch.waiting
+    saved = [step for step in story.on_disk or [known.checkpoint_step] if step is not None]
     return {
         "name": launch.started.get("name") or launch.started["run_dir"],
         "state": _state(launch, story.is_live),
-        "reason": launch.ended["reason"] if launch.ended else launch.waiting,
+        "reason": "\n".join(filter(None, [reason, story.trouble])),
         "step": known.step,
-        "steps": launch.started["steps"],
+        "steps": steps,
         "loss": known.recent[-1]["loss"] if known.recent else None,
         "tokens_per_second": tokens_a_second,
-        "eta_seconds": steps_left / steps_a_second if runs and steps_a_second else None,
+        "eta_seconds": eta if runs else None,
         "last_step_time": known.committed_at if known.recent else None,
-        "checkpoint_step": known.checkpoint_step,
+        "checkpoint_step": max(saved, default=None),
         "checkpoint_error": launch.checkpoint_error,
         "goodput": training / wall if wall else 0.0,
         "wall_seconds": wall,
@@ -96,7 +99,7 @@ def _rates(launch: Launch, now: float) -> tuple[float | None, float | None]:
         return None, None
     first, *later = launch.recent
     seconds, steps = later[-1]["time"] - first["time"], later[-1]["step"] - first["step"]
-    if seconds <= 0 or steps <= 0:
+    if seconds <= 0 or steps <= 0 or not launch.stride:
         return None, None
     seconds += max(0.0, now - launch.committed_at - launch.stride * seconds / steps)
     tokens_a_step = sum(event["tokens"] for event in later) / len(later) / launch.stride

@@ -1,17 +1,23 @@
 """A job over all its launches."""
 
+import os
 import time
 from collections import defaultdict
-from itertools import pairwise
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, pairwise, takewhile
 from pathlib import Path
 
-from titan_elastic import run_lock
+from titan_elastic import checkpoint_index, run_folder, run_lock
 from titan_elastic.config import ConfigError
-from titan_elastic.events import FILE_NAME, Event
+from titan_elastic.events import FILE_NAME, Event, overflow_of
 from titan_elastic.report.accounts import BETWEEN_LAUNCHES, TRAINING
 from titan_elastic.report.incidents import Incident
 from titan_elastic.report.launch import Launch
 from titan_elastic.report.skim import skim
+
+_MOST_REPLICAS = 1 << 16
+_FULL = "the run folder's disk is full"
 
 
 class Story:
@@ -20,6 +26,10 @@ class Story:
     def __init__(self) -> None:
         self.launches: list[Launch] = []
         self.is_live = True
+        # What is wrong with the run folder.
+        self.trouble = ""
+        # The newest checkpoint, by each witness that is better than the `checkpoint` events.
+        self.on_disk: list[int | None] = []
         self._hearing: Launch | None = None
 
     @property
@@ -77,20 +87,66 @@ class Story:
                 last.step = event["step"]
 
 
-def read_story(run_dir: Path) -> Story:
+def story_of(events: list[Event], run_dir: Path = Path()) -> Story:
+    """Tells the story of a log's events, and passes over those that make no sense in it."""
     story = Story()
+    headless = list(takewhile(lambda event: event["type"] != "job_started", events))
+    for event in chain(_lost_start(headless, run_dir), events):
+        with suppress(LookupError, TypeError, ValueError, ArithmeticError):
+            story.add(event)
+    return story
+
+
+def _lost_start(events: list[Event], run_dir: Path) -> Iterator[Event]:
+    """Yields a `job_started` for a log whose beginning is gone, from what the rest tells."""
+    steps = [event for event in events if event["type"] == "step"]
+    replicas = [event["replica"] for event in events if event["type"] == "replica_started"]
+    replicas += (number for step in steps for number in step["replicas"] + step["slots"])
+    if not (replicas := [number for number in replicas if number in range(_MOST_REPLICAS)]):
+        return
+    stride = max(1, steps[1]["step"] - steps[0]["step"]) if len(steps) > 1 else 1
+    has_finished = steps and events[-1].get("outcome") == "finished"
+    yield {
+        "type": "job_started",
+        "time": events[0]["time"],
+        "run_dir": str(run_dir),
+        "group_size": max(replicas) + 1,
+        "steps": steps[-1]["step"] if has_finished else None,
+        "from_step": steps[0]["step"] - stride if steps else 0,
+    }
+
+
+def read_story(run_dir: Path) -> Story:
     # Before the log is read, or a job that ends in between would seem to have died.
-    story.is_live = run_lock.is_held(run_dir)
+    is_live = run_lock.is_held(run_dir)
     path = run_dir / FILE_NAME
     try:
-        for event in skim(run_dir):
-            story.add(event)
+        events, cause = list(skim(run_dir)), overflow_of(run_dir).error
     except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}. Name the job's dump_folder") from None
+        advice = _FULL if run_folder.is_full(run_dir) else "Name the job's dump_folder"
+        raise ConfigError(f"{path}: {error.strerror}. {advice}") from None
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
-    except (LookupError, TypeError) as error:
-        raise ConfigError(f"{path} is not an event log of titan-elastic: {error!r}") from None
+    story = story_of(events, run_dir)
+    story.is_live = is_live
+    if cause:
+        story.trouble = f"the event log cannot be written: {cause}"
+    elif run_folder.is_full(run_dir) and not (story.launches and story.current.ended):
+        story.trouble = f"{_FULL}, so this may be out of date"
     if not story.launches:
-        raise ConfigError(f"{path} tells of no job yet")
+        is_foreign = not events and not story.trouble and path.stat().st_size
+        what = "is not an event log of titan-elastic" if is_foreign else "tells of no job yet"
+        raise ConfigError(". ".join(filter(None, [f"{path} {what}", story.trouble])))
+    _look_at_the_disk(story)
     return story
+
+
+def _look_at_the_disk(story: Story) -> None:
+    """Trainers save without a controller too, and a checkpoint may have been deleted."""
+    started, ended = story.current.started, story.current.ended or {}
+    # A log may be read on a host that does not see the job's folders.
+    if (folder := started.get("checkpoint_dir")) and os.path.isdir(os.path.dirname(folder)):
+        with suppress(OSError):
+            story.on_disk = [checkpoint_index.newest_step(Path(folder))]
+    if folder and "saved_step" in ended:  # A network disk may lag.
+        story.on_disk.append(ended["saved_step"])

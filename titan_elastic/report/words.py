@@ -17,6 +17,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def progress(status: dict[str, Any]) -> str:
+    return f"{status['step']:,}" + (f" of {status['steps']:,}" if status["steps"] else "")
+
+
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
