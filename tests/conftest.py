@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -31,6 +33,17 @@ def start(tmp_path):
 @pytest.fixture(scope="module")
 def start_for_module(tmp_path_factory):
     yield from _starter(tmp_path_factory.mktemp("module"))
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk]
+    if not shutil.which("mount") or subprocess.run(mount).returncode:
+        pytest.skip("filling a disk needs the right to mount a small tmpfs")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 @pytest.fixture

@@ -148,7 +148,7 @@ class Job:
         self.process.wait()
 
     def _all_events(self):
-        return list(read_events(self.folder)) if (self.folder / "events.jsonl").exists() else []
+        return list(read_events(self.folder)) if (self.folder / "events.jsonl").is_file() else []
 
     def events(self, type):
         return [e for e in self._all_events()[self._events_before :] if e["type"] == type]

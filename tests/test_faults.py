@@ -1,9 +1,7 @@
 """Every kind of fault, on real processes, ends on the clean run's state, bit for bit."""
 
 import os
-import shutil
 import signal
-import subprocess
 
 import pytest
 from harness import DETERMINISTIC
@@ -184,17 +182,6 @@ def test_checkpoints_pass_to_and_from_plain_torchtitan_and_to_another_group_size
     refused = start(settings | {"group_size": 3, "training.steps": 16}).wait(code=2)
     assert "cursors for 4 data streams" in refused.console
     assert 'exclude_from_loading = ["dataloader"]' in refused.console
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk]
-    if not shutil.which("mount") or subprocess.run(mount).returncode:
-        pytest.skip("filling a disk needs the right to mount a small tmpfs")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 def test_a_full_disk_is_reported_and_training_goes_on(small_disk, start, clean):

@@ -35,10 +35,10 @@ class Log:
         with (self.folder / "events.jsonl").open("a") as file:
             print(json.dumps({"v": 1, "time": self.now, "type": type, **fields}), file=file)
 
-    def launch(self, after=0.0):
+    def launch(self, after=0.0, **more):
         self.step, self.present = 0, [0, 1]
         job = {"pid": 1, "ranks": 1, "run_dir": "r", "description": [], "name": MARKUP}
-        self.write("job_started", after, group_size=2, steps=1000, **job)
+        self.write("job_started", after, group_size=2, steps=1000, **job, **more)
         for replica in 0, 1:
             self.write("replica_started", replica=replica, pids=[1], hosts=[f"h{replica}"])
 
@@ -149,6 +149,54 @@ def test_a_wait_with_no_fault_is_not_training_and_a_failed_checkpoint_shows(log)
     status = log.status()
     assert status["lost_seconds"]["waiting"] == pytest.approx(600)
     assert (status["checkpoint_step"], status["checkpoint_error"]) == (20, "disk full")
+
+
+def test_an_hour_between_two_steps_is_not_training(log):
+    for _ in range(2):
+        log.steps(500)
+        log.steps(1, seconds=3601)
+    log.steps(500)
+    assert log.status()["lost_seconds"] == pytest.approx({"start-up": 4, "no progress": 7200})
+
+
+def test_a_checkpoint_that_was_saved_without_the_controller_shows(log, tmp_path):
+    log.launch(checkpoint_dir=str(tmp_path / "saved"))
+    log.steps(12)
+    log.write("checkpoint", replica=0, step=10, seconds=0)
+    assert log.status()["checkpoint_step"] is None  # It has been deleted since.
+    (tmp_path / "saved" / "step-13").mkdir(parents=True)
+    (tmp_path / "saved" / "step-13" / ".metadata").write_text("metadata")
+    assert log.status()["checkpoint_step"] == 13
+    log.write("job_ended", outcome="stopped", reason="", detail="", saved_step=14)
+    assert log.status()["checkpoint_step"] == 14
+
+
+@pytest.mark.parametrize("lines", [1, 10])
+def test_a_log_whose_beginning_is_gone_tells_the_rest(log, lines):
+    log.fault(1, "signal")
+    path = log.folder / "events.jsonl"
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[lines:]))
+
+    status = log.status()
+    assert (status["step"], status["steps"], status["faults"]) == (21, None, 1)
+    assert (len(status["replicas"]), status["tokens_per_second"]) == (2, pytest.approx(100))
+    Console().print(panel(status))
+    write_page(log.folder, log.folder / "page.html")
+    assert "<dd>21</dd>" in (log.folder / "page.html").read_text()
+
+
+def test_junk_between_the_events_changes_nothing(log):
+    path, event = log.folder / "events.jsonl", b'{"v": 1, "time": 5, "type": %s}'
+    before = log.status()
+    junk = [b"42", b"null", b"[]", b"{}", b"\xff\0", b"[" * 9999, b'{"v": "x", "type": "y"}']
+    junk += [b'{"v": 1, "time": NaN, "type": "x"}', event % b"[]", event % b'"x", "replica": 7']
+    junk += [event % f'"{kind}"'.encode() for kind in ("step", "fault", "job_started", "job_ended")]
+    lines = path.read_bytes().splitlines()
+    path.write_bytes(b"\n".join(each for line in lines for each in (*junk, line)))
+
+    assert log.status() == before
+    write_page(log.folder, log.folder / "page.html")
+    assert "21 of 1,000" in (log.folder / "page.html").read_text()
 
 
 def test_spares_and_quarantined_hosts_are_listed(log):

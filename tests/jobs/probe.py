@@ -195,7 +195,6 @@ def audited(build_optimizers):
     def build(parts, *args):
         optimizers = build_optimizers(parts, *args)
         folder = Path(job.config.job.dump_folder)
-        (folder / "audit").mkdir(parents=True, exist_ok=True)
 
         def record(*_):
             entry = {
@@ -210,6 +209,7 @@ def audited(build_optimizers):
                 counts = counts.full_tensor() if isinstance(counts, DTensor) else counts
                 counts = (counts / counts[counts > 0].min()).round().long().cpu()
                 entry["rows"] = torch.arange(len(counts)).repeat_interleave(counts).tolist()
+            (folder / "audit").mkdir(parents=True, exist_ok=True)
             with open(folder / "audit" / f"{os.getpid()}.jsonl", "a") as file:
                 print(json.dumps(entry), file=file)
             # Steps of a tiny model are so short that the job could end before a replica is back.
