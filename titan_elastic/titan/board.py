@@ -79,7 +79,8 @@ class Board:
 
     def _failed(self, error: OSError) -> None:
         self.close()
-        self._next_try = time.monotonic() + _RETRY_INTERVAL
+        if not isinstance(error, FileNotFoundError):  # What was deleted is made again at once.
+            self._next_try = time.monotonic() + _RETRY_INTERVAL
         if not self._has_warned:
             self._has_warned = True
             self._warn(f"TensorBoard misses steps: cannot write to {self._run}: {error.strerror}")
