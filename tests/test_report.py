@@ -159,6 +159,13 @@ def test_an_hour_between_two_steps_is_not_training(log):
     assert log.status()["lost_seconds"] == pytest.approx({"start-up": 4, "no progress": 7200})
 
 
+def test_steps_that_a_paused_controller_logs_late_keep_their_pace(log):
+    log.write("stopping", after=15, signal=None)
+    log.now -= 15
+    log.steps(20)
+    assert log.status()["tokens_per_second"] == pytest.approx(100)
+
+
 def test_a_checkpoint_that_was_saved_without_the_controller_shows(log, tmp_path):
     log.launch(checkpoint_dir=str(tmp_path / "saved"))
     log.steps(12)

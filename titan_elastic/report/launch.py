@@ -42,7 +42,7 @@ class Launch:
         self.started = started
         self.ranks: int | None = started.get("ranks")
         self.ended: Event | None = None
-        self.latest = self.committed_at = started["time"]
+        self.latest = self.committed_at = self._floor = started["time"]
         self.step: int = started.get("from_step", 0)
         self.resumed = self.stopping = False
         self.waiting = self.checkpoint_error = ""
@@ -72,8 +72,11 @@ class Launch:
         if not all(number in range(len(self.replicas)) for number in numbers):
             raise LookupError(f"no such replica: {numbers}")
         # The log's clock may be set back, but no part of the time may be negative.
-        time = self.latest = max(self.latest, event["time"])
+        time, self.latest = max(self._floor, event["time"]), max(self.latest, event["time"])
         kind, incidents = event["type"], self.incidents
+        # After a pause, the controller may log these ahead of the steps that it has yet to hear of.
+        if kind not in ("warning", "stopping"):
+            self._floor = time
         if kind == "step":
             self._commit(event if event["time"] == time else event | {"time": time})
             return
