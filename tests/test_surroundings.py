@@ -22,6 +22,7 @@ from titan_elastic.config import ConfigError
 from titan_elastic.controller import event_log, requests
 from titan_elastic.controller.event_log import EventLog
 from titan_elastic.controller.follow import following
+from titan_elastic.controller.upkeep import kept_up
 from titan_elastic.events import read_events
 from titan_elastic.report.status import status_of
 from titan_elastic.report.story import read_story
@@ -204,6 +205,23 @@ def test_a_job_that_slips_into_a_deleted_folder_gives_way_to_the_older_one(tmp_p
         run_lock.claim(folder, print)
     older.close()
     assert not run_lock.is_held(folder)
+
+
+def test_a_job_that_gives_way_writes_nothing_into_the_older_ones_log(tmp_path):
+    older, ousted = run_lock.claim(tmp_path, print), []
+    (tmp_path / ".controller.lock").unlink()
+    newer = run_lock.claim(tmp_path, print)
+    older.keep()
+    begin(tmp_path, print)
+
+    async def launch():
+        log = EventLog(tmp_path, print)
+        async with kept_up(tmp_path, newer, log, print, lambda: ousted.append(True)):
+            log.write("job_started")
+
+    asyncio.run(launch())
+    assert ousted
+    assert len(list(read_events(tmp_path))) == 1
 
 
 LOGGING = """

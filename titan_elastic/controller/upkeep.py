@@ -17,17 +17,23 @@ async def kept_up(
 ) -> AsyncIterator[None]:
     """Calls `oust` if the folder turns out to be an older job's. A plain job has no `log`."""
 
+    def is_ours() -> bool:
+        if lock.keep():
+            return True
+        oust()
+        if log:
+            log.abandon()
+        return False
+
     async def keep_up() -> None:
-        while lock.keep():
+        while is_ours():
             if log:
                 log.mend()
                 requests.keep_folder(run_dir, warn)
             await asyncio.sleep(requests.POLL_INTERVAL)
-        oust()
-        if log:
-            log.abandon()
 
-    if log:
+    # An older job takes the lock back before it makes its log again, so `log` is not that one.
+    if log and is_ours():
         requests.open_folder(run_dir, warn)
     keeping = asyncio.create_task(keep_up())
     try:
