@@ -38,6 +38,10 @@ class Member:
     # The members of each transfer that has failed since one last worked.
     failed_with: list[tuple[str, ...]] = field(default_factory=list)
 
+    @property
+    def step(self) -> int:
+        return self.mark.step if self.mark else 0
+
     def report(
         self,
         *,

@@ -107,8 +107,9 @@ class Transfers:
         """Call before the state is reported, changed or saved."""
         if self._heal is None:
             return
-        (plan, rest, started), self._heal = self._heal, None
+        plan, rest, started = self._heal
         worked = self._attempt(plan, Phase.HEAL, rest)
+        self._heal = None  # Only now: if that raised, this replica may be half healed.
         if not (donors := plan.donors.get(self.seat.replica)):
             return
         if not worked:
@@ -155,8 +156,7 @@ class Transfers:
                 transfer()
             except PeersLost as error:
                 worked, cause = False, str(error)
-                mark = self.member.mark
-                self.seat.tell("regroup", step=(mark.step if mark else 0) + 1, cause=cause)
+                self.seat.tell("regroup", step=self.member.step + 1, cause=cause)
                 self.peers.close()
         if self.siblings.all(worked):
             # An exchange that a heal follows must not hide that the heal keeps failing.

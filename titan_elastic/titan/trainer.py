@@ -113,7 +113,7 @@ class _Elastic(Trainer):
         session = self._session
         # Until now there was nothing to lose, and SIGTERM simply ended the process.
         for number in signal.SIGTERM, signal.SIGINT:
-            signal.signal(number, lambda *_: setattr(session, "asked_to_leave", True))
+            signal.signal(number, lambda *_: session.ask_to_leave())
         signal.signal(BREAK_OFF_READ, self._activity.break_off_read)
         self._activity.switch(Phase.WAITING)
         self._seat.enter(session.peers.lose, self._activity.first_guess)
