@@ -93,8 +93,15 @@ def weights_in(checkpoint):
 
 
 @pytest.mark.parametrize("how", ["cut", "zero", "empty", "remove"])
-@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", NOTE])
-@pytest.mark.parametrize("format", ["current", "version 1", "plain"])
+@pytest.mark.parametrize(
+    ("format", "name"),
+    [
+        (format, name)
+        for format in ("current", "version 1", "plain")
+        for name in ("__0_0.distcp", ".metadata", NOTE)
+        if (format, name) != ("plain", NOTE)
+    ],
+)
 def test_whatever_befalls_a_file_the_job_ends_on_the_clean_weights_or_refuses(
     clean, tmp_path, format, name, how
 ):
@@ -105,7 +112,7 @@ def test_whatever_befalls_a_file_the_job_ends_on_the_clean_weights_or_refuses(
             copy = root / "checkpoint" / f"step-{step}"
             make_older(shutil.copytree(clean.folder / copy.name, copy), format)
         file = root / "checkpoint" / f"step-{victim}" / name
-        is_damaged = file.exists() and damage(file, how, dice)
+        is_damaged = damage(file, how, dice)
         kept = {path.name: path.read_bytes() for path in file.parent.iterdir()}
         try:
             trainer = SmallTrainer(root).resume()
@@ -322,10 +329,10 @@ def test_a_hugging_face_export_is_verified_and_can_start_a_job(life, tmp_path):
 
 
 def test_a_fenced_save_is_used_only_if_nothing_later_exists(life, folder, clean):
-    for trainer, step in (life(token="a1").resume(), 33), (life(token="b2").resume(), 35):
+    for trainer, step in (life(token="a1").resume(), 33), (life(token="1.b2").resume(), 35):
         trainer.storage.before_publishing = lambda step: pytest.fail("it has no lighthouse")
         assert trainer.train(step).save(Action.STOP, fenced=True).storage.saved == step
-    assert trainer.names()[:2] == ["fenced-33-a1", "fenced-35-b2"]
+    assert trainer.names()[:2] == ["fenced-33-a1", "fenced-35-1.b2"]
     assert (newest_step(folder), trainer.manager._find_load_step(str(folder))) == (35, 30)
 
     trainer = life().resume()
