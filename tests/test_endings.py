@@ -115,6 +115,19 @@ def test_what_is_saved_after_an_exception_in_every_forward_pass_is_sound(start):
     assert start(settings).wait().states() == clean.wait().states()
 
 
+def test_one_rank_that_raises_alone_is_replaced_and_a_last_holder_saves_the_right_step(start):
+    faults = ["exception:step=3:replica=1:rank=1:phase=quorum"]
+    faults += [
+        f"exception:step=25:replica={r}:rank={k}:phase=apply" for r in (0, 1) for k in (0, 1)
+    ]
+    settings = SAVING | SHARDED | {"checkpoint.last_save_model_only": False}
+    job = start(settings | {"inject": faults})
+
+    assert check_ending(job, code=1, is_saved=True) == 24
+    assert job.faults()[0] == (1, "exception")
+    assert start(settings).wait().events("restored")[0]["step"] == 24
+
+
 def test_a_failed_save_is_tried_again_and_the_last_waits_for_the_operator(start):
     job = start(SAVING | ENDLESS | {"checkpoint.interval": 40})
     job.wait_for_step(1)

@@ -64,6 +64,33 @@ def test_checksums_need_a_strict_majority(sums, corrupt):
     assert plan_for(*(holder(r, checksum=s) for r, s in enumerate(sums))).corrupt == corrupt
 
 
+SAVING = replace(RULES, steps=MARK.step, checkpoint_interval=100)
+GAVE_UP = {"failed_saves": 1, "save_error": "out of memory", "closed": Action.FINISH}
+
+
+def test_an_ending_gives_up_on_its_save_only_when_the_other_holders_have_tried():
+    plan = plan_for(holder(0, **GAVE_UP), holder(1), vacant=[2], rules=SAVING)
+    assert (plan.action, plan.actor) == (Action.SAVE, 1)
+    plan = plan_for(holder(0, **GAVE_UP), holder(1, failed_saves=1), vacant=[2], rules=SAVING)
+    assert (plan.action, plan.save_error) == (Action.FINISH, "out of memory")
+
+
+def test_a_last_holder_that_cannot_save_hands_its_state_to_a_joiner():
+    plan = plan_for(holder(0, failed_saves=1), Report(1, "new", 1), vacant=[2], rules=SAVING)
+    assert (plan.action, plan.donors) == (Action.HEAL, {1: (0,)})
+
+
+def test_at_a_launch_one_odd_replica_cannot_have_the_majority_refused():
+    odd, *usual = (Member(RULES, r, str(r), settings="odd" * (r == 0)) for r in range(3))
+
+    def actions(*members):
+        round_ = Round(1, tuple(member.report() for member in members))
+        return [member.observe(round_, same_lighthouse=True).action for member in members]
+
+    assert actions(odd, usual[0]) == [Action.WAIT, Action.WAIT]
+    assert actions(odd, *usual) == [Action.REFUSE, Action.WAIT, Action.WAIT]
+
+
 def test_donors_serve_one_joiner_each_and_share_the_work():
     assert history.pick_donors([0], [1, 2]) == {1: (0,)}
     assert history.pick_donors([0, 1, 2], [3, 4]) == {3: (0, 2), 4: (1,)}

@@ -176,7 +176,8 @@ class Job(RuleBasedStateMachine):
             assert refused == set(plans) - set(ours), "promise 8"
         for replica in refused | (set(present) - set(ours)):
             del self.alive[replica]
-        return {r: plan for r, plan in plans.items() if r in ours and r not in refused}, ours
+        admitted = {r: p for r, p in plans.items() if r in ours and r not in refused}
+        return {r: plan for r, plan in admitted.items() if "differ" not in plan.reason}, ours
 
     def save(self, plan, process):
         member = process.member

@@ -39,12 +39,13 @@ def replica(start, lighthouse, tmp_path):
     }
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "-m", "titan_elastic.train", "--job.config_file"]
+    entry = ["-m", "titan_elastic.train", "--job.config_file"]
     settings = DETERMINISTIC | {"training.steps": 100_000, "probe.step_seconds": 0.05}
     settings |= {"checkpoint.enable": True, "checkpoint.interval": 100_000}
 
-    def replica(number, own=None):
+    def replica(number, own=None, ranks=1):
         own = {"replica_id": number, **(own or {})}
+        command = [*torchrun, f"--nproc-per-node={ranks}", *entry]
         return start(settings | own, command=command, env=environment)
 
     return replica
@@ -99,3 +100,14 @@ def test_joiners_that_differ_are_refused_alone_and_a_failed_last_save_is_a_failu
     with broken_disk(survivor):
         os.kill(pid, signal.SIGTERM)
         assert "is not saved" in survivor.wait(code=1).console
+
+
+@pytest.mark.slow
+def test_a_replica_of_two_ranks_saves_whole_checkpoints_and_resumes(replica):
+    settings = {"group_size": 1, "checkpoint.last_save_model_only": False}
+    replica(0, settings | {"training.steps": 3}, ranks=2).wait()
+    job = replica(0, settings | {"training.steps": 5}, ranks=2).wait()
+
+    assert sorted((e["step"], e["rank"]) for e in job.audit()) == [
+        (step, rank) for step in range(1, 6) for rank in range(2)
+    ]

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from titan_elastic.protocol.messages import Report
+from titan_elastic.protocol.history import unaccounted
+from titan_elastic.protocol.messages import Report, Round, Rules
 
 
 def admitted(reports: Sequence[Report]) -> tuple[Report, ...]:
@@ -21,3 +22,9 @@ def admitted(reports: Sequence[Report]) -> tuple[Report, ...]:
         return len(steps), max(steps, default=0), len(group), -group[0].replica
 
     return tuple(max(by_settings.values(), key=claim))
+
+
+def is_settled(rules: Rules, round_: Round, members: Sequence[Report]) -> bool:
+    """Returns whether the settings of `members` are the job's, whoever may yet come."""
+    has_begun = any(member.mark for member in members)
+    return has_begun or 2 * len(members) > rules.group_size or not unaccounted(rules, round_)

@@ -8,6 +8,9 @@ from titan_elastic.protocol import history
 from titan_elastic.protocol.messages import Action, Mark, Plan, Report, Round, Rules
 from titan_elastic.protocol.slots import accept_shares, assign_slots, wanted_slots
 
+# An ending gives up on its save only once this many holders have failed at it, or all have.
+_WRITERS_TO_TRY = 3
+
 
 def decide(rules: Rules, round_: Round) -> Plan:
     reports = round_.reports
@@ -37,6 +40,10 @@ def decide(rules: Rules, round_: Round) -> Plan:
 
     holders = _holders(plan)
     if plan.mark.step >= rules.steps or any(holder.exhausted for holder in holders):
+        staying = [r.replica for r in reports if r.replica not in plan.holders and not r.leaving]
+        if staying and all(holder.failed_saves and not holder.closed for holder in holders):
+            donors = history.pick_donors(plan.holders, staying)  # Its host may be able to save.
+            return replace(plan, action=Action.HEAL, donors=donors, ending=Action.FINISH)
         return _end(rules, plan, Action.FINISH)
     if all_leaving:
         return _end(rules, plan, Action.STOP)
@@ -114,8 +121,10 @@ def _end(rules: Rules, plan: Plan, ending: Action) -> Plan:
     if not (rules.checkpoint_interval and holders):
         return replace(plan, action=ending)
     if errors := [holder.save_error for holder in holders if holder.closed == ending]:
-        return replace(plan, action=ending, save_error=min(errors))
-    if errors := [holder.save_error for holder in holders if holder.pauses_saving]:
+        have_failed = sum(holder.failed_saves > 0 for holder in holders)
+        if not all(errors) or have_failed >= min(len(holders), _WRITERS_TO_TRY):
+            return replace(plan, action=ending, save_error=min(errors))
+    elif errors := [holder.save_error for holder in holders if holder.pauses_saving]:
         return replace(plan, action=Action.HOLD, ending=ending, save_error=errors[0])
     return replace(plan, action=Action.SAVE, actor=_writer(holders), ending=ending)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from titan_elastic.protocol import history
-from titan_elastic.protocol.admission import admitted
+from titan_elastic.protocol.admission import admitted, is_settled
 from titan_elastic.protocol.decide import decide
 from titan_elastic.protocol.messages import Action, Mark, Plan, Report, Round, Rules, Share
 
@@ -82,10 +82,14 @@ class Member:
 
     def observe(self, round_: Round, same_lighthouse: bool) -> Plan:
         """Derives the plan for a round that holds this replica's latest report."""
-        round_ = replace(round_, reports=admitted(round_.reports))
-        present = tuple(report.token for report in round_.reports)
+        members = admitted(round_.reports)
+        present = tuple(report.token for report in members)
         if self.token not in present:
-            return Plan(Action.REFUSE, members=round_.reports)
+            if is_settled(self.rules, round_, members):
+                return Plan(Action.REFUSE, members=members)
+            reason = "the replicas' settings differ, and those yet to come will decide"
+            return Plan(Action.WAIT, reason, members=round_.reports)
+        round_ = replace(round_, reports=members)
         plan = decide(self.rules, round_)
         # The lighthouse counts up by one at each change of members, so a gap is a missed quorum.
         self.witness &= same_lighthouse and round_.quorum_id - self.quorum_id in (0, 1)

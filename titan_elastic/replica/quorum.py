@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 import torch.distributed as dist
 from torchft._torchft import LighthouseClient
 
+from titan_elastic.config import ConfigError
 from titan_elastic.protocol.messages import Report, Round, Vacancy
 from titan_elastic.replica.seat import Seat
 from titan_elastic.replica.secret import seal, unseal
@@ -40,7 +41,7 @@ def seat_name(replica: int) -> str:
 
 def sealed_entry(secret: str, entry: dict[str, Any]) -> dict[str, Any]:
     sealed = seal(secret, "quorum", json.dumps(entry).encode())
-    return {"is_replica": "report" in entry, "sealed": base64.b64encode(sealed).decode()}
+    return {"is_replica": "member" in entry, "sealed": base64.b64encode(sealed).decode()}
 
 
 def _opened_entry(secret: str, data: Any) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def _opened_entry(secret: str, data: Any) -> dict[str, Any]:
 
 def read_round(answer: dict[str, Any]) -> Round:
     entries = answer["entries"]
-    reports = [Report.from_json(entry["report"]) for entry in entries if "report" in entry]
+    reports = [Report.from_json(entry["member"]) for entry in entries if "member" in entry]
     return Round(
         quorum_id=answer["quorum_id"],
         reports=tuple(sorted(reports, key=lambda report: report.replica)),
@@ -63,7 +64,7 @@ def read_round(answer: dict[str, Any]) -> Round:
 
 def store_of(answer: dict[str, Any], member: Report) -> str:
     """Returns the address of the store that a member of the round has opened."""
-    by_token = {e["report"]["token"]: e["store"] for e in answer["entries"] if "report" in e}
+    by_token = {e["member"]["token"]: e["address"] for e in answer["entries"] if "member" in e}
     return str(by_token[member.token])
 
 
@@ -134,8 +135,8 @@ class Quorum:
             self.last_contact = time.monotonic()
             self._heart.start()
         entry = {
-            "report": asdict(report),
-            "store": self._store_address,
+            "member": asdict(report),
+            "address": self._store_address,
             # A replica that was given up may still run. Naming it here shuts it out for all.
             "revoked": [token for token in self._last_tokens if token in self._lost],
         }
@@ -153,12 +154,15 @@ class Quorum:
         self._reachable = True
         same_lighthouse = self._tether.holds()
         entries = [_opened_entry(self._secret, member.data) for member in quorum.participants]
-        reports = [entry["report"] for entry in entries if "report" in entry]
+        # The first release calls its entries "report". It passes over ours, which it cannot read.
+        if not report.mark and any(entry.get("report", {}).get("mark") for entry in entries):
+            raise ConfigError("the job's replicas run an earlier release of titan-elastic")
+        reports = [entry["member"] for entry in entries if "member" in entry]
         self._last_tokens = [each["token"] for each in reports]
         revoked = {token for entry in entries for token in entry.pop("revoked", [])}
         if report.token in revoked:
             raise RuntimeError("the controller has given this replica up")
-        entries = [e for e in entries if e and e.get("report", {}).get("token") not in revoked]
+        entries = [e for e in entries if e and e.get("member", {}).get("token") not in revoked]
         # An older request under this name may have been answered in place of this one.
         if not any((r["token"], r["round"]) == (report.token, report.round) for r in reports):
             return None

@@ -204,6 +204,7 @@ class Session:
         plan = self._rounds.meet(self._should_heal_behind())
         self._transfers.store_address = self._rounds.store_address
         if plan is None:
+            self._rounds.close()  # Or the others would wait for this replica while it saves.
             self._ending, self._save_error = Action.STOP, self._saves.save_alone()
             return
         replica = self.seat.replica

@@ -45,9 +45,12 @@ class Siblings:
     def all_have_raised(self) -> bool:
         """Call after an exception. Returns whether the other ranks soon get here too."""
         if self._size > 1:
+            # Not `monitored_barrier`, which keeps to its timeout on rank 0 only.
+            dist.distributed_c10d._set_pg_timeout(_RAISING_TOGETHER, self._after_errors)
             try:
                 with self._activity(Phase.WAITING):
-                    dist.monitored_barrier(self._after_errors, _RAISING_TOGETHER)
+                    work = dist.all_reduce(torch.zeros(1), group=self._after_errors, async_op=True)
+                    work.wait(_RAISING_TOGETHER)
             except RuntimeError:
                 return False
         return True

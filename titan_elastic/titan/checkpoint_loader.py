@@ -35,6 +35,17 @@ def initial_path(config: Any) -> Path | None:
     return Path(settings.initial_load_path or config.model.hf_assets_path)
 
 
+def _confirm_damage(checkpoint: Path, damage: str) -> None:
+    """Raises OSError if this rank finds all files sound. Then the fault is another host's."""
+    try:
+        verify(checkpoint, rank=0, ranks=1)
+    except (Damaged, FileNotFoundError):
+        return
+    raise OSError(
+        f"{checkpoint} is sound, but for another rank {damage}. Every host needs that folder"
+    )
+
+
 @dataclass
 class Loader:
     config: Any
@@ -74,6 +85,7 @@ class Loader:
             self._on_rank_0(lambda: self.folder.check_streams(choice))
         except (Damaged, FileNotFoundError) as error:
             damage = str(error)
+            self._on_rank_0(lambda: _confirm_damage(entry.path, damage))
             self._on_rank_0(lambda: self._set_aside(entry, damage))
             return None
         if not choice.finishes_job:

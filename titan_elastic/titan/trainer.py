@@ -92,6 +92,7 @@ class _Elastic(Trainer):
         torch._dynamo.on_compile_start(lambda _: activity.set_compiling(True))
         torch._dynamo.on_compile_end(lambda _: activity.set_compiling(False))
         self._siblings = siblings = Siblings(activity)
+        seat.token = siblings.share(seat.token)  # Under torchrun each rank has drawn its own.
         self._model = Model(self, super().train_step, super().forward_backward_step, siblings)
         self._session = self._open_session(siblings)
 
@@ -121,6 +122,7 @@ class _Elastic(Trainer):
         try:
             super().train()
         except Exception:
+            self.step = session.step  # TorchTitan's loop counts a step before it is applied.
             session.save_before_crashing()
             raise
 
