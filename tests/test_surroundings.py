@@ -423,10 +423,9 @@ def test_a_job_in_a_littered_folder_heals_and_stops_with_a_full_disk_and_an_unre
 
 
 @pytest.mark.slow
-def test_a_job_outlives_a_pause_a_hangup_and_the_loss_of_its_folder(start, tmp_path):
+def test_a_job_outlives_a_pause_and_the_loss_of_its_folder(start, tmp_path):
     job = start(ENDLESS | {"checkpoint.interval": 10, "checkpoint.keep_latest_k": 0})
     job.wait_for_step(3)
-    job.signal_group(signal.SIGHUP)
 
     # The trainers go on while the controller is paused, and each step keeps its own time.
     job.signal_group(signal.SIGSTOP)

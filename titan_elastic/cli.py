@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import os
-import signal
 import socket
 import sys
 import time
@@ -90,7 +89,6 @@ def run(
 
         return launch(job, trainer, script, dry_run, afterwards)
 
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A terminal that closes must not end the job.
     with outlets():
         return with_job(arguments, start)
 

@@ -87,10 +87,11 @@ class Supervisor:
         on_disk = checkpoint_index.newest_step(Path(self._job["checkpoint_dir"]))
         known = [step for step in (self.saved_step, on_disk) if step is not None]
         self.saved_step = max(known, default=None)
-        if self._record.step > (self.saved_step or 0) or (
-            self._save_error and outcome.name == "finished"
-        ):
-            return outcome.unsaved(self._record.step, self._save_error)
+        step = self._record.step
+        # A final export is more than a checkpoint, and one that we remember may have been deleted.
+        is_missing = outcome.name == "finished" or step > (on_disk or 0)
+        if step > (self.saved_step or 0) or (self._save_error and is_missing):
+            return outcome.unsaved(step, self._save_error)
         return outcome
 
     async def _handle_while(self, condition: Callable[[], bool]) -> None:
