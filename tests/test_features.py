@@ -114,6 +114,7 @@ def test_an_own_trainer_class_is_healed_and_a_finite_data_set_ends_everywhere_at
     assert [(job.folder / f"updates-{replica}").read_text() for replica in range(3)] == ["7"] * 3
 
 
+@pytest.mark.slow
 def test_a_buffer_that_changes_in_the_forward_pass_is_refused_by_name(start):
     job = start({"probe.batch_norm": True}).wait(code=1)
     assert "changes its buffer running_mean" in job.console

@@ -105,6 +105,7 @@ def finish(job):
     return job.wait()
 
 
+@pytest.mark.slow
 def test_a_drain_a_restart_a_dead_host_and_a_partition_leave_no_trace(start, network):
     net = network(hosts=3)
     for host in net.hosts:

@@ -13,6 +13,8 @@ import packaging
 import pytest
 from harness import PATIENCE, ROOT
 
+pytestmark = pytest.mark.slow
+
 PYPROJECT = """
 [build-system]
 requires = []

@@ -254,6 +254,7 @@ def test_a_server_that_does_not_answer_is_waited_for(cluster, launcher, monkeypa
             ours.poll()
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_and_the_run_ends_as_a_clean_one(namespace, start, tmp_path):
     program = [sys.executable, "-m", "titan_elastic"]
     subprocess.run([*program, "credentials"], check=True)

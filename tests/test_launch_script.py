@@ -40,6 +40,7 @@ def script(tmp_path):
     return shutil.copy(JOBS / "registering.py", tmp_path / "project" / "train.py")
 
 
+@pytest.mark.slow
 def test_its_model_data_and_config_train_through_a_kill(start, script):
     settings = SETTINGS | {"metrics.enable_tensorboard": True}
     job = start(settings, command=[sys.executable, script], **OPTIONS).wait()

@@ -106,6 +106,7 @@ def wandb_records(file):
             at += -at % 32768
 
 
+@pytest.mark.slow
 def test_wandb_gets_one_run_with_every_step_whichever_replica_dies(start):
     kills = ["kill:step=3:replica=0", "kill:step=18:replica=1"]
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}

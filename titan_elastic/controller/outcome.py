@@ -14,10 +14,12 @@ class Outcome:
     # Trainers may still be saving, and must be left to end by themselves.
     orphans: bool = False
 
-    def unsaved(self, step: int, error: str) -> Self:
+    def unsaved(self, step: int, error: str, is_on_disk: bool) -> Self:
         """Returns this outcome as a failure, for a job that has not saved `step` (promise 7)."""
         if self.orphans:
             loss = "the trainers are saving by themselves, which can take 10 minutes"
+        elif is_on_disk:  # As a full checkpoint, where a final export was asked for.
+            loss = f"the last save failed: {error}"
         else:
             loss = f"step {step} is not saved: {error}" if error else f"step {step} is not saved"
         reason = "\n".join(filter(None, [self.reason, loss]))

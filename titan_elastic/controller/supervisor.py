@@ -91,7 +91,7 @@ class Supervisor:
         # A final export is more than a checkpoint, and one that we remember may have been deleted.
         is_missing = outcome.name == "finished" or step > (on_disk or 0)
         if step > (self.saved_step or 0) or (self._save_error and is_missing):
-            return outcome.unsaved(step, self._save_error)
+            return outcome.unsaved(step, self._save_error, is_on_disk=on_disk == step)
         return outcome
 
     async def _handle_while(self, condition: Callable[[], bool]) -> None:
