@@ -14,6 +14,7 @@ from titan_elastic.faults import KINDS, parse_schedule
 from titan_elastic.job_file import JobFile
 from titan_elastic.titan import layout
 from titan_elastic.titan.config import parse
+from titan_elastic.titan.settings import shared_settings
 
 KEYS = [field.name for field in dataclasses.fields(FaultTolerance)]
 
@@ -117,6 +118,16 @@ def test_ranks_share_a_gpu_only_if_it_is_the_machines_only_one(
     found = layout.resolve(config, ranks, **options)
     assert found.shares_gpu is shares
     assert any("share one GPU" in warning for warning in found.warnings) is shares
+
+
+def test_a_joiner_must_have_the_same_fp8_type_but_not_the_same_paths(monkeypatch):
+    def settings(float8, *flags):
+        monkeypatch.setattr(layout, "float8_dtype", lambda device: float8)
+        config, found = read('model.converters = ["quantize.linear.float8"]', *flags)
+        return shared_settings(config, found, parameters=[], first_batch=None)
+
+    ours, other = settings("e4m3fn"), settings("e4m3fnuz", "--training.dataset_path=/elsewhere")
+    assert [key for key in ours if ours[key] != other[key]] == ["the device's FP8 type"]
 
 
 def test_a_bom_crlf_and_another_letter_case_change_nothing(tmp_path):

@@ -36,6 +36,8 @@ BF16 = {"training.dtype": "bfloat16", "training.mixed_precision_param": "bfloat1
 # Features that do not interact share a case, to keep the suite short.
 ANYWHERE = {
     "FP8 all-gather, validation": FSDP | FP8 | FP8_ALL_GATHER | VALIDATION | OVERLAPPED_HEAL,
+}
+SLOW = {
     "TP, own loader": TENSOR | {"probe.own_loader": True},
     "PP, streaming": PIPELINE | {"probe.streaming": True, "probe.rows": 12},
     "DDP, tied and frozen weights": REPLICATE | {"probe.tie_and_freeze": True},
@@ -73,6 +75,7 @@ ON_GPUS = {
     "features",
     [
         *(pytest.param(case, id=name) for name, case in ANYWHERE.items()),
+        *(pytest.param(case, id=name, marks=pytest.mark.slow) for name, case in SLOW.items()),
         *(pytest.param(case, id=name, marks=pytest.mark.long) for name, case in LARGE.items()),
         *(pytest.param(case, id=name, marks=needs_gpus(n)) for name, (n, case) in ON_GPUS.items()),
     ],

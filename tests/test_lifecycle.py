@@ -17,6 +17,7 @@ SLOW = {"probe.step_seconds": 0.1, "training.steps": 45}
 SAVING = {"checkpoint.enable": True, "checkpoint.interval": 1000}
 
 
+@pytest.mark.slow
 def test_stopping_and_killing_the_launcher_or_its_agent_lose_nothing_and_leave_no_process(start):
     settings = DETERMINISTIC | SLOW | SAVING
     settings |= {"metrics.enable_tensorboard": True}

@@ -290,7 +290,7 @@ class Job(RuleBasedStateMachine):
     def teardown(self):
         """Whatever happened cost time only: once it is over, all train together (promise 5).
 
-        They do so beside a stranger, and with a disk that fails (promise 8).
+        They do so beside a stranger, and with a disk that fails (promise 8). Then all crash.
         """
         if not hasattr(self, "alive"):
             return
@@ -309,6 +309,7 @@ class Job(RuleBasedStateMachine):
         for _ in range(8):
             self.restart_with_other_settings(last)
         assert self.commits > commits, "promise 8"
+        self.make_go(frozenset(), inverted=True, by_exception=True)
 
 
 def test_the_promises_hold_under_crashes_lost_replies_partitions_and_restarts():

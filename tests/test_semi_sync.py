@@ -32,6 +32,7 @@ def weights(folder):
     ],
     ids=["diloco", "local_sgd"],
 )
+@pytest.mark.slow
 def test_without_faults_the_result_is_that_of_torchfts_own_algorithm(start, method):
     settings = method | {"debug.seed": 3, "training.steps": 24}
     options = {"command": [sys.executable, JOBS / "stock_semi_sync.py"], "name": "stock"}
@@ -52,6 +53,7 @@ def test_without_faults_the_result_is_that_of_torchfts_own_algorithm(start, meth
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_rejoining_in_mid_window_and_resuming_keep_one_outer_state(start):
     faults = [
         "kill:step=4:replica=1",

@@ -15,7 +15,7 @@ from torchft._torchft import LighthouseServer
 from titan_elastic.config import ConfigError
 from titan_elastic.controller import credentials
 from titan_elastic.link import encode
-from titan_elastic.protocol.messages import Report, Rules
+from titan_elastic.protocol.messages import Report
 from titan_elastic.replica.activity import Activity
 from titan_elastic.replica.peers import Peers, PeersLost
 from titan_elastic.replica.quorum import Quorum, read_round
@@ -84,13 +84,16 @@ def meet():
     address = f"http://127.0.0.1:{urlsplit(server.address()).port}"
     quorums = {}
 
-    def one_round(secrets, lost=frozenset(), float8=("", "")):
+    def one_round(secrets, lost=frozenset()):
         with ThreadPoolExecutor(2) as threads:
             for replica, secret in enumerate(secrets):
                 seat = Seat(replica, str(replica), address, "127.0.0.1", secret)
                 if replica not in quorums:
-                    quorums[replica] = Quorum(seat, Rules(2, 10, float8=float8[replica]), lost)
-            return [threads.submit(q.meet, Report(r, str(r), 1)) for r, q in quorums.items()]
+                    quorums[replica] = Quorum(seat, {}, lost)
+            return [
+                threads.submit(quorum.meet, Report(replica, str(replica), 1), lambda: False)
+                for replica, quorum in quorums.items()
+            ]
 
     yield one_round
     for quorum in quorums.values():
@@ -113,11 +116,6 @@ def test_a_replica_that_was_given_up_is_shut_out_though_it_still_runs(meet):
     survivor, given_up = meet(["secret"] * 2)
     assert members(survivor) == [0]
     assert "given this replica up" in str(given_up.exception())
-
-
-def test_replicas_with_different_fp8_types_refuse_each_other(meet):
-    for answer in meet(["secret"] * 2, float8=("float8_e4m3fn", "float8_e4m3fnuz")):
-        assert "float8_e4m3fnuz" in str(answer.exception())
 
 
 def test_what_a_peer_sends_is_opened_only_with_the_secret():

@@ -50,6 +50,7 @@ trainer = for_this_machine(Trainer)(config)
 trainer.dataloader = trainer.train_spec.build_dataloader_fn(
     2, section.replica_id, trainer.tokenizer, config
 )
+os.makedirs(config.job.dump_folder, exist_ok=True)
 store = dist.FileStore(os.path.join(config.job.dump_folder, "store"), 2)
 manager = Average(dist.ProcessGroupGloo(store, section.replica_id, 2, timedelta(seconds=240)))
 [model] = trainer.model_parts
