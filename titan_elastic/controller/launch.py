@@ -161,7 +161,7 @@ async def _supervise(
         faults=record.faults,
         restarts=supervisor.restarts,
         checksum=outcome.checksum,
-        saved_step=supervisor.saved_step,
+        saved_step=supervisor.saves.step,
         reason=outcome.reason,
         detail=outcome.detail,
     )

@@ -1,7 +1,9 @@
 """How a job has ended. The exit code, the event log and the console all go by this."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from pathlib import Path
+
+from titan_elastic import checkpoint_index
 
 
 @dataclass
@@ -14,15 +16,33 @@ class Outcome:
     # Trainers may still be saving, and must be left to end by themselves.
     orphans: bool = False
 
-    def unsaved(self, step: int, error: str, is_on_disk: bool) -> Self:
-        """Returns this outcome as a failure, for a job that has not saved `step` (promise 7)."""
-        if self.orphans:
+
+@dataclass
+class SaveStatus:
+    """What the controller has heard of a job's checkpoints."""
+
+    # The last checkpoint that this launch loaded or wrote.
+    step: int | None = None
+    # The last save that failed, and why. The error is empty once a later one has worked.
+    failed_step: int = 0
+    error: str = ""
+
+    def judge(self, outcome: Outcome, last_step: int, folder: Path) -> Outcome:
+        """Returns the outcome, as a failure if the last step is not saved (promise 7)."""
+        # Both count, since trainers that are cut off cannot tell us, and a network disk may lag.
+        on_disk = checkpoint_index.newest_step(folder)
+        self.step = max((step for step in (self.step, on_disk) if step is not None), default=None)
+        # A final export is more than a checkpoint, and one that we remember may have been deleted.
+        is_missing = outcome.name == "finished" or last_step > (on_disk or 0)
+        if last_step <= (self.step or 0) and not (self.error and is_missing):
+            return outcome
+        if outcome.orphans:
             loss = "the trainers are saving by themselves, which can take 10 minutes"
-        elif is_on_disk:  # As a full checkpoint, where a final export was asked for.
-            loss = f"the last save failed: {error}"
+        elif on_disk == last_step:  # As a full checkpoint, where a final export was asked for.
+            loss = f"the last save failed: {self.error}"
         else:
-            loss = f"step {step} is not saved: {error}" if error else f"step {step} is not saved"
-        reason = "\n".join(filter(None, [self.reason, loss]))
+            loss = ": ".join(filter(None, [f"step {last_step} is not saved", self.error]))
+        reason = "\n".join(filter(None, [outcome.reason, loss]))
         # A second signal keeps its own code. It asks for an end without a save.
-        code = self.code if self.code and not error else 1
-        return replace(self, name="failed", code=code, reason=reason)
+        code = outcome.code if outcome.code and not self.error else 1
+        return replace(outcome, name="failed", code=code, reason=reason)

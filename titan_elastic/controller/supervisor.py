@@ -8,14 +8,13 @@ from functools import partial
 from pathlib import Path
 from signal import Signals
 
-from titan_elastic import checkpoint_index
 from titan_elastic.controller import requests
 from titan_elastic.controller.fleet import Fleet
 from titan_elastic.controller.helpers import LIGHTHOUSE, METRICS, Helpers
 from titan_elastic.controller.host import Host
 from titan_elastic.controller.life import Life, Stage
 from titan_elastic.controller.operator import Operator
-from titan_elastic.controller.outcome import Outcome
+from titan_elastic.controller.outcome import Outcome, SaveStatus
 from titan_elastic.controller.pool import Pool
 from titan_elastic.controller.record import Record
 from titan_elastic.controller.replicas import Replicas
@@ -51,9 +50,7 @@ class Supervisor:
         self._is_impatient = False
         self._last_detail = ""
         self._outcome: Outcome | None = None
-        # The last checkpoint that this launch loaded or wrote, and why the last save failed.
-        self.saved_step: int | None = None
-        self._failed_step, self._save_error = 0, ""
+        self.saves = SaveStatus()
         self._may_end_unsaved = False
 
     @property
@@ -77,22 +74,10 @@ class Supervisor:
         self._later(_FINISH_GRACE, self._abandon)
         await self._handle_while(lambda: METRICS in helpers.running)
         assert self._outcome
-        return self._in_view_of_the_disk(self._outcome)
-
-    def _in_view_of_the_disk(self, outcome: Outcome) -> Outcome:
-        """Every ending passes through here, so none that is unsaved counts as a success."""
-        if not self._job["saves"]:
-            return outcome
-        # Both, since trainers that are cut off cannot tell us, and a network disk may lag.
-        on_disk = checkpoint_index.newest_step(Path(self._job["checkpoint_dir"]))
-        known = [step for step in (self.saved_step, on_disk) if step is not None]
-        self.saved_step = max(known, default=None)
-        step = self._record.step
-        # A final export is more than a checkpoint, and one that we remember may have been deleted.
-        is_missing = outcome.name == "finished" or step > (on_disk or 0)
-        if step > (self.saved_step or 0) or (self._save_error and is_missing):
-            return outcome.unsaved(step, self._save_error, is_on_disk=on_disk == step)
-        return outcome
+        if not job["saves"]:
+            return self._outcome
+        # Every ending passes through here, so none that is unsaved counts as a success.
+        return self.saves.judge(self._outcome, self._record.step, Path(self._job["checkpoint_dir"]))
 
     async def _handle_while(self, condition: Callable[[], bool]) -> None:
         while condition() and not self._abandoned:
@@ -126,7 +111,7 @@ class Supervisor:
     def _stop_on_request(self, without_checkpoint: bool) -> None:
         self._may_end_unsaved |= without_checkpoint
         self._stop()
-        self._abandoned |= self._may_end_unsaved and bool(self._save_error)
+        self._abandoned |= self._may_end_unsaved and bool(self.saves.error)
 
     def _fail(self, reason: str, detail: str = "") -> None:
         if not self._outcome or self._outcome.name == "stopped":
@@ -262,7 +247,7 @@ class Supervisor:
                 record.waiting(event["reason"])
             case "restored":
                 self._helpers.resumed |= event["step"] > 0
-                self._already_finished, self.saved_step = event["finished"], event["step"] or None
+                self._already_finished, self.saves.step = event["finished"], event["step"] or None
                 record.write("restored", replica=replica, **fields)
                 record.go_back_to(event["step"])
             case "not_finite" | "corrupt":
@@ -270,13 +255,13 @@ class Supervisor:
             case "healed" | "regroup":
                 record.write(kind, replica=replica, **fields)
             case "checkpoint":
-                self.saved_step, self._save_error = event["step"], ""
+                self.saves.step, self.saves.error = event["step"], ""
                 record.write(kind, replica=replica, **fields)
             case "checkpoint_failed":
                 # A try every few seconds must not flood the log and the console.
-                if (event["step"], event["cause"]) != (self._failed_step, self._save_error):
+                if (event["step"], event["cause"]) != (self.saves.failed_step, self.saves.error):
                     record.write(kind, replica=replica, **fields)
-                self._failed_step, self._save_error = event["step"], event["cause"]
+                self.saves.failed_step, self.saves.error = event["step"], event["cause"]
                 self._abandoned |= self._may_end_unsaved
             case "warning":
                 record.write("warning", text=event["text"])
@@ -348,7 +333,7 @@ class Supervisor:
         life.ended = True
         self._replicas.vacate(life)
         if event["ending"] == "finish":
-            self._save_error = event["save_error"]
+            self.saves.error = event["save_error"]
         if event["ending"] == "finish" and (not self._outcome or self._outcome.name == "stopped"):
             self._end(Outcome("finished", 0))
             self._later(_FINISH_GRACE, self._abandon)
@@ -361,8 +346,8 @@ class Supervisor:
         if cause and cause["kind"] == "hang":
             hang = f"replica {life.replica} was {cause['summary']}"
             self._last_detail = f"{hang}\n{cause['detail']}"
-            if self._outcome and life.step > (self.saved_step or 0):
-                self._save_error = hang  # Until another replica has saved.
+            if self._outcome and life.step > (self.saves.step or 0):
+                self.saves.error = hang  # Until another replica has saved.
         final = self._replicas.exited(life, host, cause)
         if life.token not in self._replicas.lives:
             self._watch.forget(life.token)
