@@ -17,6 +17,7 @@ from titan_elastic.controller import requests
 from titan_elastic.controller.launchers.base import DEFAULT_PORT
 from titan_elastic.controller.outlet import outlets
 from titan_elastic.job_file import JobFile
+from titan_elastic.version import __version__
 
 STOCK_TRAINER = "torchtitan.train:Trainer"
 # Seconds between two readings of the event log while `stop` waits.
@@ -34,16 +35,6 @@ the file. Without a file, CONFIG_FILE names it."""
 @dataclass
 class _Section:
     fault_tolerance: FaultTolerance
-
-
-class _ShowVersion(argparse.Action):
-    """Looks it up only when asked, since that takes a good part of what `status` does."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib.metadata import version
-
-        print(version("titan-elastic"))
-        parser.exit()
 
 
 def split_job(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
@@ -97,13 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="titan-elastic", description="Drop-in fault tolerance for TorchTitan."
     )
-    parser.add_argument(
-        "--version",
-        action=_ShowVersion,
-        nargs=0,
-        default=argparse.SUPPRESS,
-        help="print it and exit",
-    )
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="train a TorchTitan TOML; see run --help", add_help=False)
     commands.add_parser("demo", help="train a small Llama, kill a replica and watch it come back")

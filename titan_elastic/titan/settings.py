@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from titan_elastic.protocol.history import digest
 from titan_elastic.titan.layout import Layout
+from titan_elastic.version import __version__
 
-_PACKAGES = "torch", "torchtitan", "titan-elastic"
 _KEYS = (
     "model",
     "training",
@@ -53,7 +53,8 @@ _FREE_KEYS = {
 
 
 def versions() -> dict[str, str]:
-    return {name: version(name) for name in _PACKAGES}
+    libraries = {name: version(name) for name in ("torch", "torchtitan")}
+    return libraries | {"titan-elastic": __version__}
 
 
 def shared_settings(
