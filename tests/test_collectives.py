@@ -21,10 +21,10 @@ def test_a_step_whose_collective_returned_garbage_does_not_commit(start):
     assert job.states() == clean.wait().states()
 
 
-def test_replicas_that_add_up_scalars_in_different_orders_stay_identical(start):
+def test_replicas_that_add_up_the_norm_in_different_orders_stay_identical(start):
     """Three ranks, since two parts give the same sum in either order."""
     settings = {"ranks_per_replica": 3, "training.max_norm": 0.01, "checksum_interval": 1}
-    job = start(settings | UNLIKE_HOSTS | {"training.steps": 20}).wait()
+    job = start(settings | UNLIKE_HOSTS | {"training.steps": 60}).wait()
 
     assert job.events("corrupt") == []
-    assert len(job.states()) == 20 * 3
+    assert len(job.states()) == 60 * 3

@@ -16,8 +16,8 @@ def replica():
 
 
 def all_reduce_in_this_replicas_order(tensor, *args, **kwargs):
-    """Adds up a scalar from a rank that depends on the replica, as another ring would."""
-    if tensor.numel() > 1 or not tensor.is_floating_point():
+    """Adds up from a rank that depends on the replica, as another ring would."""
+    if not tensor.is_floating_point():
         return _all_reduce(tensor, *args, **kwargs)
     parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, tensor)
