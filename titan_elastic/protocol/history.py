@@ -13,6 +13,11 @@ def digest(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
 
 
+def digest_number(*parts: object) -> int:
+    """Returns 48 bits of the digest, few enough for a float64 to carry exactly."""
+    return int(digest(*parts)[:12], 16)
+
+
 def next_mark(rules: Rules, mark: Mark, term: int, group: str, slots: Collection[int]) -> Mark:
     # The group is hashed in because two attempts at one step may round differently.
     return Mark(

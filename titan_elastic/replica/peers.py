@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torchft.process_group import ProcessGroupGloo
 
 from titan_elastic.protocol.hangs import Phase
-from titan_elastic.protocol.history import digest
+from titan_elastic.protocol.history import digest, digest_number
 from titan_elastic.protocol.messages import Plan
 from titan_elastic.replica.activity import Activity
 from titan_elastic.replica.nccl import MAX_TIMEOUT, NcclGroup
@@ -249,7 +249,7 @@ class Peers:
 
     def proof(self, *facts: object) -> int:
         """Returns a 48-bit number that only peers with the same plan and facts arrive at."""
-        return int(digest(self._plan_name, facts)[:12], 16)
+        return digest_number(self._plan_name, facts)
 
     def seal(self, purpose: object, payload: bytes) -> bytes:
         return seal(self._secret, (self._group_name, purpose), payload)

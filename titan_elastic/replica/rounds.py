@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from titan_elastic.config import ConfigError
 from titan_elastic.protocol.decide import checkpoint_due
 from titan_elastic.protocol.hangs import Phase
-from titan_elastic.protocol.history import digest
+from titan_elastic.protocol.history import digest_number
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import Action, Plan
 from titan_elastic.replica.activity import Activity
@@ -135,4 +135,4 @@ class Rounds:
         """Returns the checksum of all ranks' state."""
         with self.activity(Phase.EXCHANGE):
             [sums] = self.siblings.gather(checksum(self.state.tensors()))
-        return int(digest([int(value) for value in sums])[:12], 16)
+        return digest_number([int(value) for value in sums])

@@ -10,7 +10,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from titan_elastic.protocol.history import digest
+from titan_elastic.protocol.history import digest_number
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
@@ -74,4 +74,4 @@ def word_sum(tensor: torch.Tensor) -> torch.Tensor:
 
 def checksum(tensors: Iterable[torch.Tensor]) -> int:
     """A 48-bit hash of each tensor's wrapping sum of words. Any one flipped bit changes it."""
-    return int(digest(_scalars(tensors, word_sum))[:12], 16)
+    return digest_number(_scalars(tensors, word_sum))

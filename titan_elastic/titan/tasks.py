@@ -83,7 +83,6 @@ def check(link: Link, order: Message) -> None:
         # Hosts whose traits differ cannot train together.
         traits=_traits(layout),
         checkpoint_dir=os.path.abspath(CheckpointFolder(config, None).path),
-        final_save_timeout=section.final_save_timeout_seconds,
         title=config.job.description,
         count=group_size * section.hosts_per_replica + section.spare_hosts,
         fewest=section.min_replica_size * section.hosts_per_replica,
