@@ -17,11 +17,11 @@ from benchmarks.faults import step_times
 from benchmarks.systems import CONSTANT, GPUS, SHRINK, Job, Run
 from titan_elastic.devices.sharing import pose_as_own_host
 from titan_elastic.protocol.messages import Action, Plan, Report
-from titan_elastic.replica import heal
-from titan_elastic.replica.activity import Activity
-from titan_elastic.replica.peers import Peers
+from titan_elastic.replica.comm import heal
+from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
+from titan_elastic.replica.comm.store import open_store
+from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.state import TrainingState
-from titan_elastic.replica.store import open_store
 
 # With Adam's two moments, 1.08 GB in float32.
 SHAPES = [(1024, 1024), (1024, 2816), (1024,)] * 23
@@ -44,7 +44,7 @@ def ours(pipe, is_donor, state, device):
         pipe.send(store.port)
     port = store.port if is_donor else pipe.recv()
     plan = Plan(Action.HEAL, members=(Report(0, "a", 1), Report(1, "b", 1)), group="heal")
-    peers = Peers("nccl" if GPUS else "gloo", device, TIMEOUT, Activity(None))
+    peers = CrossReplicaGroup("nccl" if GPUS else "gloo", device, TIMEOUT, HeartbeatSender(None))
     peers.connect(plan, int(not is_donor), 0, f"127.0.0.1:{port}")
     if not is_donor:  # As the warm-up of a replacement leaves it.
         state.spare.update(state.optimizers[0].state)

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.faults import CALM_STEPS, batches_between, calm_step_times, storm
 from benchmarks.long_log import write_log
 from benchmarks.systems import CONSTANT, SHRINK, Job, Run
-from titan_elastic.events import read_events
+from titan_elastic.job.events import read_events
 
 STEPS, FAULTS, REPLICAS = 1_000_000, 1000, 16
 # The peer: what merely parsing the log costs.

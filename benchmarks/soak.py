@@ -17,8 +17,8 @@ from pathlib import Path
 
 import psutil
 
-from titan_elastic.events import Event, read_events
-from titan_elastic.faults import parse_schedule
+from titan_elastic.job.events import Event, read_events
+from titan_elastic.job.faults import parse_schedule
 
 JOB = Path(__file__).parents[1] / "configs" / "demo.toml"
 # The late part of the run may use this many times what the early part does.

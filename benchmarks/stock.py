@@ -6,8 +6,8 @@ import sys
 import torch
 from torchtitan.train import Trainer, main
 
+from titan_elastic.adapters.titan_0_2.patches.cpu import for_this_machine
 from titan_elastic.devices.sharing import pose_as_own_host
-from titan_elastic.titan.cpu import for_this_machine
 
 if __name__ == "__main__":
     if torch.cuda.device_count() == 1:

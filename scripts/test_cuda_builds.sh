@@ -82,8 +82,8 @@ for version in "$newest" "$oldest"; do
 done
 # The test that is left out starts its job with run_elastic.sh, which would use the torch in .venv.
 (($#)) || check "recovery on torch $oldest" \
-  "$scratch/$oldest/bin/python" -m pytest tests/test_recovery.py tests/test_heal.py \
-  --deselect tests/test_recovery.py::test_torchtitans_debug_config_learns_real_text_through_a_kill
+  "$scratch/$oldest/bin/python" -m pytest tests/replica/test_recovery.py tests/replica/test_heal.py \
+  --deselect tests/replica/test_recovery.py::test_torchtitans_debug_config_learns_real_text_through_a_kill
 
 if ((${#failed[@]})); then
   printf 'Failed: %s\n' "${failed[@]}" >&2

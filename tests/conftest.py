@@ -48,11 +48,11 @@ def small_disk(tmp_path):
 
 @pytest.fixture
 def connect(monkeypatch):
-    """Joins replicas in a real gloo group. Returns their `Peers`, and a thread for each."""
+    """Joins replicas in a real gloo group. Returns each one's end of it, and threads to use."""
     from titan_elastic.protocol.messages import Action, Plan, Report
-    from titan_elastic.replica.activity import Activity
-    from titan_elastic.replica.peers import Peers
-    from titan_elastic.replica.store import open_store
+    from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
+    from titan_elastic.replica.comm.store import open_store
+    from titan_elastic.replica.heartbeat import HeartbeatSender
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     store, peers = open_store("127.0.0.1"), []
@@ -60,7 +60,10 @@ def connect(monkeypatch):
     def connect(size):
         members = tuple(Report(replica, str(replica), 1) for replica in range(size))
         plan, address = Plan(Action.HEAL, members=members, group="g"), f"127.0.0.1:{store.port}"
-        peers.extend(Peers("gloo", torch.device("cpu"), 60, Activity(None)) for _ in members)
+        peers.extend(
+            CrossReplicaGroup("gloo", torch.device("cpu"), 60, HeartbeatSender(None))
+            for _ in members
+        )
         list(threads.map(lambda r: peers[r].connect(plan, r, 0, address), range(size)))
         return peers, threads
 

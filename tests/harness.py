@@ -15,9 +15,9 @@ import psutil
 import pytest
 import torch
 
-from titan_elastic.events import read_events
+from titan_elastic.job.events import read_events
+from titan_elastic.report.history import read_history
 from titan_elastic.report.status import status_of
-from titan_elastic.report.story import read_story
 
 ROOT = Path(__file__).parents[1]
 JOBS = ROOT / "tests" / "jobs"
@@ -172,10 +172,10 @@ class Job:
         return [(event["replica"], event["kind"]) for event in self.events("fault")]
 
     def status(self):
-        return status_of(read_story(self.folder))
+        return status_of(read_history(self.folder))
 
     def incidents(self):
-        return [(each.kind, each.replicas) for each, _ in read_story(self.folder).incidents]
+        return [(each.kind, each.replicas) for each, _ in read_history(self.folder).incidents]
 
     def audit(self):
         """What the model itself recorded at each optimizer step, over all launches."""

@@ -11,15 +11,15 @@ from torchtitan.components.lr_scheduler import build_lr_schedulers
 from torchtitan.components.optimizer import OptimizersContainer
 from torchtitan.protocols.state_dict_adapter import StateDictAdapter
 
+from titan_elastic.adapters.titan_0_2.checkpoints.cursors import SlotCursors
+from titan_elastic.adapters.titan_0_2.checkpoints.storage import Checkpoints
+from titan_elastic.adapters.titan_0_2.config import ElasticJobConfig
 from titan_elastic.protocol.messages import Action
-from titan_elastic.replica.activity import Activity
-from titan_elastic.replica.seat import Seat
-from titan_elastic.replica.siblings import Siblings
+from titan_elastic.replica.agent_link import AgentLink
+from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
+from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.state import TrainingState
 from titan_elastic.replica.streams import SlotStreams
-from titan_elastic.titan.checkpoint_cursors import SlotCursors
-from titan_elastic.titan.checkpoints import Checkpoints
-from titan_elastic.titan.config import ElasticJobConfig
 
 WIDTH = 64
 DEFAULTS = {
@@ -60,7 +60,7 @@ class SmallTrainer:
         self.schedule = build_lr_schedulers(
             self.optimizers, config.lr_scheduler, config.training.steps
         )
-        self.streams = SlotStreams(1, self._open_loader, iter, Activity(None))
+        self.streams = SlotStreams(1, self._open_loader, iter, HeartbeatSender(None))
         objects = {"trainer": self, "schedule": self.schedule, "data": self.streams}
         self.state = TrainingState(list(self.model.parameters()), list(self.optimizers), objects)
         self.manager = CheckpointManager(
@@ -74,10 +74,16 @@ class SmallTrainer:
             str(folder),
         )
         link = SimpleNamespace(send=lambda type, **fields: self.events.append((type, fields)))
-        seat = Seat(0, token, "", "", link=link, run=run)
+        seat = AgentLink(0, token, "", "", link=link, run=run)
         cursors = SlotCursors(self.streams, [0], 1, usual_form=True)
         self.storage = Checkpoints(
-            config, self.manager, seat, Siblings(Activity(None)), self.state, cursors, {}
+            config,
+            self.manager,
+            seat,
+            IntraReplicaGroup(HeartbeatSender(None)),
+            self.state,
+            cursors,
+            {},
         )
 
     def state_dict(self):

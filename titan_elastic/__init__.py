@@ -5,9 +5,9 @@ import sys as _sys
 from collections.abc import Sequence as _Sequence
 
 from titan_elastic import cli as _cli
-from titan_elastic import launch_script as _launch_script
 from titan_elastic.config import FaultTolerance
-from titan_elastic.job_file import JobFile as _JobFile
+from titan_elastic.job import launch_script as _launch_script
+from titan_elastic.job.source import JobSource as _JobSource
 
 __all__ = ["FaultTolerance", "launch"]
 
@@ -27,8 +27,8 @@ def launch(trainer_class: type, args: _Sequence[str] | None = None) -> int:
         is_imported = trainer_class.__module__ == "__main__" or _launch_script.is_guarded()
         return _cli.run(arguments, trainer, script=script if is_imported else "")
 
-    def train(job: _JobFile) -> int:
-        from titan_elastic.titan import torchrun
+    def train(job: _JobSource) -> int:
+        from titan_elastic.adapters.titan_0_2 import torchrun
 
         torchrun.run(job, trainer_class)
         return 0

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from titan_elastic import run_folder, run_lock
 from titan_elastic.config import ConfigError, FaultTolerance
-from titan_elastic.controller import requests
 from titan_elastic.controller.launchers.base import DEFAULT_PORT
-from titan_elastic.controller.outlet import outlets
-from titan_elastic.job_file import JobFile
+from titan_elastic.controller.nonblocking_output import outlets
+from titan_elastic.ipc import requests
+from titan_elastic.job import run_folder, run_lock
+from titan_elastic.job.source import JobSource
 from titan_elastic.version import __version__
 
 STOCK_TRAINER = "torchtitan.train:Trainer"
@@ -47,12 +47,12 @@ def split_job(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
     return known.path or os.environ.get("CONFIG_FILE"), flags
 
 
-def with_job(arguments: Sequence[str], action: Callable[[JobFile], int]) -> int:
+def with_job(arguments: Sequence[str], action: Callable[[JobSource], int]) -> int:
     path, flags = split_job(arguments)
     try:
         if not path:
             raise ConfigError("name the job's TOML file, first or in CONFIG_FILE")
-        return action(JobFile.read(path, flags))
+        return action(JobSource.read(path, flags))
     except ConfigError as error:
         print(f"titan-elastic: {f'{path}: ' if path else ''}{error}", file=sys.stderr)
         return 2
@@ -75,8 +75,8 @@ def run(
             _Section, args=["--help"], prog=prog, description=description, use_underscores=True
         )
 
-    def start(job: JobFile) -> int:
-        from titan_elastic.controller.launch import launch
+    def start(job: JobSource) -> int:
+        from titan_elastic.controller.main import launch
 
         return launch(job, trainer, script, dry_run, afterwards)
 
@@ -142,18 +142,18 @@ def _operate(options: dict[str, Any]) -> int:
     # Imported on demand: some take seconds, and a trainer under torchrun needs none.
     match command := options.pop("command"):
         case "doctor":
-            from titan_elastic import doctor
+            from titan_elastic.doctor.main import main as doctor
 
-            return doctor.main()
+            return doctor()
         case "worker":
-            from titan_elastic.controller import worker
+            from titan_elastic.worker import daemon
 
             with outlets():
-                return worker.serve(worker.Options(**options))
+                return daemon.serve(daemon.Options(**options))
         case "credentials":
-            from titan_elastic.controller import credentials
+            from titan_elastic.ipc import tls
 
-            print(credentials.make_authority())
+            print(tls.make_authority())
         case "status":
             from titan_elastic.report.panel import show
 
@@ -182,9 +182,9 @@ def _report(run_dir: Path, output: Path | None = None, compare: Path | None = No
 
 
 def _await_end(run_dir: Path, sees_lock: bool, must_save: bool) -> int:
+    from titan_elastic.report.formatting import on_disk, printable
+    from titan_elastic.report.history import read_history
     from titan_elastic.report.status import status_of
-    from titan_elastic.report.story import read_story
-    from titan_elastic.report.words import on_disk, printable
 
     said, next_look, seen_alive = "", 0.0, time.monotonic()
     while True:
@@ -194,7 +194,7 @@ def _await_end(run_dir: Path, sees_lock: bool, must_save: bool) -> int:
         if not is_alive or time.monotonic() >= next_look:
             next_look = time.monotonic() + _LOOK_INTERVAL
             try:
-                story = read_story(run_dir)
+                story = read_history(run_dir)
             except ConfigError:
                 if is_dead:
                     raise

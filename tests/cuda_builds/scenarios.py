@@ -25,8 +25,8 @@ from survivor import (
 )
 from torchft.process_group import ProcessGroupNCCL
 
-from titan_elastic.replica import reduce
-from titan_elastic.replica.peers import finish
+from titan_elastic.replica.comm import reduce
+from titan_elastic.replica.comm.cross_replica import finish
 
 SHORT_TIMEOUT = 2
 # No test waits for this one, so a wait that ends was ended by something else.

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from standin_library import FOREVER, REMOTE_ERROR, StandIn
 
+from titan_elastic.compat.nccl import set_process_defaults
 from titan_elastic.protocol.messages import Action, Plan, Report
-from titan_elastic.replica import reduce
-from titan_elastic.replica.activity import Activity
-from titan_elastic.replica.nccl import set_process_defaults
-from titan_elastic.replica.peers import Peers, PeersLost
+from titan_elastic.replica.comm import reduce
+from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup, PeersLost
+from titan_elastic.replica.heartbeat import HeartbeatSender
 
 # Only ever reached by a test that has failed. What must not be waited for lasts far longer.
 PATIENCE = 60
@@ -68,7 +68,7 @@ def new_plan():
 
 class Survivor:
     def __init__(self, store, timeout, backend="nccl"):
-        self.peers = Peers(backend, DEVICE, timeout, Activity(None))
+        self.peers = CrossReplicaGroup(backend, DEVICE, timeout, HeartbeatSender(None))
         self._address = f"127.0.0.1:{store.port}"
 
     def connect(self, plan, replica=0):

@@ -1,4 +1,4 @@
-"""`Peers` over torch's real NCCL code, with a stand-in for CUDA and NCCL themselves.
+"""`CrossReplicaGroup` over torch's real NCCL code, with a stand-in for CUDA and NCCL themselves.
 
 `scripts/test_cuda_builds.sh` runs these on each CUDA build of torch. `scenarios.py` has the steps.
 """

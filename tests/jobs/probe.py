@@ -23,7 +23,7 @@ from torchtitan.models import llama3, llama4
 from torchtitan.models.moe import MoEArgs
 from torchtitan.protocols.train_spec import register_train_spec
 
-from titan_elastic.titan.demo import ByteTokenizer, paragraphs
+from titan_elastic.adapters.titan_0_2.demo import ByteTokenizer, paragraphs
 
 DIGITS = 5
 DEAD_WEIGHT = 1 << 24

@@ -11,10 +11,10 @@ from torchft.local_sgd import DiLoCo, LocalSGD
 from torchtitan.components.ft.diloco import fragment_llm
 from torchtitan.train import Trainer
 
+from titan_elastic.adapters.titan_0_2.config import parse
+from titan_elastic.adapters.titan_0_2.patches.cpu import for_this_machine
 from titan_elastic.cli import split_job
-from titan_elastic.job_file import JobFile
-from titan_elastic.titan.config import parse
-from titan_elastic.titan.cpu import for_this_machine
+from titan_elastic.job.source import JobSource
 
 
 class Average:
@@ -41,7 +41,7 @@ class Average:
         return lambda *args: None
 
 
-config = parse(JobFile.read(*split_job(sys.argv[1:])))
+config = parse(JobSource.read(*split_job(sys.argv[1:])))
 section = config.fault_tolerance
 section.enable = False
 os.environ.update(LOCAL_RANK="0")

@@ -1,1 +1,4 @@
-"""Private. The controller and the host agent, on Monarch. Nothing here imports torch."""
+"""The process that starts a job, restarts what fails and writes the event log. One for each job.
+
+It runs on Monarch and never imports torch. `main.py` is its entry.
+"""

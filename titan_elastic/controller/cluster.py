@@ -9,11 +9,11 @@ from titan_elastic.config import ConfigError
 from titan_elastic.controller.launchers.base import Launcher, Request
 from titan_elastic.controller.launchers.listed import Listed
 from titan_elastic.controller.launchers.slurm import slurm_launcher
-from titan_elastic.job_file import JobFile
-from titan_elastic.link import Message
+from titan_elastic.ipc.channel import Message
+from titan_elastic.job.source import JobSource
 
 
-def peek(job: JobFile, key: str) -> str:
+def peek(job: JobSource, key: str) -> str:
     """A string of the section, ahead of the real parser, which needs Monarch to be running.
 
     Anything malformed is left for that parser to explain.

@@ -8,11 +8,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from titan_elastic import run_folder
-from titan_elastic.events import FILE_NAME, VERSION, Event, overflow_of
-from titan_elastic.log_reserve import Overflow, Reserve
+from titan_elastic.job import run_folder
+from titan_elastic.job.events import FILE_NAME, VERSION, Event, overflow_of
+from titan_elastic.job.log_reserve import Overflow, Reserve
+from titan_elastic.job.run_folder import Warn
 from titan_elastic.report.skim import LATEST_STEPS, skim, thinned
-from titan_elastic.run_folder import Warn
 
 # Events that are remembered in full. Of older steps, only those that `status` needs are kept.
 _REMEMBERED = 10_000

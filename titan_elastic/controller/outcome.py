@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from titan_elastic import checkpoint_index
+from titan_elastic.job import checkpoint_index
 
 
 @dataclass

@@ -7,15 +7,15 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from titan_elastic.controller.fleet import Berth, Fleet
-from titan_elastic.controller.follow import log_path
-from titan_elastic.controller.helpers import Helpers
-from titan_elastic.controller.host import Host
-from titan_elastic.controller.life import Life, Stage
-from titan_elastic.controller.record import Record
-from titan_elastic.faults import Fault
-from titan_elastic.link import Message
-from titan_elastic.protocol.restarts import RestartPolicy, WarmUps
+from titan_elastic.controller.agent_client import AgentClient
+from titan_elastic.controller.incarnation import Incarnation, Stage
+from titan_elastic.controller.log_tail import log_path
+from titan_elastic.controller.placement import DeviceRange, Placement
+from titan_elastic.controller.recorder import Recorder
+from titan_elastic.controller.services import Services
+from titan_elastic.ipc.channel import Message
+from titan_elastic.job.faults import Fault
+from titan_elastic.policy.restarts import RestartPolicy, WarmUps
 
 
 class Replicas:
@@ -23,13 +23,13 @@ class Replicas:
         self,
         order: Message,
         job: Message,
-        fleet: Fleet,
-        helpers: Helpers,
-        record: Record,
+        fleet: Placement,
+        helpers: Services,
+        record: Recorder,
         later: Callable[[float, Callable[[], None]], None],
     ) -> None:
         """`order` is what a trainer needs to warm up, and `job` what the check found."""
-        self.lives: dict[str, Life] = {}
+        self.lives: dict[str, Incarnation] = {}
         self.warm_ups = WarmUps(job["group_size"], job["shrink"])
         self.policy = RestartPolicy(job["group_size"])
         self.restarts = 0
@@ -45,7 +45,7 @@ class Replicas:
         self._unplaced = list(range(job["group_size"]))
         self._started: set[int] = set()
         # For each life that has failed, the hosts still to be checked, and the delay after that.
-        self._unchecked: dict[Life, tuple[set[Host], float]] = {}
+        self._unchecked: dict[Incarnation, tuple[set[AgentClient], float]] = {}
 
     def lay_out(self, job: Message) -> None:
         """On a cluster this comes again, from the first host: the controller may have no GPUs."""
@@ -54,7 +54,7 @@ class Replicas:
         self._order, self._job = {**self._order, "ranks": job["ranks"]}, job
         self._ranks_per_host = job["ranks"] // job["hosts_per_replica"]
 
-    def on(self, host: Host) -> list[Life]:
+    def on(self, host: AgentClient) -> list[Incarnation]:
         return [life for life in self.lives.values() if host in life.hosts]
 
     def place(self) -> None:
@@ -63,11 +63,11 @@ class Replicas:
                 return
             self._start(self._unplaced.pop(0), berths)
 
-    def warm_spares(self, hosts: list[Host]) -> None:
+    def warm_spares(self, hosts: list[AgentClient]) -> None:
         for host in hosts:
             host.do("warm_up", order=self._order, count=self._ranks_per_host)
 
-    def started(self, life: Life, host: Host, pids: list[int]) -> None:
+    def started(self, life: Incarnation, host: AgentClient, pids: list[int]) -> None:
         life.pids[host] = pids
         if len(life.pids) == len(life.hosts):
             self._record.write(
@@ -83,7 +83,7 @@ class Replicas:
             if life.stage is Stage.STARTING:
                 self._helpers.call_vacant(life.replica)
 
-    def admit(self, life: Life) -> None:
+    def admit(self, life: Incarnation) -> None:
         life.stage = Stage.ADMITTED
         self._hand_over(life, self.faults.values())
         life.tell("admit")
@@ -95,12 +95,12 @@ class Replicas:
             if life.stage is Stage.ADMITTED:
                 self._hand_over(life, [self.faults[number]])
 
-    def _hand_over(self, life: Life, faults: Iterable[Message]) -> None:
+    def _hand_over(self, life: Incarnation, faults: Iterable[Message]) -> None:
         own = [f for f in faults if f["replica"] == life.replica and f["kind"] != "lighthouse_kill"]
         if own:
             life.tell("inject", faults=own)
 
-    def ask_to_leave(self, life: Life) -> None:
+    def ask_to_leave(self, life: Incarnation) -> None:
         """One that is not in the quorum yet has nothing to lose."""
         life.leaving = True
         if life.stage is Stage.ADMITTED:
@@ -120,7 +120,7 @@ class Replicas:
             ):
                 self.ask_to_leave(life)
 
-    def vacate(self, life: Life) -> None:
+    def vacate(self, life: Incarnation) -> None:
         if life.stage is Stage.OUT:
             return
         life.stage = Stage.OUT
@@ -132,7 +132,9 @@ class Replicas:
             if peer.stage is Stage.ADMITTED:
                 peer.tell("lost", token=life.token)
 
-    def host_lost(self, host: Host, cause: str, age: float) -> list[tuple[Life, Message | None]]:
+    def host_lost(
+        self, host: AgentClient, cause: str, age: float
+    ) -> list[tuple[Incarnation, Message | None]]:
         """Returns the lives that were on it, each with what to pass to `exited`."""
         self.health_checked(host)
         return [
@@ -153,7 +155,7 @@ class Replicas:
             if host not in life.causes
         ]
 
-    def exited(self, life: Life, host: Host, cause: Message | None) -> Message | None:
+    def exited(self, life: Incarnation, host: AgentClient, cause: Message | None) -> Message | None:
         """Returns the cause if restarting is of no use."""
         life.causes.setdefault(host, cause)
         if cause or len(life.causes) == len(life.hosts):
@@ -184,7 +186,7 @@ class Replicas:
         self._check_then_restart(life, delay or 0.0)
         return None
 
-    def health_checked(self, host: Host) -> None:
+    def health_checked(self, host: AgentClient) -> None:
         for life in [life for life in self._unchecked if host in life.hosts]:
             hosts, delay = self._unchecked[life]
             hosts.discard(host)
@@ -192,7 +194,7 @@ class Replicas:
                 del self._unchecked[life]
                 self._later(delay, partial(self._restart, life))
 
-    def _check_then_restart(self, life: Life, delay: float) -> None:
+    def _check_then_restart(self, life: Incarnation, delay: float) -> None:
         self._unchecked[life] = set(life.hosts), delay
         for host in life.hosts:
             if host in self._fleet.hosts:
@@ -200,17 +202,17 @@ class Replicas:
             else:
                 self.health_checked(host)
 
-    def _restart(self, life: Life) -> None:
+    def _restart(self, life: Incarnation) -> None:
         for berth in reversed(life.berths):
             self._fleet.give_back(berth)
         self._unplaced.insert(0, life.replica)
         self.place()
 
-    def _start(self, replica: int, berths: list[Berth]) -> None:
+    def _start(self, replica: int, berths: list[DeviceRange]) -> None:
         self.restarts += replica in self._started
         self._started.add(replica)
         token = f"{self._order['run']}.{len(self._started) + self.restarts}"
-        self.lives[token] = Life(replica, token, berths)
+        self.lives[token] = Incarnation(replica, token, berths)
         for index, berth in enumerate(berths):
             first = index * self._ranks_per_host
             places = [

@@ -8,20 +8,20 @@ from functools import partial
 from pathlib import Path
 from signal import Signals
 
-from titan_elastic.controller import requests
-from titan_elastic.controller.fleet import Fleet
-from titan_elastic.controller.helpers import LIGHTHOUSE, METRICS, Helpers
-from titan_elastic.controller.host import Host
-from titan_elastic.controller.life import Life, Stage
-from titan_elastic.controller.operator import Operator
+from titan_elastic.controller.agent_client import AgentClient
+from titan_elastic.controller.commands import Commands
+from titan_elastic.controller.hang_monitor import HangMonitor
+from titan_elastic.controller.host_connector import HostConnector
+from titan_elastic.controller.incarnation import Incarnation, Stage
 from titan_elastic.controller.outcome import Outcome, SaveStatus
-from titan_elastic.controller.pool import Pool
-from titan_elastic.controller.record import Record
+from titan_elastic.controller.placement import Placement
+from titan_elastic.controller.recorder import Recorder
 from titan_elastic.controller.replicas import Replicas
-from titan_elastic.controller.watch import Watch
-from titan_elastic.link import Message
-from titan_elastic.protocol.hangs import Phase, wait_for_laggards
-from titan_elastic.protocol.hosts import Stragglers
+from titan_elastic.controller.services import LIGHTHOUSE, METRICS, Services
+from titan_elastic.ipc import requests
+from titan_elastic.ipc.channel import Message
+from titan_elastic.policy.hangs import Phase, wait_for_laggards
+from titan_elastic.policy.host_health import Stragglers
 
 # How long the other processes get to exit once a replica has finished the job.
 _FINISH_GRACE = 60.0
@@ -33,16 +33,21 @@ _UNFIT_HOSTS = 3
 
 class Supervisor:
     def __init__(
-        self, local: Host, pool: Pool | None, order: Message, job: Message, record: Record
+        self,
+        local: AgentClient,
+        pool: HostConnector | None,
+        order: Message,
+        job: Message,
+        record: Recorder,
     ) -> None:
         self._local, self._pool = local, pool
         self._order, self._job = order, job
         self._record = record
         self._run_dir = Path(job["run_dir"])
-        self._fleet = Fleet(pool, record, job["fewest"])
-        self._helpers = Helpers(local, order, self._run_dir, record, self._later)
+        self._fleet = Placement(pool, record, job["fewest"])
+        self._helpers = Services(local, order, self._run_dir, record, self._later)
         self._replicas = Replicas(order, job, self._fleet, self._helpers, record, self._later)
-        self._watch = Watch(job["hang_timeout"], self._replicas, record)
+        self._watch = HangMonitor(job["hang_timeout"], self._replicas, record)
         self._stragglers = Stragglers()
         self._has_layout = pool is None
         self._already_finished = self._abandoned = False
@@ -157,7 +162,7 @@ class Supervisor:
             case "cluster_failed" | "ousted":
                 self._fail(event["reason"])
 
-    def _host_ready(self, host: Host, job: Message) -> None:
+    def _host_ready(self, host: AgentClient, job: Message) -> None:
         if not self._has_layout:
             self._has_layout, self._job = True, job
             self._replicas.lay_out(job)
@@ -182,7 +187,7 @@ class Supervisor:
     def _look_around(self) -> None:
         self._later(requests.POLL_INTERVAL, self._look_around)
         with contextlib.suppress(OSError, ValueError):  # Withdrawn, or the disk is full.
-            operator = Operator(
+            operator = Commands(
                 self._job, self._fleet, self._replicas, self._record.step, self._stop_on_request
             )
             requests.serve(self._run_dir, operator.obey)
@@ -217,7 +222,7 @@ class Supervisor:
                 ):
                     self._fail("the lighthouse keeps failing", cause["detail"])
 
-    def _from_replica(self, life: Life, event: Message) -> None:
+    def _from_replica(self, life: Incarnation, event: Message) -> None:
         record, replica, kind = self._record, life.replica, event["type"]
         fields = {k: v for k, v in event.items() if k not in ("type", "name", "rank", "host")}
         self._follow_the_state(life, event)
@@ -280,7 +285,7 @@ class Supervisor:
             self._later(wait, self._replicas.start_without_laggards)
         self._watch.past.add(Phase.START, seconds)
 
-    def _follow_the_state(self, life: Life, event: Message) -> None:
+    def _follow_the_state(self, life: Incarnation, event: Message) -> None:
         """Notes where the state is, in memory and on disk. That decides who may be put down."""
         match event["type"]:
             case "commit":
@@ -297,7 +302,7 @@ class Supervisor:
                 self._watch.past.add(Phase.CHECKPOINT, event["seconds"])
                 self._replicas.policy.saved()
 
-    def _committed(self, life: Life, commit: Message) -> None:
+    def _committed(self, life: Incarnation, commit: Message) -> None:
         replicas, step = self._replicas, commit["step"]
         self._last_detail = ""
         self._record.commit(life.replica, commit)
@@ -315,7 +320,7 @@ class Supervisor:
             replicas.warm_ups.slot(commit["slot_seconds"])
             self._judge_speed(life, commit["slot_seconds"])
 
-    def _judge_speed(self, life: Life, seconds: float) -> None:
+    def _judge_speed(self, life: Incarnation, seconds: float) -> None:
         if not (slower := self._stragglers.add(life.replica, seconds)):
             return
         if not life.reported_slow:
@@ -329,7 +334,7 @@ class Supervisor:
         if fault := self._replicas.faults.pop(number, None):
             self._record.write("injected", **{**fault, "step": step})
 
-    def _ended(self, life: Life, event: Message) -> None:
+    def _ended(self, life: Incarnation, event: Message) -> None:
         life.ended = True
         self._replicas.vacate(life)
         if event["ending"] == "finish":
@@ -340,7 +345,7 @@ class Supervisor:
         if self._outcome and event["ending"] == "finish" and not self._already_finished:
             self._outcome.checksum = self._outcome.checksum or event["checksum"]
 
-    def _exited(self, life: Life, host: Host, cause: Message | None) -> None:
+    def _exited(self, life: Incarnation, host: AgentClient, cause: Message | None) -> None:
         if cause and cause["kind"] != "communicator":
             self._last_detail = cause["detail"]
         if cause and cause["kind"] == "hang":

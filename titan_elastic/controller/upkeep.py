@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from titan_elastic import run_lock
-from titan_elastic.controller import requests
 from titan_elastic.controller.event_log import EventLog
-from titan_elastic.run_folder import Warn
+from titan_elastic.ipc import requests
+from titan_elastic.job import run_lock
+from titan_elastic.job.run_folder import Warn
 
 
 @asynccontextmanager

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from titan_elastic.protocol.history import unaccounted
-from titan_elastic.protocol.messages import Report, Round, Rules
+from titan_elastic.protocol.messages import Report, Round, SharedSettings
 
 
 def admitted(reports: Sequence[Report]) -> tuple[Report, ...]:
@@ -24,7 +24,7 @@ def admitted(reports: Sequence[Report]) -> tuple[Report, ...]:
     return tuple(max(by_settings.values(), key=claim))
 
 
-def is_settled(rules: Rules, round_: Round, members: Sequence[Report]) -> bool:
+def is_settled(rules: SharedSettings, round_: Round, members: Sequence[Report]) -> bool:
     """Returns whether the settings of `members` are the job's, whoever may yet come."""
     has_begun = any(member.mark for member in members)
     return has_begun or 2 * len(members) > rules.group_size or not unaccounted(rules, round_)

@@ -5,14 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from titan_elastic.protocol import history
-from titan_elastic.protocol.messages import Action, Mark, Plan, Report, Round, Rules
-from titan_elastic.protocol.slots import accept_shares, assign_slots, wanted_slots
+from titan_elastic.protocol.assignment import accept_shares, assign_slots, wanted_slots
+from titan_elastic.protocol.messages import (
+    Action,
+    Plan,
+    Report,
+    Round,
+    SharedSettings,
+    StateVersion,
+)
 
 # An ending gives up on its save only once this many holders have failed at it, or all have.
 _WRITERS_TO_TRY = 3
 
 
-def decide(rules: Rules, round_: Round) -> Plan:
+def decide(rules: SharedSettings, round_: Round) -> Plan:
     reports = round_.reports
     plan = _with_state(Plan(Action.WAIT, members=reports), history.newest_mark(reports))
     all_leaving = all(report.leaving for report in reports)
@@ -56,7 +63,7 @@ def decide(rules: Rules, round_: Round) -> Plan:
     return _train(rules, plan, holders)
 
 
-def checkpoint_due(rules: Rules, step: int) -> int:
+def checkpoint_due(rules: SharedSettings, step: int) -> int:
     """The latest step up to `step` that should have a checkpoint, or zero."""
     if not rules.checkpoint_interval:
         return 0
@@ -68,7 +75,7 @@ def _names(replicas: Sequence[int]) -> str:
     return f"replica{'s' * (len(replicas) > 1)} {', '.join(map(str, replicas))}"
 
 
-def _with_state(plan: Plan, mark: Mark | None) -> Plan:
+def _with_state(plan: Plan, mark: StateVersion | None) -> Plan:
     claimants = [report for report in plan.members if history.holds(report.mark, mark)]
     corrupt = history.outvoted(claimants)
     holders = [report for report in claimants if report.replica not in corrupt]
@@ -94,7 +101,7 @@ def _with_term(plan: Plan, committed_term: int, unbroken: bool) -> Plan:
     return replace(plan, term=max(term, committed_term) + 1, group=f"{members}-{attempt}")
 
 
-def _restore(rules: Rules, plan: Plan, stored: int | None, begun: bool) -> Plan:
+def _restore(rules: SharedSettings, plan: Plan, stored: int | None, begun: bool) -> Plan:
     if begun and stored is None:  # Promise 6.
         advice = (
             "Lower checkpoint.interval to save sooner"
@@ -115,7 +122,7 @@ def _holders(plan: Plan) -> list[Report]:
     return [report for report in plan.members if report.replica in plan.holders]
 
 
-def _end(rules: Rules, plan: Plan, ending: Action) -> Plan:
+def _end(rules: SharedSettings, plan: Plan, ending: Action) -> Plan:
     """The one way out of a job. The state is saved first, or given up on (promise 7)."""
     holders = _holders(plan)
     if not (rules.checkpoint_interval and holders):
@@ -129,7 +136,7 @@ def _end(rules: Rules, plan: Plan, ending: Action) -> Plan:
     return replace(plan, action=Action.SAVE, actor=_writer(holders), ending=ending)
 
 
-def _after_last_save(rules: Rules, plan: Plan, ending: Action) -> Plan:
+def _after_last_save(rules: SharedSettings, plan: Plan, ending: Action) -> Plan:
     """Puts off a plan that lets replicas go until the state is saved, if no holder would stay."""
     if any(not (holder.leaving or holder.failing) for holder in _holders(plan)):
         return plan
@@ -142,7 +149,9 @@ def _writer(holders: Sequence[Report]) -> int:
     return min(holders, key=lambda holder: (not holder.saving, holder.failed_saves)).replica
 
 
-def _commit_before_heal(rules: Rules, plan: Plan, holders: Sequence[Report]) -> Plan | None:
+def _commit_before_heal(
+    rules: SharedSettings, plan: Plan, holders: Sequence[Report]
+) -> Plan | None:
     """Hides the heal behind the next step, if one follows at once and it is worth doing."""
     if (
         rules.own_slot_only
@@ -157,7 +166,7 @@ def _commit_before_heal(rules: Rules, plan: Plan, holders: Sequence[Report]) -> 
     return step if step.action is Action.COMMIT and step.slots else None
 
 
-def _train(rules: Rules, plan: Plan, holders: Sequence[Report]) -> Plan:
+def _train(rules: SharedSettings, plan: Plan, holders: Sequence[Report]) -> Plan:
     mark = plan.mark
     assert mark
     shares = accept_shares(holders)

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from titan_elastic.protocol.messages import Mark, Report, Round, Rules
+from titan_elastic.protocol.messages import Report, Round, SharedSettings, StateVersion
 
 _MAX_DONORS = 4
 
@@ -18,9 +18,11 @@ def digest_number(*parts: object) -> int:
     return int(digest(*parts)[:12], 16)
 
 
-def next_mark(rules: Rules, mark: Mark, term: int, group: str, slots: Collection[int]) -> Mark:
+def next_mark(
+    rules: SharedSettings, mark: StateVersion, term: int, group: str, slots: Collection[int]
+) -> StateVersion:
     # The group is hashed in because two attempts at one step may round differently.
-    return Mark(
+    return StateVersion(
         term=term,
         step=min(mark.step + rules.stride, rules.steps),
         lineage=digest(mark.lineage, group, sorted(slots)),
@@ -35,18 +37,18 @@ def cohort_is_present(reports: Sequence[Report]) -> bool:
     return newest > 0 and any(r.term == newest and present.issuperset(r.cohort) for r in reports)
 
 
-def unaccounted(rules: Rules, round_: Round) -> list[int]:
+def unaccounted(rules: SharedSettings, round_: Round) -> list[int]:
     """Replicas that are neither here nor known to be dead, and so may hold a later state."""
     known = {r.replica for r in round_.reports} | {v.replica for v in round_.vacancies}
     return [replica for replica in range(rules.group_size) if replica not in known]
 
 
-def newest_mark(reports: Sequence[Report]) -> Mark | None:
+def newest_mark(reports: Sequence[Report]) -> StateVersion | None:
     marks = [report.mark for report in reports if report.mark]
     return max(marks, key=lambda mark: (mark.term, mark.step), default=None)
 
 
-def holds(held: Mark | None, wanted: Mark | None) -> bool:
+def holds(held: StateVersion | None, wanted: StateVersion | None) -> bool:
     """The lineage check. The step alone will not do: a step may have been committed twice."""
     return held is not None and wanted is not None and held.lineage == wanted.lineage
 

@@ -5,7 +5,15 @@ from dataclasses import dataclass, field, replace
 from titan_elastic.protocol import history
 from titan_elastic.protocol.admission import admitted, is_settled
 from titan_elastic.protocol.decide import decide
-from titan_elastic.protocol.messages import Action, Mark, Plan, Report, Round, Rules, Share
+from titan_elastic.protocol.messages import (
+    Action,
+    Contribution,
+    Plan,
+    Report,
+    Round,
+    SharedSettings,
+    StateVersion,
+)
 
 _TRANSFER_TRIES = 6
 
@@ -14,7 +22,7 @@ _TRANSFER_TRIES = 6
 class Member:
     """The fields mean what they do in `Report`."""
 
-    rules: Rules
+    rules: SharedSettings
     replica: int
     token: str
     committed_term: int = 0
@@ -23,8 +31,8 @@ class Member:
     term: int = 0
     cohort: tuple[str, ...] = ()
     group: str | None = None
-    mark: Mark | None = None
-    shares: list[Share] = field(default_factory=list)
+    mark: StateVersion | None = None
+    shares: list[Contribution] = field(default_factory=list)
     spoiled: list[int] = field(default_factory=list)
     exhausted: bool = False
     saved: int = 0
@@ -111,7 +119,7 @@ class Member:
             self.witness = False
         return plan
 
-    def adopt(self, mark: Mark | None) -> None:
+    def adopt(self, mark: StateVersion | None) -> None:
         """Takes on a state, or none while tensors are half overwritten. Old work is void."""
         self.mark = mark
         self.shares, self.spoiled = [], []
@@ -121,10 +129,10 @@ class Member:
 
     def originate(self, plan: Plan, step: int, positions: tuple[int, ...]) -> None:
         """Starts a history, from new weights or from a checkpoint."""
-        self.adopt(Mark(plan.term, step, history.digest(plan.group), positions))
+        self.adopt(StateVersion(plan.term, step, history.digest(plan.group), positions))
         self.saved = step
 
-    def finish_slot(self, share: Share, merge: bool) -> None:
+    def finish_slot(self, share: Contribution, merge: bool) -> None:
         if merge and self.shares:
             last = self.shares.pop()
             share = replace(

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 
 @dataclass(frozen=True)
-class Rules:
+class SharedSettings:
     """The settings that every replica of a job must share."""
 
     group_size: int
@@ -24,7 +24,7 @@ class Rules:
 
 
 @dataclass(frozen=True)
-class Mark:
+class StateVersion:
     """Names a training state. Equal lineage means equal state (promise 1)."""
 
     term: int
@@ -39,7 +39,7 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Share:
+class Contribution:
     """Finished slots whose gradients are already added together, so they count whole or not."""
 
     slots: tuple[int, ...]
@@ -52,7 +52,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Vacancy:
+class DeathNotice:
     """The controller's word that no process holds state in this replica's place."""
 
     replica: int
@@ -75,9 +75,9 @@ class Report:
     # The newest term known to have committed a step. Zero until training has begun.
     committed_term: int = 0
     group: str | None = None
-    mark: Mark | None = None
+    mark: StateVersion | None = None
     checksum: int | None = None
-    shares: tuple[Share, ...] = ()
+    shares: tuple[Contribution, ...] = ()
     # Slots that came out non-finite here, once for each time.
     spoiled: tuple[int, ...] = ()
     exhausted: bool = False
@@ -106,8 +106,10 @@ class Report:
             **{
                 **known,
                 "cohort": tuple(data["cohort"]),
-                "mark": data["mark"] and Mark.from_json(data["mark"]),
-                "shares": tuple(Share(**{**s, "slots": tuple(s["slots"])}) for s in data["shares"]),
+                "mark": data["mark"] and StateVersion.from_json(data["mark"]),
+                "shares": tuple(
+                    Contribution(**{**s, "slots": tuple(s["slots"])}) for s in data["shares"]
+                ),
                 "spoiled": tuple(data["spoiled"]),
             }
         )
@@ -119,7 +121,7 @@ class Round:
 
     quorum_id: int
     reports: tuple[Report, ...]
-    vacancies: tuple[Vacancy, ...] = ()
+    vacancies: tuple[DeathNotice, ...] = ()
 
 
 class Action(StrEnum):
@@ -153,7 +155,7 @@ class Plan:
     # Names the process group. It changes whenever the group must be made anew.
     group: str | None = None
     # The state to go on from, and who holds it intact.
-    mark: Mark | None = None
+    mark: StateVersion | None = None
     holders: tuple[int, ...] = ()
     corrupt: tuple[int, ...] = ()
     saved: int = 0
@@ -166,13 +168,13 @@ class Plan:
     # By joiner. With a commit, they send its outcome while they compute the next step.
     donors: dict[int, tuple[int, ...]] = field(default_factory=dict)
     # The finished work that counts, and the slots to compute next, by replica.
-    shares: dict[int, tuple[Share, ...]] = field(default_factory=dict)
+    shares: dict[int, tuple[Contribution, ...]] = field(default_factory=dict)
     slots: dict[int, tuple[int, ...]] = field(default_factory=dict)
     # The state after a commit.
-    outcome: Mark | None = None
+    outcome: StateVersion | None = None
 
     @property
-    def counted(self) -> list[Share]:
+    def counted(self) -> list[Contribution]:
         """The shares that count, in slot order."""
         every = [share for shares in self.shares.values() for share in shares]
         return sorted(every, key=lambda share: share.slots)

@@ -1,1 +1,4 @@
-"""Private. What runs inside a trainer: quorum, reduction, heal and slot streams."""
+"""The process that trains: one rank of a replica. `session.py` holds its main loop.
+
+It uses torch and torchft, and reaches the training framework only through `engine.py`.
+"""

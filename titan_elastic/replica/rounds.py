@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from titan_elastic.config import ConfigError
+from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.decide import checkpoint_due
-from titan_elastic.protocol.hangs import Phase
 from titan_elastic.protocol.history import digest_number
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import Action, Plan
-from titan_elastic.replica.activity import Activity
-from titan_elastic.replica.contracts import Storage
-from titan_elastic.replica.quorum import Quorum, read_round, store_of
+from titan_elastic.replica.agent_link import AgentLink
+from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
+from titan_elastic.replica.engine import Storage
+from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.replica.quorum_client import QuorumClient, read_round, store_of
 from titan_elastic.replica.saves import Saves
-from titan_elastic.replica.seat import Seat
-from titan_elastic.replica.siblings import Siblings
 from titan_elastic.replica.state import TrainingState
 from titan_elastic.replica.tensors import checksum
 
@@ -30,9 +30,9 @@ class Rounds:
     """Call `meet` and `checksum` on all ranks. Only rank 0 talks to the lighthouse."""
 
     member: Member
-    seat: Seat
-    activity: Activity
-    siblings: Siblings
+    seat: AgentLink
+    activity: HeartbeatSender
+    siblings: IntraReplicaGroup
     storage: Storage
     saves: Saves
     # The part of the state that is the same on every replica.
@@ -46,7 +46,9 @@ class Rounds:
         self.asked_to_leave = self.is_failing = self.is_refused = False
         # The store through which the last round's members find each other.
         self.store_address = ""
-        self._quorum = None if self.siblings.rank else Quorum(self.seat, self.settings, self.lost)
+        self._quorum = (
+            None if self.siblings.rank else QuorumClient(self.seat, self.settings, self.lost)
+        )
 
     def confirm_contact(self) -> None:
         """Raises OSError on a host that is cut off. Call it on rank 0."""

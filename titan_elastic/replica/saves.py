@@ -4,12 +4,12 @@ import math
 import time
 from dataclasses import dataclass
 
-from titan_elastic.protocol.hangs import Phase
+from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import Action, Plan
-from titan_elastic.replica.activity import Activity
-from titan_elastic.replica.contracts import Learner, Storage
-from titan_elastic.replica.siblings import Siblings
+from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
+from titan_elastic.replica.engine import Learner, Storage
+from titan_elastic.replica.heartbeat import HeartbeatSender
 
 # The longest pauses between two tries, in seconds: while training goes on, and when it has ended.
 _LONGEST_PAUSE = 300.0
@@ -24,8 +24,8 @@ class Saves:
     member: Member
     storage: Storage
     learner: Learner
-    siblings: Siblings
-    activity: Activity
+    siblings: IntraReplicaGroup
+    activity: HeartbeatSender
     # How long a state that cannot be saved is held at the end, in seconds.
     patience: float
 

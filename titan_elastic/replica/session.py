@@ -5,21 +5,21 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from titan_elastic.protocol.hangs import Phase
+from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.history import digest
 from titan_elastic.protocol.member import Member
-from titan_elastic.protocol.messages import Action, Mark, Plan, Rules
-from titan_elastic.replica.activity import Activity
-from titan_elastic.replica.contracts import Learner, Storage
-from titan_elastic.replica.drill import Drill
-from titan_elastic.replica.peers import Peers
+from titan_elastic.protocol.messages import Action, Plan, SharedSettings, StateVersion
+from titan_elastic.replica.agent_link import AgentLink
+from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
+from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
+from titan_elastic.replica.comm.transfers import Agreed, Transfers
+from titan_elastic.replica.engine import Learner, Storage
+from titan_elastic.replica.fault_injector import FaultInjector
+from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.rounds import Rounds
 from titan_elastic.replica.saves import Saves
-from titan_elastic.replica.seat import Seat
-from titan_elastic.replica.siblings import Siblings
 from titan_elastic.replica.slots import Slots
 from titan_elastic.replica.streams import SlotStreams
-from titan_elastic.replica.transfers import Agreed, Transfers
 
 _WAIT_INTERVAL = 0.02
 _HOLD_INTERVAL = 0.2
@@ -42,11 +42,11 @@ class JobFailed(Exception):
 class Session:
     """Every rank runs the same steps; rank 0 speaks for the replica."""
 
-    rules: Rules
-    seat: Seat
-    activity: Activity
-    siblings: Siblings
-    peers: Peers
+    rules: SharedSettings
+    seat: AgentLink
+    activity: HeartbeatSender
+    siblings: IntraReplicaGroup
+    peers: CrossReplicaGroup
     streams: SlotStreams
     learner: Learner
     storage: Storage
@@ -55,7 +55,7 @@ class Session:
     checksum_interval: int
     final_save_timeout: float
     # Seeds the random generators for a slot of the step after a mark.
-    reseed: Callable[[Mark, int], None]
+    reseed: Callable[[StateVersion, int], None]
     # Whether validation follows a step.
     validates: Callable[[int], bool]
 
@@ -71,7 +71,7 @@ class Session:
             self.activity,
             self.final_save_timeout,
         )
-        self._drill = Drill(
+        self._drill = FaultInjector(
             seat, self.siblings.rank, self.peers.close, self.learner.shared_state.tensors
         )
         shared = self._member, seat, self.activity, self.siblings

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch.distributed as dist
 
-from titan_elastic.protocol.hangs import Phase
+from titan_elastic.policy.hangs import Phase
+from titan_elastic.protocol.assignment import standby_slot
 from titan_elastic.protocol.member import Member
-from titan_elastic.protocol.messages import Mark, Share
-from titan_elastic.protocol.slots import standby_slot
-from titan_elastic.replica.activity import Activity
-from titan_elastic.replica.contracts import Learner
-from titan_elastic.replica.drill import Drill
-from titan_elastic.replica.finished import FinishedSlots
-from titan_elastic.replica.seat import Seat
-from titan_elastic.replica.siblings import Siblings
+from titan_elastic.protocol.messages import Contribution, StateVersion
+from titan_elastic.replica.agent_link import AgentLink
+from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
+from titan_elastic.replica.engine import Learner
+from titan_elastic.replica.fault_injector import FaultInjector
+from titan_elastic.replica.finished_slots import FinishedSlots
+from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.streams import SlotStreams
 from titan_elastic.replica.tensors import all_finite
 
@@ -26,13 +26,13 @@ from titan_elastic.replica.tensors import all_finite
 @dataclass(eq=False)
 class Slots:
     member: Member
-    seat: Seat
-    activity: Activity
-    siblings: Siblings
+    seat: AgentLink
+    activity: HeartbeatSender
+    siblings: IntraReplicaGroup
     streams: SlotStreams
     learner: Learner
-    drill: Drill
-    reseed: Callable[[Mark, int], None]
+    drill: FaultInjector
+    reseed: Callable[[StateVersion, int], None]
 
     def __post_init__(self) -> None:
         self.finished = FinishedSlots(self.activity)
@@ -71,7 +71,7 @@ class Slots:
                     self.seat.tell("not_finite", step=step + 1, slot=slot)
                 del result
                 continue
-            share = Share(
+            share = Contribution(
                 slots=(slot,),
                 tokens=round(sum(tokens)),
                 valid_tokens=round(sum(valid_tokens)),

@@ -9,9 +9,9 @@ from itertools import islice
 from typing import Any
 
 from titan_elastic.config import ConfigError
-from titan_elastic.protocol.hangs import Phase
-from titan_elastic.replica.activity import Activity
+from titan_elastic.policy.hangs import Phase
 from titan_elastic.replica.deadline import Overdue, deadline
+from titan_elastic.replica.heartbeat import HeartbeatSender
 
 # A standby may take this many times as long as this replica's own reads, and at least so long.
 _TIMES_OWN_READ = 2
@@ -38,7 +38,7 @@ class SlotStreams:
         group_size: int,
         open_loader: Callable[[int], Any],
         iterate: Callable[[Any], Iterator[Any]],
-        activity: Activity,
+        activity: HeartbeatSender,
     ) -> None:
         self.cursors: list[bytes | None] = [None] * group_size
         # How long it took to build this replica's first loader, which is handed to us.

@@ -14,12 +14,12 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from titan_elastic.events import read_events
-from titan_elastic.report.accounts import TRAINING
+from titan_elastic.job.events import read_events
 from titan_elastic.report.fields import is_readable
+from titan_elastic.report.formatting import duration
+from titan_elastic.report.goodput import TRAINING
+from titan_elastic.report.history import JobHistory
 from titan_elastic.report.launch import State
-from titan_elastic.report.story import Story
-from titan_elastic.report.words import duration
 
 _WIDTH = 10
 _POINTS = 1500
@@ -96,7 +96,7 @@ def loss_chart(curve: Curve, other: Curve | None, fault_steps: list[int]) -> str
     return _svg(axes)
 
 
-def timeline_chart(story: Story, end: float) -> str:
+def timeline_chart(story: JobHistory, end: float) -> str:
     start = story.launches[0].started["time"]
     unit, size = next((u for u in _UNITS if end - start > 3 * u[1]), _UNITS[-1])
     boxes = defaultdict(list)

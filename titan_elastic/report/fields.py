@@ -2,7 +2,7 @@
 
 from types import NoneType
 
-from titan_elastic.events import Event
+from titan_elastic.job.events import Event
 
 _WHOLE, _NUMBER, _TEXT, _LIST, _FLAG = (int,), (int, float), (str,), (list,), (bool,)
 _OR_NULL = (NoneType,)

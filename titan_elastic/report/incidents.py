@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from titan_elastic.events import Event
-from titan_elastic.report.accounts import Account, Accounts
+from titan_elastic.job.events import Event
+from titan_elastic.report.goodput import Account, Accounts
 
 ABSENT = "absent"
 _COMMUNICATOR = "communicator"

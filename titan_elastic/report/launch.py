@@ -4,8 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from titan_elastic.events import Event
-from titan_elastic.report.accounts import NO_PROGRESS, SHUTTING_DOWN, TRAINING, Accounts
+from titan_elastic.job.events import Event
+from titan_elastic.report.goodput import NO_PROGRESS, SHUTTING_DOWN, TRAINING, Accounts
 from titan_elastic.report.incidents import Incidents
 from titan_elastic.report.skim import LATEST_STEPS
 

@@ -7,10 +7,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import escape
 
 from titan_elastic.config import ConfigError
-from titan_elastic.events import FILE_NAME
-from titan_elastic.report import charts, words
+from titan_elastic.job.events import FILE_NAME
+from titan_elastic.report import charts, formatting
+from titan_elastic.report.history import JobHistory, read_history
 from titan_elastic.report.status import describe, status_of
-from titan_elastic.report.story import Story, read_story
 
 # These keep the page under 10 MB.
 _LISTED_FAULTS = 2000
@@ -21,10 +21,10 @@ _CAUSE_CHARACTERS = 500
 def write_page(run_dir: Path, output: Path, other_dir: Path | None = None) -> None:
     if output.name == FILE_NAME:
         raise ConfigError(f"--output {output} would overwrite an event log")
-    story, curve = read_story(run_dir), charts.read_curve(run_dir)
+    story, curve = read_history(run_dir), charts.read_curve(run_dir)
     other_curve = comparison = None
     if other_dir:
-        other, other_curve = read_story(other_dir), charts.read_curve(other_dir)
+        other, other_curve = read_history(other_dir), charts.read_curve(other_dir)
         comparison = _compare(story, other, curve, other_curve)
     status, incidents = status_of(story), story.incidents
     listed = incidents[-_LISTED_FAULTS:]
@@ -32,8 +32,10 @@ def write_page(run_dir: Path, output: Path, other_dir: Path | None = None) -> No
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )
-    environment.filters.update(duration=words.duration, moment=words.moment, culprit=words.culprit)
-    environment.filters["progress"] = words.progress
+    environment.filters.update(
+        duration=formatting.duration, moment=formatting.moment, culprit=formatting.culprit
+    )
+    environment.filters["progress"] = formatting.progress
     page = environment.get_template("page.html").render(
         status=status,
         launch=story.current,
@@ -51,7 +53,7 @@ def write_page(run_dir: Path, output: Path, other_dir: Path | None = None) -> No
         ),
     )
     try:
-        output.write_text(words.printable(page), encoding="utf-8")
+        output.write_text(formatting.printable(page), encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"cannot write {output}: {error.strerror}") from None
 
@@ -66,7 +68,7 @@ def _fit(detail: str, room: int) -> str:
 
 
 def _compare(
-    story: Story, other: Story, curve: charts.Curve, other_curve: charts.Curve
+    story: JobHistory, other: JobHistory, curve: charts.Curve, other_curve: charts.Curve
 ) -> dict[str, object]:
     ours, theirs = ((each.current.ended or {}).get("checksum") for each in (story, other))
     if ours is None or theirs is None:

@@ -13,9 +13,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from titan_elastic.report.formatting import culprit, duration, moment, plural, printable, progress
+from titan_elastic.report.history import read_history
 from titan_elastic.report.status import DEAD, Status, status_of
-from titan_elastic.report.story import read_story
-from titan_elastic.report.words import culprit, duration, moment, plural, printable, progress
 
 _WATCH_INTERVAL = 2.0
 # With more replicas than this a live panel draws a mark for each, and lists the troubled ones.
@@ -117,7 +117,7 @@ def panel(status: Status, every: bool = False) -> Panel:
 def show(run_dir: Path, as_json: bool, watch: bool) -> None:
     def statuses() -> Iterator[Status]:
         while True:
-            story = read_story(run_dir)
+            story = read_history(run_dir)
             yield status_of(story)
             if not (watch and story.is_live):
                 return

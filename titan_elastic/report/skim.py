@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from titan_elastic.events import FILE_NAME, Event, overflow_of, parse_event
-from titan_elastic.log_reserve import read_overflow
-from titan_elastic.report.accounts import STALL
+from titan_elastic.job.events import FILE_NAME, Event, overflow_of, parse_event
+from titan_elastic.job.log_reserve import read_overflow
+from titan_elastic.job.run_folder import open_to_read
 from titan_elastic.report.fields import is_readable
-from titan_elastic.run_folder import open_to_read
+from titan_elastic.report.goodput import STALL
 
 # It begins at the rarest letter, which is what the search looks for first.
 _NOT_A_STEP = re.compile(rb'ype": ?"(?!step")')

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from titan_elastic.report.accounts import TRAINING
+from titan_elastic.report.goodput import TRAINING
+from titan_elastic.report.history import JobHistory
 from titan_elastic.report.incidents import Incident
 from titan_elastic.report.launch import Launch, State
-from titan_elastic.report.story import Story
 
 Status = dict[str, Any]
 
@@ -13,7 +13,7 @@ DEAD = "controller dead"
 _LATEST_FAULTS = 5
 
 
-def status_of(story: Story) -> Status:
+def status_of(story: JobHistory) -> Status:
     launch, end, incidents = story.current, story.end, story.incidents
     lost = story.seconds_by_cause(end)
     wall = sum(lost.values())

@@ -1,1 +1,1 @@
-"""Ways to come by hosts that run `titan-elastic worker`."""
+"""Ways for the controller to get hosts that run `titan-elastic worker`."""

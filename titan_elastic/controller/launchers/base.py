@@ -8,7 +8,7 @@ DEFAULT_PORT = 29610
 
 
 @dataclass(frozen=True)
-class Door:
+class WorkerAddress:
     """Where a worker listens."""
 
     # The machine's name, by which users drain it and it is quarantined.
@@ -43,13 +43,13 @@ class Launcher(Protocol):
     Calls may block. They come one at a time, on a thread.
     """
 
-    def poll(self) -> list[Door]:
+    def poll(self) -> list[WorkerAddress]:
         """Asks for hosts where some are missing, and returns the workers that should be up.
 
         Called twice a second. The controller knocks at each door until it opens.
         """
 
-    def discard(self, door: Door, avoid: bool) -> None:
+    def discard(self, door: WorkerAddress, avoid: bool) -> None:
         """Gives up a worker that is lost or done with, so that a later `poll` finds another.
 
         With `avoid`, the machine is quarantined or drained and is not wanted again.

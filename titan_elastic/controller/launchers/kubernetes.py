@@ -13,7 +13,7 @@ from kubernetes import client, config
 from urllib3.exceptions import HTTPError
 
 from titan_elastic.config import ConfigError
-from titan_elastic.controller.launchers.base import Door, LauncherError, Request
+from titan_elastic.controller.launchers.base import LauncherError, Request, WorkerAddress
 
 # Monarch's KubernetesJob is of no use here: it has fixed ports and plain TCP.
 
@@ -43,14 +43,14 @@ class Kubernetes:
         settings, self._namespace = _find_cluster()
         settings.retries = 0  # The controller tries again itself.
         self._api = client.CoreV1Api(client.ApiClient(settings))
-        self._listing: list[Door] | LauncherError = []
+        self._listing: list[WorkerAddress] | LauncherError = []
         self._next_listing = 0.0
         self._found_any = False
-        self._discarded: set[Door] = set()
-        self._to_delete: set[Door] = set()
+        self._discarded: set[WorkerAddress] = set()
+        self._to_delete: set[WorkerAddress] = set()
         self._check_access()
 
-    def poll(self) -> list[Door]:
+    def poll(self) -> list[WorkerAddress]:
         if time.monotonic() >= self._next_listing:
             for door in list(self._to_delete):
                 # `discard` has reported it, and it must not hide the other workers.
@@ -65,7 +65,7 @@ class Kubernetes:
             raise self._listing.with_traceback(None)
         return [door for door in self._listing if door not in self._discarded]
 
-    def discard(self, door: Door, avoid: bool) -> None:
+    def discard(self, door: WorkerAddress, avoid: bool) -> None:
         self._discarded.add(door)
         # A pod that stays keeps its node full, so that no other worker is put there.
         if not avoid:
@@ -89,7 +89,7 @@ class Kubernetes:
         except LauncherError:
             pass  # The outage may end. Until then `poll` reports it.
 
-    def _doors(self) -> list[Door]:
+    def _doors(self) -> list[WorkerAddress]:
         pods = self._pods()
         doors = [door for pod in pods if (door := _door(pod))]
         self._found_any |= bool(doors)
@@ -106,7 +106,7 @@ class Kubernetes:
         call = self._api.list_namespaced_pod
         return self._ask("list", call, label_selector=self._selector)["items"] or []
 
-    def _replace(self, door: Door) -> None:
+    def _replace(self, door: WorkerAddress) -> None:
         name, _, uid = door.key.partition("/")
         self._delete(name, uid)
         self._to_delete.discard(door)
@@ -171,14 +171,16 @@ def _port(pod: dict[str, Any]) -> int | None:
     return next((port["containerPort"] for port in ports if port.get("name") == _PORT_NAME), None)
 
 
-def _door(pod: dict[str, Any]) -> Door | None:
+def _door(pod: dict[str, Any]) -> WorkerAddress | None:
     metadata, status = pod["metadata"], pod.get("status", {})
     if status.get("phase") != "Running" or metadata.get("deletionTimestamp"):
         return None
     port, address = _port(pod), status.get("podIP")
     if not (port and address):
         return None
-    return Door(pod["spec"]["nodeName"], address, port, f"{metadata['name']}/{metadata['uid']}")
+    return WorkerAddress(
+        pod["spec"]["nodeName"], address, port, f"{metadata['name']}/{metadata['uid']}"
+    )
 
 
 def _explain(status: int, body: str | bytes | None) -> str:

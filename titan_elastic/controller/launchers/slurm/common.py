@@ -10,8 +10,8 @@ import uuid
 from dataclasses import dataclass
 
 from titan_elastic.config import ConfigError
-from titan_elastic.controller.launchers.base import Door, LauncherError, Request
-from titan_elastic.run_folder import make_folder
+from titan_elastic.controller.launchers.base import LauncherError, Request, WorkerAddress
+from titan_elastic.job.run_folder import make_folder
 
 # slurmctld serves the whole cluster, so it is not asked at every poll.
 QUEUE_SECONDS = 3.0
@@ -45,7 +45,7 @@ class Worker:
         self.token = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
         self.output = folder / f"{self.token}.log"
         self._announcement = folder / f"{self.token}.json"
-        self.door: Door | None = None
+        self.door: WorkerAddress | None = None
         # With no --name, it goes by SLURM's name for the node, which --exclude understands.
         self.command = [sys.executable, "-m", "titan_elastic", "worker", "--port", "0", "--once"]
         self.command += ["--announce", str(self._announcement)]
@@ -60,7 +60,7 @@ class Worker:
             said = json.loads(self._announcement.read_text())
         except (OSError, ValueError):
             return False
-        self.door = Door(said["name"], said["address"], said["port"], key)
+        self.door = WorkerAddress(said["name"], said["address"], said["port"], key)
         return True
 
     def last_words(self) -> str:

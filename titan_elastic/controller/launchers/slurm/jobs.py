@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 
 from titan_elastic.config import ConfigError
-from titan_elastic.controller.launchers.base import Door, LauncherError, Request
+from titan_elastic.controller.launchers.base import LauncherError, Request, WorkerAddress
 from titan_elastic.controller.launchers.slurm.common import (
     ENDED,
     Backoff,
@@ -38,7 +38,7 @@ class Jobs:
         except LauncherError as error:
             raise ConfigError(f"fault_tolerance.slurm_options: {error}") from None
 
-    def poll(self) -> list[Door]:
+    def poll(self) -> list[WorkerAddress]:
         for job, worker in list(self._jobs.items()):
             if worker.announces(job):
                 self._backoff = Backoff()
@@ -56,7 +56,7 @@ class Jobs:
                 raise
         return [worker.door for worker in self._jobs.values() if worker.door]
 
-    def discard(self, door: Door, avoid: bool) -> None:
+    def discard(self, door: WorkerAddress, avoid: bool) -> None:
         if avoid and door.name not in self._excluded:
             self._excluded.append(door.name)
             # Or a job that is waiting would get the very node that is about to be free.

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 
 from titan_elastic.config import ConfigError
-from titan_elastic.controller.launchers.base import Door, LauncherError, Request
+from titan_elastic.controller.launchers.base import LauncherError, Request, WorkerAddress
 from titan_elastic.controller.launchers.slurm.common import (
     ENDED,
     Backoff,
@@ -58,7 +58,7 @@ class Steps:
                 "Allocate more, or unset SLURM_JOB_ID to submit a job for each host"
             )
 
-    def poll(self) -> list[Door]:
+    def poll(self) -> list[WorkerAddress]:
         self._reap()
         self._forget_lost_nodes()
         for name, node in self._nodes.items():
@@ -72,7 +72,7 @@ class Steps:
         workers = [node.step.worker for node in self._nodes.values() if node.step]
         return [worker.door for worker in workers if worker.door]
 
-    def discard(self, door: Door, avoid: bool) -> None:
+    def discard(self, door: WorkerAddress, avoid: bool) -> None:
         if not (node := self._nodes.get(door.name)):
             return
         if avoid or (node.step and node.step.worker.token == door.key):

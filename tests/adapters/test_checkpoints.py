@@ -1,0 +1,544 @@
+"""Which checkpoint a job goes on from, and what becomes of saves that fail."""
+
+import contextlib
+import dataclasses
+import json
+import random
+import resource
+import shutil
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from harness import DETERMINISTIC, flags
+from small_trainer import WIDTH, SmallTrainer
+from torchtitan.components import checkpoint as titan_checkpoint
+from torchtitan.models import llama3
+from torchtitan.protocols import train_spec
+
+from titan_elastic.adapters.titan_0_2 import tasks, torchrun
+from titan_elastic.config import ConfigError
+from titan_elastic.job.checkpoint_index import newest_step
+from titan_elastic.job.source import JobSource
+from titan_elastic.protocol.messages import Action
+
+NOTE = "titan_elastic.json"
+FASTER = {"optimizer.lr": 8e-3}
+ASYNC_MODES = pytest.mark.parametrize("mode", ["disabled", "async"])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_rank():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        # TorchTitan collects at every save and load, which takes far longer than they do.
+        patch.setattr(titan_checkpoint.GarbageCollection, "collect", lambda *_: None)
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        yield
+        dist.destroy_process_group()
+
+
+@pytest.fixture
+def life(tmp_path):
+    return partial(SmallTrainer, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def clean(one_rank, tmp_path_factory):
+    """A run with no faults, and so with the checkpoints 10, 20, 30 and the export of 40."""
+    return SmallTrainer(tmp_path_factory.mktemp("clean")).train()
+
+
+@pytest.fixture
+def folder(clean, tmp_path):
+    """The checkpoints of a run that was cut off after step 30."""
+    ignore = shutil.ignore_patterns("step-40")
+    return shutil.copytree(clean.folder, tmp_path / "checkpoint", ignore=ignore)
+
+
+def damage(file, how, dice):
+    data = file.read_bytes()
+    at = dice.randrange(len(data) - 1)
+    if how == "remove":
+        file.unlink()
+    elif how == "zero":
+        length = min(dice.choice([64, 4096, 65536]), len(data) - at)
+        file.write_bytes(data[:at] + bytes(length) + data[at + length :])
+    else:
+        file.write_bytes(data[: at if how == "cut" else 0])
+    return not file.exists() or file.read_bytes() != data
+
+
+def make_older(checkpoint, format):
+    """Leaves a checkpoint as that writer would have."""
+    note = json.loads((checkpoint / NOTE).read_text())
+    if format == "plain":
+        (checkpoint / NOTE).unlink()
+    elif format == "version 1":
+        names = "step", "run", "positions", "weights_only", "finished_steps"
+        (checkpoint / NOTE).write_text(json.dumps({"version": 1} | {n: note[n] for n in names}))
+
+
+def weights_in(checkpoint):
+    weights = {"weight": torch.zeros(WIDTH, WIDTH)}
+    dcp.load(weights, checkpoint_id=checkpoint)
+    return weights["weight"]
+
+
+# Damage
+
+
+@pytest.mark.parametrize("how", ["cut", "zero", "empty", "remove"])
+@pytest.mark.parametrize(
+    ("format", "name"),
+    [
+        (format, name)
+        for format in ("current", "version 1", "plain")
+        for name in ("__0_0.distcp", ".metadata", NOTE)
+        if (format, name) != ("plain", NOTE)
+    ],
+)
+def test_whatever_befalls_a_file_the_job_ends_on_the_clean_weights_or_refuses(
+    clean, tmp_path, format, name, how
+):
+    dice = random.Random(f"{format} {name} {how}")
+    for victim, others in (30, [20]), (40, [30]), (30, []):
+        root = tmp_path / f"{victim}-{len(others)}"
+        for step in victim, *others:
+            copy = root / "checkpoint" / f"step-{step}"
+            make_older(shutil.copytree(clean.folder / copy.name, copy), format)
+        file = root / "checkpoint" / f"step-{victim}" / name
+        is_damaged = damage(file, how, dice)
+        kept = {path.name: path.read_bytes() for path in file.parent.iterdir()}
+        try:
+            trainer = SmallTrainer(root).resume()
+        except ConfigError as refusal:
+            assert is_damaged and not others
+            assert "is damaged or set aside" in str(refusal)
+            continue
+        assert trainer.step in (victim, *others)
+        if is_damaged and format == "current" and (name, how) != (NOTE, "remove"):
+            assert f"step-{victim} is damaged: {name}" in trainer.warnings()
+            aside = trainer.folder / f"damaged-{victim}"
+            assert {path.name: path.read_bytes() for path in aside.iterdir()} == kept
+        trainer.train()
+        assert weights_in(trainer.folder / "step-40").equal(clean.model.weight)
+        assert trainer.finished or trainer.digest() == clean.digest()
+
+
+@pytest.mark.parametrize("format", ["current", "version 1", "plain"])
+def test_a_sound_checkpoint_of_any_format_resumes_bit_for_bit(life, folder, clean, format):
+    make_older(folder / "step-30", format)
+    trainer = life().resume()
+    assert (trainer.step, trainer.warnings()) == (30, "")
+    assert trainer.train().digest() == clean.digest()
+
+
+@pytest.mark.parametrize("format", ["current", "version 1", "plain"])
+def test_one_flipped_bit_in_a_weight_is_noticed(life, folder, format):
+    make_older(folder / "step-30", format)
+    file = folder / "step-30" / "__0_0.distcp"
+    data = bytearray(file.read_bytes())
+    data[data.index(weights_in(file.parent).numpy().tobytes()) + 100] ^= 1
+    file.write_bytes(data)
+    assert life().resume().step == 20
+
+
+def test_a_job_whose_checkpoints_are_all_damaged_is_refused_every_time(life, folder, check):
+    for file in folder.glob("*/*.distcp"):
+        file.write_bytes(b"")
+    for _ in range(2):
+        trainer = life()
+        with pytest.raises(ConfigError, match="damaged-10, damaged-20, damaged-30"):
+            trainer.resume()
+        assert "is damaged or set aside" in trainer.told("failed")[0]["reason"]
+    assert "is damaged or set aside" in check()["reason"]
+    assert newest_step(folder) is None
+
+
+def test_a_job_that_only_loads_renames_nothing(life, folder):
+    (folder / "step-30" / "__0_0.distcp").unlink()
+    settings = {"checkpoint.load_only": True}
+    assert life(settings).resume().step == 20
+    trainer = life(settings | {"checkpoint.load_step": 10}).resume()
+    assert (trainer.step, trainer.names()) == (10, ["step-10", "step-20", "step-30"])
+
+
+def test_a_checkpoint_that_appears_after_the_decision_is_not_loaded_in_its_place(life, folder):
+    (folder / "step-30").rename(folder / "unpublished")
+    trainer = life()
+    step = trainer.storage.newest()
+    (folder / "unpublished").rename(folder / "step-30")
+    assert (step, trainer.storage.load(step), trainer.step) == (20, None, 0)
+    assert trainer.resume().step == 30
+
+
+def test_strays_in_the_folder_stop_neither_a_resume_nor_a_save(life, folder, clean):
+    for name in "step-35", "step-40", "step-x", ".partial-x", "fenced-99-a":
+        (folder / name).write_text("a file")
+    (folder / "step-36").symlink_to("step-36")
+    (folder / "step-37").mkdir()
+    (folder / "step-37" / NOTE).write_text("42")
+    assert newest_step(folder) == 30
+    trainer = life().resume().train()
+    assert (trainer.storage.saved, trainer.digest()) == (40, clean.digest())
+    assert (folder / "damaged-40").read_text() == "a file"
+
+
+def test_asking_for_the_newest_never_raises(life, folder):
+    (folder / "step-30" / NOTE).write_text('{"version": 99}')
+    trainer = life()
+    assert trainer.storage.newest() == 0
+    with pytest.raises(ConfigError, match="Upgrade"):
+        trainer.storage.load(0)
+    assert newest_step(folder / "step-30" / NOTE) is None
+
+
+# Requests
+
+
+def test_a_load_step_that_is_not_there_is_refused(life, check):
+    with pytest.raises(ConfigError, match=r"no checkpoint at .*step-20"):
+        life({"checkpoint.load_step": 20}).resume()
+    assert "no checkpoint at" in check({"checkpoint.load_step": 20})["reason"]
+
+
+def test_no_other_checkpoint_stands_in_for_a_damaged_load_step(life, folder):
+    (folder / "step-20" / ".metadata").write_bytes(b"")
+    with pytest.raises(ConfigError, match="That folder has step-10, damaged-20, step-30"):
+        life({"checkpoint.load_step": 20}).resume()
+
+
+@pytest.mark.parametrize("run", ["launch", None])
+def test_what_is_left_out_of_the_first_load_is_not_left_out_after_a_loss(life, folder, run):
+    again = partial(life, {"checkpoint.exclude_from_loading": ["train_state"]}, run)
+    first = again().resume()
+    assert (first.step, newest_step(folder)) == (0, None)
+    start = first.digest()
+    first.train(5)
+
+    second = again().resume()
+    assert (second.step, second.digest()) == (0, start)
+    second.train(15)
+
+    third = again().resume()
+    assert third.step == 10
+    assert third.train(15).digest() == second.digest()
+    assert third.names() == ["abandoned-10", "abandoned-20", "origin-30", "step-10"]
+
+
+def test_a_rollback_stays_rolled_back(life, folder):
+    rollback = FASTER | {"checkpoint.load_step": 10}
+    first = life(rollback).resume()
+    assert first.names() == ["abandoned-20", "abandoned-30", "step-10"]
+    assert "step-30 is no part of the history that goes on" in first.warnings()
+    assert (newest_step(folder), life().resume().step) == (10, 10)
+    first.train(24)
+
+    for settings in FASTER, rollback:
+        relaunch = life(settings).resume()
+        assert relaunch.step == 20
+        assert relaunch.train(24).digest() == first.digest()
+
+    another = life(rollback | {"optimizer.lr": 1e-4}).resume()
+    assert another.names() == ["abandoned-20", "abandoned-20-2", "abandoned-30", "step-10"]
+
+
+def test_a_load_that_fails_rolls_nothing_back_and_names_its_cause(life, folder):
+    trainer = life({"checkpoint.load_step": 10}, unused_parameter=True)
+    with pytest.raises(ConfigError, match=r"cannot load .*step-10: .*Missing key.*unused"):
+        trainer.resume()
+    assert trainer.names() == ["step-10", "step-20", "step-30"]
+
+
+def test_a_parameter_that_never_has_a_gradient_resumes(life):
+    first = life(unused_parameter=True).train(15)
+    second = life(unused_parameter=True).resume().train(15)
+    assert second.digest() == first.digest()
+    second.train(25)
+    assert life(unused_parameter=True).resume().train(25).digest() == second.digest()
+
+
+@pytest.mark.parametrize("excluded", [[], ["optimizer"], ["lr_scheduler"]])
+def test_a_changed_learning_rate_takes_effect(life, folder, excluded):
+    trainer = life(FASTER | {"checkpoint.exclude_from_loading": excluded}).resume()
+    assert "is now the config's 0.008; the checkpoint had 0.0008" in trainer.warnings()
+    fresh = life(FASTER | {"checkpoint.load_only": True})
+    if "lr_scheduler" not in excluded:
+        fresh.train(30)
+    assert trainer.rate() == fresh.rate()
+    assert trainer.train(31).rate() == fresh.train(fresh.step + 1).rate()
+
+
+def test_a_changed_weight_decay_is_said_to_have_no_effect(life, folder):
+    warnings = life({"optimizer.weight_decay": 0.5}).resume().warnings()
+    assert "optimizer.weight_decay is 0.5 in the config, but the checkpoint's 0.1 stays" in warnings
+
+
+def test_another_number_of_loader_workers_is_refused_by_name(life):
+    life({"training.dataloader.num_workers": 1}).train(10)
+    assert life({"training.dataloader.num_workers": 1}).resume().step == 10
+    with pytest.raises(ConfigError, match=r"num_workers is 0, but the checkpoint has .* for 1"):
+        life().resume()
+    assert life({"checkpoint.exclude_from_loading": ["dataloader"]}).resume().train(11).step == 11
+
+
+@pytest.mark.parametrize("format", ["current", "plain"])
+def test_an_earlier_export_is_kept_when_the_job_runs_on(life, format):
+    settings = {"checkpoint.export_dtype": "bfloat16", "checkpoint.keep_latest_k": 2}
+    first = life(settings | {"training.steps": 20}).train()
+    make_older(first.folder / "step-20", format)
+    second = life(settings).resume().train()
+    assert "step-20 is an earlier final export, and is kept as export-20" in second.warnings()
+    assert second.names() == ["export-20", "step-30", "step-40"]
+    assert weights_in(second.folder / "export-20").equal(first.model.weight.bfloat16().float())
+
+
+def test_the_initial_path_is_verified_and_gives_way_to_the_jobs_own_checkpoints(
+    life, clean, tmp_path
+):
+    source = shutil.copytree(clean.folder / "step-40", tmp_path / "source")
+    settings = {"checkpoint.initial_load_path": str(source)}
+    first = life(settings).resume()
+    assert first.step == 0 and first.model.weight.equal(clean.model.weight)
+    damage(source / "__0_0.distcp", "cut", random.Random(0))
+    with pytest.raises(ConfigError, match=r"initial_load_path: .* is damaged: __0_0.distcp"):
+        life(settings).resume()
+    first.train(10)
+    assert life(settings).resume().step == 10
+
+
+def test_a_hugging_face_export_is_verified_and_can_start_a_job(life, tmp_path):
+    settings = {"checkpoint.last_save_in_hf": True, "training.steps": 12}
+    first = life(settings).train()
+    export = first.folder / "step-12"
+    (export / "config.json").write_text("{}")
+    assert life(settings).resume().finished
+    initial = {"checkpoint.initial_load_in_hf": True, "checkpoint.initial_load_path": str(export)}
+    assert SmallTrainer(tmp_path / "next", initial).resume().model.weight.equal(first.model.weight)
+    [file] = export.glob("*.safetensors")
+    assert damage(file, "zero", random.Random(0))
+    assert life(settings).resume().step == 10
+
+
+# Saves
+
+
+def test_a_fenced_save_is_used_only_if_nothing_later_exists(life, folder, clean):
+    for trainer, step in (life(token="a1").resume(), 33), (life(token="1.b2").resume(), 35):
+        trainer.storage.before_publishing = lambda step: pytest.fail("it has no lighthouse")
+        assert trainer.train(step).save(Action.STOP, fenced=True).storage.saved == step
+    assert trainer.names()[:2] == ["fenced-33-a1", "fenced-35-1.b2"]
+    assert (newest_step(folder), trainer.manager._find_load_step(str(folder))) == (35, 30)
+
+    trainer = life().resume()
+    assert (trainer.step, trainer.names()[-1]) == (35, "step-35")
+    assert trainer.train().digest() == clean.digest()
+    assert trainer.names() == ["step-10", "step-20", "step-30", "step-35", "step-40"]
+
+
+def test_a_fenced_replica_that_is_behind_the_disk_writes_nothing(life, folder):
+    trainer = life().train(5).save(Action.STOP, fenced=True)
+    assert (trainer.storage.saved, trainer.names()) == (5, ["step-10", "step-20", "step-30"])
+
+
+def test_without_a_lighthouse_only_an_ending_is_published(life):
+    def cut_off(step):
+        raise OSError("no lighthouse")
+
+    trainer = life()
+    trainer.storage.before_publishing = cut_off
+    assert (trainer.train(12).storage.error, trainer.names()) == ("no lighthouse", [])
+    assert (trainer.save(Action.STOP).storage.error, trainer.names()) == ("", ["fenced-12-a1"])
+    assert trainer.told("checkpoint")[0]["fenced"]
+
+
+@contextlib.contextmanager
+def no_room():
+    """The kernel refuses to let a file grow, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@ASYNC_MODES
+def test_a_save_that_the_disk_refuses_names_the_disk_and_can_be_repeated(life, mode):
+    trainer = life({"checkpoint.async_mode": mode}).train(5)
+    storage = trainer.storage
+    with no_room():
+        trainer.save()
+    assert "File too large" in storage.error and "unexpected pos" not in storage.error
+    assert (storage.failures, storage.error_is_the_disks, trainer.names()) == (1, True, [])
+    trainer.save()
+    assert (storage.saved, storage.saving, storage.error) == (5, 0, "")
+    assert life().resume().digest() == trainer.digest()
+
+
+@ASYNC_MODES
+def test_a_bug_in_a_save_is_recorded_and_not_taken_for_the_error_in_hand(life, mode):
+    trainer = life({"checkpoint.async_mode": mode}).train(5)
+    trainer.state_dict = lambda: 1 / 0
+    try:
+        raise FileNotFoundError("the data is gone")
+    except OSError:
+        storage = trainer.save(Action.CRASH).storage
+    assert storage.error == "ZeroDivisionError: division by zero"
+    assert (storage.failures, storage.error_is_the_disks, storage.saving) == (1, False, 0)
+
+
+@ASYNC_MODES
+def test_a_full_checkpoint_stands_in_for_an_export_that_fails(life, mode, clean, monkeypatch):
+    settings = {"checkpoint.last_save_in_hf": True, "checkpoint.async_mode": mode}
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "safetensors.torch", None)
+        first = life(settings).train()
+    [failure] = first.told("checkpoint_failed")
+    assert "ModuleNotFoundError: import of safetensors.torch" in failure["cause"]
+    assert (first.storage.error_is_the_disks, newest_step(first.folder)) == (False, 40)
+
+    second = life(settings).resume()
+    assert (second.finished, second.digest()) == (False, clean.digest())
+    assert any((second.train().folder / "step-40").glob("*.safetensors"))
+    assert life(settings).resume().finished
+    assert life({"training.steps": 50}).resume().digest() == clean.digest()
+
+
+def test_only_finishing_writes_the_export(life, clean):
+    life().train(40).save(Action.STOP)
+    assert life().resume().digest() == clean.digest()
+
+
+# The launch
+
+
+@pytest.fixture
+def job_with(tmp_path, tmp_path_factory):
+    assets = tmp_path_factory.mktemp("assets")
+    (assets / "tokenizer.json").touch()
+
+    def job_with(settings=None):
+        common = {"job.dump_folder": tmp_path, "checkpoint.enable": True, "enable": True}
+        common |= {"group_size": 1, "model.hf_assets_path": assets}
+        return JobSource("job.toml", "", flags(common | (settings or {})))
+
+    return job_with
+
+
+@pytest.fixture
+def check(job_with):
+    """Returns what the controller would be told of a job."""
+
+    def check(settings=None):
+        told = {}
+        order = {"script": "", "trainer": "torchtitan.train:Trainer", "trains_here": True}
+        order |= {"job": dataclasses.asdict(job_with(settings)), "ranks": 1}
+        tasks.check(SimpleNamespace(send=lambda type, **fields: told.update(fields)), order)
+        return told
+
+    return check
+
+
+IN_HF = {"checkpoint.last_save_in_hf": True}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (IN_HF, "last_save_in_hf needs safetensors"),
+        (IN_HF | {"model.name": "no_adapter"}, "needs a state dict adapter"),
+        (IN_HF | {"checkpoint.last_save_model_only": False}, "needs checkpoint.last_save_model_"),
+        ({"checkpoint.initial_load_path": "absent"}, "there is no folder at absent"),
+        ({"checkpoint.initial_load_path": "."}, "has no .metadata"),
+        ({"checkpoint.folder": "file/checkpoint"}, "cannot write in"),
+        ({"checkpoint.load_step": 5, "checkpoint.enable": False}, "needs checkpoint.enable"),
+    ],
+)
+def test_what_the_first_load_or_the_last_save_lacks_is_refused_at_launch(
+    check, job_with, tmp_path, monkeypatch, settings, message
+):
+    (tmp_path / "file").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "safetensors.torch", None)
+    spec = dataclasses.replace(llama3.get_train_spec(), state_dict_adapter=None)
+    monkeypatch.setitem(train_spec._extra_train_specs, "no_adapter", spec)
+    told = check(settings)
+    assert message in (told.get("reason") or "".join(told["problems"]))
+
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    monkeypatch.setenv("TORCHFT_LIGHTHOUSE", "http://127.0.0.1:1")
+    monkeypatch.setattr(torchrun, "init_logger", lambda: None)
+    monkeypatch.setattr(torchrun.trainer, "train", lambda *_: pytest.fail("it would train"))
+    with pytest.raises(ConfigError, match=message):
+        torchrun.run(job_with(settings), object)
+
+
+def test_the_data_starts_over_once_for_each_number_of_streams(life, folder, check):
+    settings = {"checkpoint.exclude_from_loading": ["dataloader"], "training.steps": 50}
+    life(settings).resume().train(40)
+    settings |= {"lr_scheduler.warmup_steps": 15}
+    assert "took effect when this command first ran" in "".join(check(settings)["warnings"])
+    assert check(settings | {"group_size": 2})["warnings"] == []
+    assert "has cursors for 1 data streams" in check({"group_size": 2})["reason"]
+
+
+def test_the_check_of_a_sound_job_leaves_nothing_behind(check, tmp_path):
+    assert check(IN_HF)["problems"] == []
+    assert list(tmp_path.iterdir()) == []
+
+
+# Whole jobs
+
+
+@pytest.mark.slow
+def test_all_ranks_go_back_to_one_step_and_pass_over_what_one_finds_damaged(start):
+    settings = DETERMINISTIC | {
+        "ranks_per_replica": 2,
+        "checkpoint.enable": True,
+        "checkpoint.interval": 10,
+        "checkpoint.async_mode": "async",
+        "probe.unused_parameter": True,
+    }
+    # The checkpoint of step 20 appears while the replicas find that they disagree.
+    faults = ["slow:step=20:replica=0:phase=checkpoint:seconds=5", "bit_flip:step=22:replica=1"]
+    job = start(settings | {"inject": faults}).wait()
+    states = job.states()
+    assert [event["step"] for event in job.events("restored")] in ([10], [20])
+    assert set(states) == {(step, rank) for step in range(1, 31) for rank in range(2)}
+
+    for step in 20, 30:
+        file = job.folder / "checkpoint" / f"step-{step}" / "__1_0.distcp"
+        assert damage(file, "zero", random.Random(step))
+    job = start(settings).wait()
+    assert [event["step"] for event in job.events("restored")] == [10]
+    assert job.console.count("is damaged: __1_0.distcp does not match its digest") == 2
+    assert job.states() == states
+
+
+@pytest.mark.slow
+def test_a_rollback_survives_total_losses_and_the_same_command(start):
+    settings = DETERMINISTIC | {"group_size": 1, "checkpoint.enable": True}
+    settings |= {"checkpoint.interval": 5, "training.steps": 18}
+    old = start(settings).wait()
+    shutil.rmtree(old.folder / "audit")
+
+    settings |= FASTER | {"checkpoint.load_step": 5, "checkpoint.keep_latest_k": 2}
+    job = start(settings | {"inject": ["kill:step=8:replica=0", "kill:step=12:replica=0"]}).wait()
+    assert [event["step"] for event in job.events("restored")] == [5, 5, 10]
+    assert "the learning rate is now the config's 0.008" in job.console
+    assert set(job.states()) == {(step, 0) for step in range(6, 19)}
+    names = sorted(path.name for path in (job.folder / "checkpoint").iterdir())
+    assert names == ["abandoned-10", "abandoned-15", "export-18", "step-15", "step-18"]
+
+    # Only a load finds this, and it is the last that is left.
+    for file in (job.folder / "checkpoint").glob("step-*/*.distcp"):
+        assert damage(file, "zero", random.Random(0))
+    job = start(settings).wait(code=1)
+    assert "damaged-15" in job.events("job_ended")[0]["reason"]
+    assert job.events("step") == []

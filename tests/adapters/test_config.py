@@ -1,0 +1,204 @@
+"""Reading a job, and refusing one that cannot be trained."""
+
+import dataclasses
+import re
+import subprocess
+import sys
+
+import pytest
+from harness import JOBS, ROOT
+
+from titan_elastic import FaultTolerance
+from titan_elastic.adapters.titan_0_2 import layout
+from titan_elastic.adapters.titan_0_2.config import parse
+from titan_elastic.adapters.titan_0_2.settings import shared_settings
+from titan_elastic.config import ConfigError
+from titan_elastic.job.faults import KINDS, parse_schedule
+from titan_elastic.job.source import JobSource
+
+KEYS = [field.name for field in dataclasses.fields(FaultTolerance)]
+
+
+def read(text, *flags):
+    config = parse(JobSource("job.toml", text, list(flags)))
+    return config, layout.resolve(config)
+
+
+def command(*arguments):
+    line = [sys.executable, "-m", "titan_elastic", *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "[fault_tolerance]\ngroupsize = 2",
+            "fault_tolerance.groupsize .* Did you mean group_size",
+        ),
+        ("[fault-tolerance]", "Did you mean fault_tolerance"),
+        ("[Training]", "Did you mean training"),
+        ("fault_tolerance = true", r"write \[fault_tolerance\]"),
+        ("[fault_tolerance", "not valid TOML.*line 1|not valid TOML.*end of document"),
+        ('fault_tolerance.group_size = "2"', "group_size is '2', but must be a whole number"),
+        ("fault_tolerance.group_size = true", "must be a whole number"),
+        ("fault_tolerance.group_size = -1", "must be at least 0"),
+        ("fault_tolerance.hang_timeout_seconds = nan", "must be at least 0"),
+        ('fault_tolerance.enable = "no"', "must be true or false"),
+        ('fault_tolerance.batch_policy = "grow"', "one of 'constant', 'shrink'"),
+        ('fault_tolerance.inject = "kill"', "inject is 'kill'"),
+        (
+            "fault_tolerance.min_replica_size = 3",
+            "min_replica_size is 3, above the group_size of 2",
+        ),
+        ("training.global_batch_size = 24", "must be a multiple of 16"),
+        (
+            "fault_tolerance.ranks_per_replica = 3\nparallelism.tensor_parallel_degree = 2",
+            "multiply to 2, which does not fit a replica of 3",
+        ),
+        ('model.name = "lama3"', "Did you mean llama3"),
+        ("optimizer.early_step_in_backward = true", "early_step_in_backward"),
+        ('experimental.custom_import = "not_there"', "custom_import.*not_there"),
+        ('job.custom_config_module = "not_there"', "custom_config_module.*not_there"),
+        (
+            '[fault_tolerance]\nsemi_sync_method = "diloco"\nnum_fragments = 2',
+            "sync_steps is 5, but must be a multiple",
+        ),
+    ],
+)
+def test_an_error_names_the_key_and_the_fix(text, message):
+    with pytest.raises(ConfigError, match=message):
+        read(text)
+
+
+def test_an_unsupported_torchtitan_is_refused(monkeypatch):
+    monkeypatch.setattr(layout, "version", lambda name: "0.3.0")
+    with pytest.raises(ConfigError, match=r"0\.3\.0 is not supported"):
+        read("")
+
+
+def test_a_missing_tokenizer_and_too_few_gpus_are_named(monkeypatch):
+    config, _ = read('model.hf_assets_path = "nowhere"')
+    monkeypatch.setattr(layout, "gpu_count", lambda: 4)
+    gpus, tokenizer = layout.machine_problems(config, gpus_needed=8)
+    assert "needs 8 GPUs and 4 are visible" in gpus
+    assert "model.hf_assets_path: there is no tokenizer in 'nowhere'" in tokenizer
+
+
+def test_what_needs_a_gpu_to_mean_anything_is_dropped_with_a_warning(monkeypatch):
+    monkeypatch.setattr(layout, "gpu_count", lambda: 0)
+    text = 'training.enable_cpu_offload = true\ncheckpoint.async_mode = "async_with_pinned_mem"'
+    config, found = read(text)
+    assert (config.training.enable_cpu_offload, config.checkpoint.async_mode) == (False, "async")
+    assert len(found.warnings) == 2
+
+
+def test_gpus_are_shared_evenly_among_replicas(monkeypatch):
+    monkeypatch.setattr(layout, "gpu_count", lambda: 8)
+    _, found = read("parallelism.tensor_parallel_degree = 2")
+    assert (found.rules.group_size, found.ranks, found.data_ranks) == (2, 4, 2)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "hip", "ranks", "options", "shares"),
+    [
+        (1, None, 2, {}, True),
+        (1, "7.0", 1, {}, True),
+        (1, "7.0", 2, {}, False),
+        (1, None, 1, {"is_placed": True}, False),
+        (3, None, 2, {}, False),
+    ],
+)
+def test_ranks_share_a_gpu_only_if_it_is_the_machines_only_one(
+    monkeypatch, gpus, hip, ranks, options, shares
+):
+    config, _ = read("")
+    monkeypatch.setattr(layout, "gpu_count", lambda: gpus)
+    monkeypatch.setattr(layout.torch.version, "hip", hip)
+    found = layout.resolve(config, ranks, **options)
+    assert found.shares_gpu is shares
+    assert any("share one GPU" in warning for warning in found.warnings) is shares
+
+
+def test_a_joiner_must_have_the_same_fp8_type_but_not_the_same_paths(monkeypatch):
+    def settings(float8, *flags):
+        monkeypatch.setattr(layout, "float8_dtype", lambda device: float8)
+        config, found = read('model.converters = ["quantize.linear.float8"]', *flags)
+        return shared_settings(config, found, parameters=[], first_batch=None)
+
+    ours, other = settings("e4m3fn"), settings("e4m3fnuz", "--training.dataset_path=/elsewhere")
+    assert [key for key in ours if ours[key] != other[key]] == ["the device's FP8 type"]
+
+
+def test_a_bom_crlf_and_another_letter_case_change_nothing(tmp_path):
+    text = '[model]\nname = "llama3"\nflavor = "8B"\n[fault_tolerance]\nbatch_policy = "shrink"\n'
+    saved = re.sub(r'".*"', lambda value: value[0].swapcase(), text).replace("\n", "\r\n")
+    path = tmp_path / "job.toml"
+    path.write_bytes(saved.encode("utf-8-sig"))
+    job = JobSource.read(str(path), [])
+    expected = read(text, "--fault_tolerance.process_group", "gloo")
+    assert read(job.text, "--fault-tolerance.process-group", "GLOO") == expected
+
+
+def test_torchtitans_own_ft_config_module_keeps_our_keys_and_defaults():
+    text = 'job.custom_config_module = "torchtitan.components.ft.config"'
+    config, _ = read(text, "--fault_tolerance.sync_steps=7")
+    assert vars(config.fault_tolerance) == vars(FaultTolerance(sync_steps=7))
+
+
+def test_a_custom_module_can_add_keys_to_the_section(tmp_path, monkeypatch):
+    (tmp_path / "more_keys.py").write_text(
+        "from dataclasses import dataclass, field\n"
+        "@dataclass\nclass Section:\n    colour: str = 'red'\n"
+        "@dataclass\nclass JobConfig:\n"
+        "    fault_tolerance: Section = field(default_factory=Section)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    config, _ = read('job.custom_config_module = "more_keys"\nfault_tolerance.colour = "blue"')
+    assert (config.fault_tolerance.colour, config.fault_tolerance.enable) == ("blue", True)
+
+
+def test_the_shipped_8b_config_is_valid():
+    config, found = read((ROOT / "configs" / "llama3_8b_fp8.toml").read_text())
+    assert (config.model.flavor, found.ranks, found.data_ranks) == ("8B", 4, 4)
+
+
+def test_the_command_shows_an_error_with_the_file_and_no_traceback(tmp_path):
+    path = tmp_path / "job.toml"
+    path.write_text("[fault_tolerance]\ngroupsize = 2")
+    result = command("run", path)
+    assert result.returncode == 2
+    assert result.stderr.splitlines() == [
+        f"titan-elastic: {path}: fault_tolerance.groupsize is not a known key. "
+        "Did you mean group_size?"
+    ]
+    assert "cannot read it: No such file" in command("run", JOBS / "absent.toml").stderr
+
+
+def test_help_and_the_manual_give_every_key():
+    shown = command("run", "--help").stdout
+    manual = (ROOT / "docs" / "configuration.md").read_text()
+    assert [key for key in KEYS if f"--fault_tolerance.{key}" not in shown] == []
+    section = manual.partition("## Keys")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE) == KEYS
+
+
+def test_a_random_schedule_follows_its_seed():
+    first, again, other = (parse_schedule([f"random:count=200:seed={s}"], 3, 2) for s in (1, 1, 2))
+    assert first == again != other
+    assert {fault.kind for fault in first} == set(KINDS)
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("explode", 'kind "explode" is not one of'),
+        ("kill:replica=2", "replica must be a whole number from 0 to 1"),
+        ("kill:when=3", 'option "when"'),
+        ("nan:phase=load", 'phase "load" is not one of compute'),
+        ("random:count=1000000", "count must be"),
+    ],
+)
+def test_a_bad_fault_is_refused(entry, message):
+    with pytest.raises(ConfigError, match=message):
+        parse_schedule([entry], group_size=2, ranks=1)

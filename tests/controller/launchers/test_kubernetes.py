@@ -1,0 +1,290 @@
+"""The manifests and the launcher against a real API server. Local processes stand in for pods."""
+
+import socket
+import subprocess
+import sys
+import tomllib
+from urllib.error import HTTPError
+
+import pytest
+from harness import DETERMINISTIC, ROOT, wait_until
+from kube_cluster import MANIFESTS, PROGRAMS, WORKERS, Cluster, Namespace, command_of, free_ports
+
+from titan_elastic.adapters.titan_0_2 import layout
+from titan_elastic.adapters.titan_0_2.config import parse
+from titan_elastic.config import ConfigError
+from titan_elastic.controller.launchers.base import DEFAULT_PORT, LauncherError, Request
+from titan_elastic.job.source import JobSource
+
+pytest.importorskip("kubernetes", reason="the extra `kubernetes` is not installed")
+
+from kubernetes.config import incluster_config
+
+from titan_elastic.controller.launchers import kubernetes
+
+TOML = ROOT / "configs" / "llama3_8b_mi355_kubernetes.toml"
+AWKWARD = """it's a "run" for $HOME, $(POD_IP) and $$"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    if missing := [name for name, path in PROGRAMS.items() if not path]:
+        pytest.skip(f"{', '.join(missing)} not found; run .ci/kubernetes")
+    cluster = Cluster(tmp_path_factory.mktemp("cluster"))
+    try:
+        cluster.start()
+        yield cluster
+    finally:
+        cluster.stop()
+
+
+@pytest.fixture(autouse=True)
+def no_other_cluster(monkeypatch, tmp_path):
+    """The tests may themselves run in a pod, or for a user who has a cluster."""
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
+    for name in "no_proxy", "NO_PROXY":
+        monkeypatch.setenv(name, "127.0.0.1")
+    monkeypatch.setenv("TITAN_ELASTIC_CREDENTIALS", str(tmp_path / "credentials"))
+
+
+@pytest.fixture
+def namespace(cluster, monkeypatch, no_other_cluster):
+    namespace = Namespace(cluster)
+    monkeypatch.setenv("KUBECONFIG", str(namespace.kubeconfig))
+    return namespace
+
+
+@pytest.fixture
+def launcher(tmp_path, monkeypatch):
+    """Makes launchers that ask the server at each poll."""
+    monkeypatch.setattr(kubernetes, "_LIST_SECONDS", 0)
+
+    def make(selector=WORKERS):
+        return kubernetes.Kubernetes(Request(tmp_path, AWKWARD, 2, [], "lo", [], selector))
+
+    return make
+
+
+def names(doors):
+    return sorted(door.name for door in doors)
+
+
+def test_the_8b_config_is_valid():
+    config = parse(JobSource(str(TOML), TOML.read_text(), []))
+    assert (config.fault_tolerance.launcher, layout.resolve(config).ranks) == ("kubernetes", 8)
+
+
+def test_the_manifests_are_accepted_and_fit_the_toml(namespace):
+    namespace.kubectl("apply", "--validate=strict", "-f", MANIFESTS)
+    job = tomllib.loads(TOML.read_text())
+    section = job["fault_tolerance"]
+    count = section["group_size"] * section["hosts_per_replica"] + section["spare_hosts"]
+    assert count == 32
+    wait_until(lambda: len(namespace.pods(section["kubernetes_selector"])) == count, "32 pods")
+    [controller] = wait_until(lambda: namespace.pods("app=titan-elastic-controller"), "its pod")
+    worker = namespace.pods()[0]
+
+    [container] = worker["spec"]["containers"]
+    assert container["resources"]["limits"]["amd.com/gpu"] == str(section["ranks_per_replica"])
+    assert container["ports"][0]["containerPort"] == DEFAULT_PORT
+    assert container["workingDir"] == controller["spec"]["containers"][0]["workingDir"]
+    assert controller["spec"]["serviceAccountName"] == "titan-elastic-controller"
+    assert not any("projected" in volume for volume in worker["spec"]["volumes"]), "a token"
+    assert not any("$" in word for word in command_of(controller))
+    for pod in worker, controller:
+        volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
+        mounts = {m["name"]: m["mountPath"] for m in pod["spec"]["containers"][0]["volumeMounts"]}
+        assert volumes["credentials"]["secret"]["defaultMode"] == 0o400
+        assert job["job"]["dump_folder"].startswith(f"{mounts['shared']}/")
+
+    path = f"/apis/networking.k8s.io/v1/namespaces/{namespace.name}/networkpolicies/titan-elastic"
+    policy = namespace.cluster.call("GET", path)["spec"]
+    assert policy["ingress"] == [{"from": [{"podSelector": policy["podSelector"]}]}]
+    [(label, value)] = policy["podSelector"]["matchLabels"].items()
+    assert len(namespace.pods(f"{label}={value}")) == count + 1
+
+
+def test_the_service_account_can_only_list_and_delete_its_own_pods(cluster, namespace):
+    def rules(token, where):
+        path = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews"
+        status = cluster.call("POST", path, {"spec": {"namespace": where}}, token)["status"]
+        assert not status["incomplete"]
+        return status["resourceRules"] + status["nonResourceRules"]
+
+    namespace.call("POST", "serviceaccounts", {"metadata": {"name": "nobody"}})
+    nobody = namespace.call("POST", "serviceaccounts/nobody/token", {})["status"]["token"]
+
+    def beyond_anybodys(where):
+        common = rules(nobody, where)
+        return [rule for rule in rules(namespace.token, where) if rule not in common]
+
+    role = {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "delete"]}
+    assert beyond_anybodys(namespace.name) == [role]
+    assert beyond_anybodys("default") == []
+    with pytest.raises(HTTPError, match="403"):
+        namespace.call("GET", "secrets", token=namespace.token)
+
+
+def test_a_toml_comes_back_from_its_config_map_unchanged(namespace, tmp_path):
+    text = f"[job]\r\ndescription = '''{AWKWARD} `é` \\n'''\ndump_folder = '/shared/a $b' \n\n"
+    path = tmp_path / "it's my $job.toml"
+    path.write_bytes(text.encode())
+    namespace.kubectl("create", "configmap", "titan-elastic-job", f"--from-file=job.toml={path}")
+
+    assert namespace.call("GET", "configmaps/titan-elastic-job")["data"] == {"job.toml": text}
+
+
+def test_running_pods_are_doors_and_only_lost_ones_are_deleted(namespace, launcher):
+    ours = launcher()
+    with pytest.raises(LauncherError, match=r"no pod .* Apply the workers' Deployment"):
+        ours.poll()
+    namespace.deploy(replicas=5, port=1234)
+    namespace.schedule("starting", "127.0.0.2", phase="Pending")
+    assert ours.poll() == []
+    leaving = namespace.schedule("leaving", "127.0.0.3")
+    for number, node in enumerate(["bad", "good", "lost"], start=4):
+        namespace.schedule(node, f"127.0.0.{number}")
+    namespace.call("DELETE", f"pods/{leaving['metadata']['name']}")
+
+    bad, good, lost = sorted(ours.poll(), key=lambda door: door.name)
+    assert (good.name, good.address, good.port) == ("good", "127.0.0.5", 1234)
+    ours.discard(bad, avoid=True)
+    ours.discard(lost, avoid=False)
+    assert ours.poll() == [good]
+    ours.close()
+    assert sorted(namespace.terminating()) == ["leaving", "lost"]
+    assert names(launcher().poll()) == ["bad", "good"]
+
+
+def test_a_pod_that_is_gone_or_only_has_the_same_name_is_not_deleted(namespace, launcher):
+    container = {"name": "worker", "image": "none", "ports": [{"name": "door", "containerPort": 1}]}
+    pod = {
+        "metadata": {"name": "worker-0", "labels": {"app": "titan-elastic-worker"}},
+        "spec": {"containers": [container], "serviceAccountName": "titan-elastic-controller"},
+    }
+    ours = launcher()
+    namespace.call("POST", "pods", pod)
+    namespace.schedule("first", "127.0.0.2")
+    [first] = ours.poll()
+    namespace.call("DELETE", "pods/worker-0?gracePeriodSeconds=0")
+    ours.discard(first, avoid=False)
+    namespace.call("POST", "pods", pod)
+    namespace.schedule("second", "127.0.0.2")
+    ours.discard(first, avoid=False)
+
+    assert names(ours.poll()) == ["second"]
+
+
+def test_a_failure_is_reported_and_a_failed_deletion_is_made_up_for(namespace, launcher):
+    namespace.deploy(replicas=2, port=1234)
+    namespace.schedule("good", "127.0.0.2")
+    namespace.schedule("lost", "127.0.0.3")
+    ours = launcher()
+    good, lost = sorted(ours.poll(), key=lambda door: door.name)
+
+    namespace.grant("list")
+    with pytest.raises(LauncherError, match="cannot delete pods"):
+        ours.discard(lost, avoid=False)
+    assert ours.poll() == [good]
+    namespace.grant("delete")
+    with pytest.raises(LauncherError, match="cannot list pods"):
+        ours.poll()
+    assert namespace.terminating() == ["lost"]
+
+
+def test_polls_in_quick_succession_share_one_listing(namespace, launcher, monkeypatch):
+    monkeypatch.setattr(kubernetes, "_LIST_SECONDS", 1e6)
+    namespace.deploy(replicas=2, port=1234)
+    namespace.schedule("early", "127.0.0.2")
+    ours = launcher()
+    [early] = ours.poll()
+    namespace.schedule("late", "127.0.0.3")
+
+    assert ours.poll() == [early]
+    ours.discard(early, avoid=False)
+    assert ours.poll() == []
+
+
+def test_in_a_pod_its_own_token_and_namespace_are_used(namespace, launcher, monkeypatch, tmp_path):
+    (tmp_path / "token").write_text(namespace.token)
+    (tmp_path / "namespace").write_text(namespace.name)
+    monkeypatch.setattr(incluster_config, "SERVICE_TOKEN_FILENAME", tmp_path / "token")
+    monkeypatch.setattr(
+        incluster_config, "SERVICE_CERT_FILENAME", str(namespace.cluster.certificate)
+    )
+    monkeypatch.setattr(kubernetes, "_NAMESPACE_FILE", tmp_path / "namespace")
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(namespace.cluster.port))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
+    namespace.deploy(replicas=1, port=1234)
+    namespace.schedule("node", "127.0.0.2")
+
+    assert names(launcher().poll()) == ["node"]
+
+
+def test_what_can_never_work_is_refused_with_the_fix(cluster, namespace, launcher, monkeypatch):
+    for selector in " ", "app in (":
+        with pytest.raises(ConfigError, match="kubernetes_selector"):
+            launcher(selector)
+    for granted, missing in ("list", "delete"), ("delete", "list"):
+        namespace.grant(granted)
+        with pytest.raises(ConfigError, match=rf"cannot {missing} pods .* Apply .*access\.yaml"):
+            launcher()
+    monkeypatch.setenv("KUBECONFIG", str(cluster.kubeconfig(namespace.name, "stale")))
+    with pytest.raises(ConfigError, match="Renew the credentials"):
+        launcher()
+
+
+@pytest.mark.parametrize("text", [None, "", "{", "a: b", "[1]"])
+def test_without_a_usable_kubeconfig_the_error_says_so(launcher, tmp_path, text):
+    if text is not None:
+        (tmp_path / "absent").write_text(text)
+    with pytest.raises(ConfigError, match="or set KUBECONFIG"):
+        launcher()
+
+
+def test_a_server_that_does_not_answer_is_waited_for(cluster, launcher, monkeypatch):
+    monkeypatch.setattr(kubernetes, "_TIMEOUT_SECONDS", (0.1, 0.1))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        kubeconfig = cluster.kubeconfig("default", "any", port=silent.getsockname()[1])
+        monkeypatch.setenv("KUBECONFIG", str(kubeconfig))
+        ours = launcher()
+        with pytest.raises(LauncherError, match=r"cannot list pods .* timed out"):
+            ours.poll()
+
+
+@pytest.mark.slow
+def test_a_killed_worker_is_replaced_and_the_run_ends_as_a_clean_one(namespace, start, tmp_path):
+    program = [sys.executable, "-m", "titan_elastic"]
+    subprocess.run([*program, "credentials"], check=True)
+    namespace.deploy(replicas=2, port=free_ports(1)[0])
+
+    def run_pod(node, address):
+        name, *arguments = command_of(namespace.schedule(node, address))
+        assert name == "titan-elastic"
+        return start(name=node, toml=None, command=[*program, *arguments], arguments=[])
+
+    # With both replicas needed, the job can only end if the replacement joins.
+    settings = DETERMINISTIC | {"min_replica_size": 2}
+    hold = tmp_path / AWKWARD / "hold"
+    hold.parent.mkdir()
+    hold.touch()
+    job = start(settings | {"launcher": "kubernetes", "interface": "lo"}, name=AWKWARD)
+    run_pod("node-a", "127.0.0.2")
+    doomed = run_pod("node-b", "127.0.0.3")
+    job.wait_for_step(3)
+    doomed.kill_all()
+    hold.unlink()
+    clean = start(settings, name="clean")
+    job.wait_for("host_lost")
+    run_pod("node-c", "127.0.0.4")
+    job.wait()
+
+    assert namespace.terminating() == ["node-b"]
+    assert [event["host"] for event in job.events("host_lost")] == ["node-b"]
+    assert sorted(e["host"] for e in job.events("host_joined")) == ["node-a", "node-b", "node-c"]
+    assert job.events("replica_started")[-1]["hosts"] == ["node-c"]
+    assert len(job.events("rejoined")) == 1
+    assert job.states() == clean.wait().states()
+    assert job.events("job_ended")[0]["checksum"] == clean.events("job_ended")[0]["checksum"]

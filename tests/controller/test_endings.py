@@ -1,0 +1,145 @@
+"""However a job ends, its newest step is on disk, or it fails and says which is (promise 7).
+
+`test_lifecycle.py` adds Ctrl-C, a killed launcher and a killed agent; `test_hosts.py` a partition.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from harness import DETERMINISTIC, PATIENCE, broken_disk
+
+from titan_elastic.job.checkpoint_index import newest_step
+
+pytestmark = pytest.mark.slow
+
+SAVING = {"checkpoint.enable": True, "checkpoint.interval": 100_000}
+ENDLESS = {"training.steps": 99_999, "probe.step_seconds": 0.05}
+IMPATIENT = {"final_save_timeout_seconds": 1}
+SHARDED = {"ranks_per_replica": 2}
+
+
+def is_held(event):
+    return "is not saved" in event["reason"]
+
+
+def stop(job):
+    command = [sys.executable, "-m", "titan_elastic", "stop", job.folder]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+
+
+def let_it_run(job):
+    pass
+
+
+def let_it_finish_on_a_broken_disk(job):
+    job.wait_for("job_started")
+    with broken_disk(job):
+        job.process.wait(PATIENCE)
+
+
+def stop_it_on_a_broken_disk(job):
+    job.wait_for_step(2)
+    with broken_disk(job):
+        stopped = stop(job)
+    assert stopped.returncode == 1
+    assert "failed at step" in stopped.stdout and "is not saved" in stopped.stdout
+
+
+def interrupt_it_twice_on_a_broken_disk(job):
+    job.wait_for_step(2)
+    with broken_disk(job):
+        job.signal_group(signal.SIGINT)
+        job.wait_for("waiting", is_held)
+        job.signal_group(signal.SIGINT)
+        job.process.wait(PATIENCE)
+
+
+def terminate_it_with_a_frozen_lighthouse(job):
+    job.wait_for_step(2)
+    os.kill(job.events("process_started")[0]["pid"], signal.SIGSTOP)
+    job.process.terminate()
+
+
+KILL_BOTH = {"inject": ["kill:step=5:replica=0", "kill:step=5:replica=1"]}
+# The settings, what is done to the job, its exit code, and whether its newest step can be saved.
+ENDINGS = {
+    "the data runs out": ({"probe.finite": True, "probe.rows": 20}, let_it_run, 0, True),
+    "a row is never finite": ({"probe.poisoned_row": 2408}, let_it_run, 1, True),
+    "a row raises on one rank": (SHARDED | {"probe.failing_row": 9}, let_it_run, 1, True),
+    "every replica is killed": (KILL_BOTH, let_it_run, 1, False),
+    "the last step, on a broken disk": (IMPATIENT, let_it_finish_on_a_broken_disk, 1, False),
+    "stop, on a broken disk": (ENDLESS | IMPATIENT, stop_it_on_a_broken_disk, 1, False),
+    "a second Ctrl-C": (ENDLESS, interrupt_it_twice_on_a_broken_disk, 1, False),
+    "SIGTERM, with no lighthouse": (
+        ENDLESS | {"hang_timeout_seconds": 600},
+        terminate_it_with_a_frozen_lighthouse,
+        143,
+        True,
+    ),
+}
+
+
+def check_ending(job, code, is_saved):
+    """Returns the newest step, having checked that the disk and all that the job says agree."""
+    last_line = job.wait(code).console.splitlines()[-1]
+    newest, status = max(entry["step"] for entry in job.audit()), job.status()
+    assert newest_step(job.folder / "checkpoint") == (newest if is_saved else None)
+    said = f"the newest checkpoint is of step {newest}," if is_saved else "there is no checkpoint"
+    assert said in last_line
+    assert (status["state"] == "failed") == (code == 1)
+    assert status["checkpoint_step"] == (newest if is_saved else None)
+    assert "checkpoint.enable" not in job.console
+    assert job.processes() == []
+    return newest
+
+
+@pytest.mark.parametrize(("settings", "act", "code", "is_saved"), ENDINGS.values(), ids=ENDINGS)
+def test_the_newest_step_is_on_disk_or_the_job_fails_and_says_so(
+    start, settings, act, code, is_saved
+):
+    job = start(SAVING | settings)
+    act(job)
+    assert check_ending(job, code, is_saved) >= 2
+
+
+def test_what_is_saved_after_an_exception_in_every_forward_pass_is_sound(start):
+    settings = DETERMINISTIC | SAVING | SHARDED | {"training.steps": 10}
+    clean = start(settings, name="clean")
+    job = start(settings | {"experimental.custom_import": "raising"})
+
+    assert check_ending(job, code=1, is_saved=True) == 6
+    assert "a bug in the model" in job.console
+    assert start(settings).wait().states() == clean.wait().states()
+
+
+def test_one_rank_that_raises_alone_is_replaced_and_a_last_holder_saves_the_right_step(start):
+    faults = ["exception:step=3:replica=1:rank=1:phase=quorum"]
+    faults += [
+        f"exception:step=25:replica={r}:rank={k}:phase=apply" for r in (0, 1) for k in (0, 1)
+    ]
+    settings = SAVING | SHARDED | {"checkpoint.last_save_model_only": False}
+    job = start(settings | {"inject": faults})
+
+    assert check_ending(job, code=1, is_saved=True) == 24
+    assert job.faults()[0] == (1, "exception")
+    assert start(settings).wait().events("restored")[0]["step"] == 24
+
+
+def test_a_failed_save_is_tried_again_and_the_last_waits_for_the_operator(start):
+    job = start(SAVING | ENDLESS | {"checkpoint.interval": 40})
+    job.wait_for_step(1)
+    with broken_disk(job):
+        failed = job.wait_for("checkpoint_failed")
+        (job.folder / "hold").touch()
+    retried = job.wait_for("checkpoint", lambda event: event["step"] >= failed["step"])
+    assert retried["step"] < failed["step"] + 40
+
+    job.wait_for_step(retried["step"] + 1)
+    with broken_disk(job):
+        job.process.terminate()
+        held = job.wait_for("waiting", is_held)
+        assert "for 600 s" in held["reason"] and job.status()["reason"] == held["reason"]
+    check_ending(job, code=143, is_saved=True)

@@ -1,0 +1,98 @@
+"""The formats of what users store, spelt out so that later releases must go on reading it."""
+
+import io
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from titan_elastic.adapters.titan_0_2.checkpoints.files import verify
+from titan_elastic.adapters.titan_0_2.checkpoints.folder import CheckpointFolder
+from titan_elastic.adapters.titan_0_2.config import ElasticJobConfig
+from titan_elastic.config import ConfigError
+from titan_elastic.controller.event_log import EventLog
+from titan_elastic.job.checkpoint_index import CheckpointManifest, Damaged
+from titan_elastic.job.events import read_events
+from titan_elastic.report.console import Console
+
+
+def test_a_log_that_was_cut_off_in_mid_line_opens_and_goes_on(tmp_path):
+    (tmp_path / "events.jsonl").write_text('{"v": 1, "time": 1.0, "type": "step"}\n{"v": 1, "ti')
+    EventLog(tmp_path, print).write("warning", text="later", loss=float("nan"))
+    first, second = read_events(tmp_path)
+    assert (first["type"], second["text"], second["loss"]) == ("step", "later", None)
+
+
+def test_a_log_from_a_later_release_is_refused(tmp_path):
+    (tmp_path / "events.jsonl").write_text('{"v": 2, "type": "step"}\n')
+    with pytest.raises(ValueError, match="upgrade"):
+        list(read_events(tmp_path))
+
+
+def test_users_text_cannot_steer_the_terminal():
+    shown = io.StringIO()
+    Console(shown, 1).show({"type": "warning", "time": 0, "text": "a\x1b[2Jb\rc"}, dict)
+    assert shown.getvalue().endswith("WARNING a?[2Jb?c\n")
+
+
+@pytest.fixture
+def disk(tmp_path):
+    config = ElasticJobConfig()
+    config.job.dump_folder, config.training.steps = str(tmp_path), 100
+    config.checkpoint.enable = True
+
+    def add(step, complete=True, **note):
+        path = tmp_path / "checkpoint" / f"step-{step}"
+        path.mkdir(parents=True)
+        if complete:
+            (path / ".metadata").touch()
+        if note:
+            fields = {"version": 1, "step": step, "run": "old", "positions": [step, step]}
+            fields |= {"weights_only": False, "finished_steps": None}
+            (path / "titan_elastic.json").write_text(json.dumps(fields | note))
+
+    return SimpleNamespace(add=add, config=config, folder=lambda: CheckpointFolder(config, "new"))
+
+
+def test_a_half_written_checkpoint_is_not_loaded_and_displaces_no_good_one(disk):
+    disk.config.checkpoint.keep_latest_k = 2
+    disk.add(10)
+    disk.add(20, run="old")
+    disk.add(30, complete=False)
+    disk.folder().tidy(step=40, token="t")
+    assert disk.folder().choose().note == CheckpointManifest(20, "old", [20, 20])
+    assert disk.folder().of_step(10).exists()
+
+
+def test_load_step_holds_until_this_launch_has_a_checkpoint_of_its_own(disk):
+    disk.config.checkpoint.load_step = 10
+    disk.add(10, run="old")
+    disk.add(50, run="old")
+    assert disk.folder().choose().step == 10
+    disk.folder().go_on_from(disk.folder().choose())
+    disk.add(20, run="new")
+    assert disk.folder().choose().step == 20
+
+
+def test_a_longer_job_does_not_silently_start_over_from_a_weights_only_result(disk):
+    disk.add(50, weights_only=True, finished_steps=50)
+    with pytest.raises(ConfigError, match="holds weights only"):
+        disk.folder().choose()
+
+
+def test_a_checkpoint_of_version_2_is_verified_by_its_digests(disk):
+    empty = "99aa06d3014798d86001c324468d497f"
+    files = {"sizes": {".metadata": 0}, "digests": {".metadata": empty}}
+    disk.add(10, version=2, request=None, **files)
+    choice = disk.folder().choose()
+    assert choice.note == CheckpointManifest(10, "old", [10, 10], **files)
+    verify(choice.entry.path, rank=0, ranks=1)
+    (choice.entry.path / ".metadata").write_text("x")
+    with pytest.raises(Damaged, match="has 1 bytes, not 0"):
+        verify(choice.entry.path, rank=0, ranks=1)
+
+
+def test_a_checkpoint_from_a_later_release_is_refused(disk):
+    disk.add(10, version=3)
+    with pytest.raises(ConfigError, match="Upgrade"):
+        disk.folder().choose()

@@ -1,0 +1,135 @@
+"""Sums over real gloo groups, with each replica on a thread."""
+
+import itertools
+
+import pytest
+import torch
+from torchft.process_group import ProcessGroupGloo
+
+from titan_elastic.protocol.messages import Action, Contribution, Plan
+from titan_elastic.replica.comm import buckets, reduce
+from titan_elastic.replica.comm.cross_replica import PeersLost
+from titan_elastic.replica.finished_slots import FinishedSlots
+from titan_elastic.replica.heartbeat import HeartbeatSender
+
+SHAPES = [(3,), (70, 91), (0,), (5, 7), (1,), (200, 31)]
+UNREACHED, REACHED_BY_SLOT_1, BFLOAT16 = 0, 3, 5
+TEMPLATES = [
+    torch.empty(shape, dtype=torch.bfloat16 if index == BFLOAT16 else torch.float32)
+    for index, shape in enumerate(SHAPES)
+]
+
+
+@pytest.fixture(autouse=True)
+def many_buckets(monkeypatch):
+    monkeypatch.setattr(buckets, "_MIN_BUFFER_BYTES", 20_000)
+
+
+def gradient(slot):
+    dice = torch.Generator().manual_seed(slot)
+    tensors = [torch.randn(t.shape, generator=dice).to(t.dtype) for t in TEMPLATES]
+    tensors[UNREACHED] = None
+    if slot != 1:
+        tensors[REACHED_BY_SLOT_1] = None
+    return tensors
+
+
+def added_in_order(slots):
+    columns = zip(*map(gradient, slots), strict=True)
+    present = [[t for t in column if t is not None] for column in columns]
+    return [sum(t.float() for t in each).to(each[0].dtype) if each else None for each in present]
+
+
+def sum_in_slot_order(peers, slots_by_replica):
+    shares = {
+        r: tuple(Contribution((slot,)) for slot in own) for r, own in enumerate(slots_by_replica)
+    }
+    own = {(slot,): gradient(slot) for slot in slots_by_replica[peers.index]}
+    return reduce.sum_in_slot_order(peers, Plan(Action.COMMIT, shares=shares), TEMPLATES, own)
+
+
+def sum_shares(peers, slots_by_replica):
+    finished = FinishedSlots(HeartbeatSender(None))
+    slots = slots_by_replica[peers.index]
+    for count, slot in enumerate(slots, 1):
+        finished.make_room()
+        finished.add(Contribution(tuple(slots[:count])), gradient(slot))
+    return reduce.sum_shares(peers, TEMPLATES, finished.tensors)
+
+
+DEALS = [[[0], [1], [2, 3]], [[3, 0, 2], [], [1]], [[2, 1], [3, 0]], [[1, 3, 0, 2]]]
+
+
+@pytest.mark.parametrize("deal", DEALS, ids=str)
+def test_slot_order_gives_the_same_bits_whoever_computed_which_slot(connect, deal):
+    peers, threads = connect(len(deal))
+    for sums in threads.map(sum_in_slot_order, peers, itertools.repeat(deal)):
+        torch.testing.assert_close(sums, added_in_order(range(4)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("deal", DEALS, ids=str)
+def test_an_all_reduce_gives_every_replica_the_sum(connect, deal):
+    peers, threads = connect(len(deal))
+    first, *others = threads.map(sum_shares, peers, itertools.repeat(deal))
+    for sums in others:
+        torch.testing.assert_close(sums, first, atol=0, rtol=0)
+    expected = added_in_order(range(4))
+    torch.testing.assert_close(first.pop(BFLOAT16), expected.pop(BFLOAT16), atol=0.05, rtol=0.02)
+    torch.testing.assert_close(first, expected)
+
+
+def test_the_sum_takes_the_memory_of_the_newest_share(connect):
+    [peers], _ = connect(1)
+    own = {(0,): gradient(0), (1,): gradient(1)}
+    plan = Plan(Action.COMMIT, shares={0: (Contribution((0,)), Contribution((1,)))})
+    sums = reduce.sum_in_slot_order(peers, plan, TEMPLATES, own)
+    assert [id(tensor) for tensor in sums] == [id(tensor) for tensor in own[1,]]
+
+
+def fail_on_replica_1(monkeypatch, collective, fault):
+    """Calls `fault` with the tensors that replica 1 got from its second such collective."""
+    real, calls = getattr(ProcessGroupGloo, collective), itertools.count()
+
+    def faulty(group, outputs, *arguments):
+        work = real(group, outputs, *arguments)
+        if group._rank == 1 and next(calls) == 1:
+            work.wait()
+            fault(outputs)
+        return work
+
+    monkeypatch.setattr(ProcessGroupGloo, collective, faulty)
+
+
+@pytest.mark.parametrize(
+    ("add_up", "collective", "garble"),
+    [
+        (sum_shares, "allreduce", lambda outputs: outputs[0][7].add_(1)),
+        (sum_in_slot_order, "allgather", lambda outputs: outputs[0][2].zero_()),
+    ],
+    ids=["all-reduce", "slot order"],
+)
+def test_garbage_on_one_replica_fails_the_exchange_on_all(
+    connect, monkeypatch, add_up, collective, garble
+):
+    peers, threads = connect(3)
+    fail_on_replica_1(monkeypatch, collective, garble)
+    for result in [threads.submit(add_up, each, DEALS[0]) for each in peers]:
+        with pytest.raises(PeersLost, match="different results"):
+            result.result()
+
+
+def test_running_out_of_memory_is_not_blamed_on_the_peers(connect, monkeypatch):
+    peers, threads = connect(2)
+    fail_on_replica_1(monkeypatch, "allreduce", lambda outputs: torch.empty(1 << 60))
+    results = [threads.submit(sum_shares, each, [[0], [1]]) for each in peers]
+    with pytest.raises(torch.OutOfMemoryError, match="in a transfer between replicas"):
+        results[1].result()
+    peers[1].close()
+    with pytest.raises(PeersLost):
+        results[0].result()
+
+
+def test_a_pipeline_stage_with_nothing_to_sync_sums_nothing(connect):
+    peers, threads = connect(2)
+    sums = threads.map(lambda each: reduce.sum_shares(each, [], {(each.index,): []}), peers)
+    assert list(sums) == [[], []]

@@ -1,0 +1,344 @@
+"""The readers of the event log, on logs that are written here. Real runs are read elsewhere."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from playwright.sync_api import sync_playwright
+from rich.console import Console
+
+from benchmarks.long_log import write_log
+from titan_elastic.config import ConfigError
+from titan_elastic.job.events import read_events
+from titan_elastic.report.history import JobHistory, read_history
+from titan_elastic.report.page import write_page
+from titan_elastic.report.panel import panel
+from titan_elastic.report.status import status_of
+
+MARKUP = "<script>document.title='x'</script><img src=http://127.0.0.1:9/> [bold red]$^$[/x] {{1}}"
+
+
+class Log:
+    """Two replicas whose steps take a second."""
+
+    def __init__(self, folder):
+        self.folder, self.now, self.term = folder, 0.0, 1
+        self.launch()
+
+    def write(self, type, after=0.0, **fields):
+        self.now += after
+        with (self.folder / "events.jsonl").open("a") as file:
+            print(json.dumps({"v": 1, "time": self.now, "type": type, **fields}), file=file)
+
+    def launch(self, after=0.0, **more):
+        self.step, self.present = 0, [0, 1]
+        job = {"pid": 1, "ranks": 1, "run_dir": "r", "description": [], "name": MARKUP}
+        self.write("job_started", after, group_size=2, steps=1000, **job, **more)
+        for replica in 0, 1:
+            self.write("replica_started", replica=replica, pids=[1], hosts=[f"h{replica}"])
+
+    def steps(self, count, seconds=1.0, replicas=(0, 1), slots=(0, 1)):
+        self.term += list(replicas) != self.present
+        self.present = list(replicas)
+        for self.step in range(self.step + 1, self.step + 1 + count):  # noqa: B020
+            fields = {"term": self.term, "loss": 1.0, "tokens": 50 * len(slots), "slots": slots}
+            self.write("step", seconds, step=self.step, replicas=replicas, **fields)
+
+    def fault(self, replica, kind, cause="why", after=0.0, **more):
+        fields = {"process": "trainer", "host": f"h{replica}", "rank": 3, "detail": "", **more}
+        self.write(
+            "fault", after, replica=replica, step=self.step, kind=kind, cause=cause, **fields
+        )
+        self.write("replica_started", replica=replica, pids=[2], hosts=[f"h{replica}"])
+
+    def heal(self, replica):
+        self.write("healed", replica=replica, step=self.step, donors=[0], seconds=0.0)
+
+    def status(self):
+        return status_of(read_history(self.folder))
+
+
+@pytest.fixture
+def log(tmp_path):
+    log = Log(tmp_path)
+    log.steps(1, seconds=5)
+    log.steps(20)
+    return log
+
+
+def test_a_kill_and_its_echoes_are_one_incident_with_its_times_and_its_cost(log):
+    log.write("regroup", 0.5, replica=0, step=22, cause="Connection reset by peer")
+    log.fault(1, "signal", after=0.1, detect_seconds=0.1)
+    log.steps(1, seconds=1.4, replicas=[0])
+    log.steps(3, replicas=[0], slots=[0])
+    log.heal(1)
+    log.steps(30)
+
+    status = log.status()
+    [fault] = status["latest_faults"]
+    assert (fault["kind"], fault["replicas"], fault["rank"], fault["host"]) == (
+        "signal",
+        [1],
+        3,
+        "h1",
+    )
+    times = [fault[f"{key}_seconds"] for key in ("detect", "regroup", "rejoin", "lost")]
+    assert times == pytest.approx([0.1, 1.5, 5.5, 2.5])
+    assert status["lost_seconds"] == pytest.approx({"start-up": 4, "signal": 2.5})
+    assert (status["restarts"], status["tokens_per_second"]) == (1, pytest.approx(100))
+
+
+def test_a_freeze_is_charged_from_when_the_others_went_on_without_it(log):
+    log.steps(1, seconds=3, replicas=[1])
+    log.steps(4, seconds=2, replicas=[1])
+    log.fault(0, "hang", detect_seconds=10.5)
+    log.heal(0)
+    log.steps(9)
+
+    [fault] = log.status()["latest_faults"]
+    assert (fault["kind"], fault["lost_seconds"]) == ("hang", pytest.approx(6))
+    assert (fault["detect_seconds"], fault["regroup_seconds"]) == pytest.approx((10.5, 2.5))
+
+
+def test_an_error_that_repeats_is_one_incident_and_a_lone_failed_transfer_is_another(log):
+    log.write("regroup", replica=1, step=22, cause="timed out")
+    log.steps(5)
+    for replica in 1, 0, 1:
+        log.fault(replica, "exception", "ValueError: bad row")
+
+    faults = [(f["kind"], f["replicas"], f["echoes"]) for f in log.status()["latest_faults"]]
+    assert faults == [("communicator", [1], 0), ("user code", [1, 0], 2)]
+
+
+def test_a_resumed_job_counts_the_wait_and_the_steps_done_again_but_a_new_one_does_not(log):
+    log.launch(after=100)
+    log.write("restored", replica=0, step=15, finished=False)
+    log.step = 15
+    log.steps(10)
+    lost = {"between launches": 100, "steps done again": 6, "start-up": 4}
+    assert log.status()["lost_seconds"] == pytest.approx(lost)
+
+    log.launch(after=100)
+    log.steps(10)
+    assert (log.status()["wall_seconds"], log.status()["goodput"]) == pytest.approx((10, 1))
+
+
+def test_a_silent_host_is_one_incident_and_never_a_spare(log):
+    for host in "h0", "h1":
+        log.write("host_joined", host=host)
+    log.steps(2, seconds=2, replicas=[0])
+    assert read_history(log.folder).current.spare_hosts == []
+    log.write("host_lost", host="h1", cause="silence")
+    log.fault(1, "host lost", detect_seconds=4)
+    assert [(f["kind"], f["replicas"]) for f in log.status()["latest_faults"]] == [
+        ("host lost", [1])
+    ]
+
+
+def test_a_wait_with_no_fault_is_not_training_and_a_failed_checkpoint_shows(log):
+    log.write("checkpoint", replica=0, step=20, seconds=0)
+    log.write("waiting", reason="only 1 of the 2 replicas")
+    log.steps(1, seconds=601)
+    log.write("checkpoint_failed", replica=0, step=22, cause="disk full", final=False)
+
+    status = log.status()
+    assert status["lost_seconds"]["waiting"] == pytest.approx(600)
+    assert (status["checkpoint_step"], status["checkpoint_error"]) == (20, "disk full")
+
+
+def test_an_hour_between_two_steps_is_not_training(log):
+    for _ in range(2):
+        log.steps(500)
+        log.steps(1, seconds=3601)
+    log.steps(500)
+    assert log.status()["lost_seconds"] == pytest.approx({"start-up": 4, "no progress": 7200})
+
+
+def test_steps_that_a_paused_controller_logs_late_keep_their_pace(log):
+    log.write("stopping", after=15, signal=None)
+    log.now -= 15
+    log.steps(20)
+    assert log.status()["tokens_per_second"] == pytest.approx(100)
+
+
+def test_a_checkpoint_that_was_saved_without_the_controller_shows(log, tmp_path):
+    log.launch(checkpoint_dir=str(tmp_path / "saved"))
+    log.steps(12)
+    log.write("checkpoint", replica=0, step=10, seconds=0)
+    assert log.status()["checkpoint_step"] is None  # It has been deleted since.
+    (tmp_path / "saved" / "step-13").mkdir(parents=True)
+    (tmp_path / "saved" / "step-13" / ".metadata").write_text("metadata")
+    assert log.status()["checkpoint_step"] == 13
+    log.write("job_ended", outcome="stopped", reason="", detail="", saved_step=14)
+    assert log.status()["checkpoint_step"] == 14
+
+
+@pytest.mark.parametrize("lines", [1, 10])
+def test_a_log_whose_beginning_is_gone_tells_the_rest(log, lines):
+    log.fault(1, "signal")
+    path = log.folder / "events.jsonl"
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[lines:]))
+
+    status = log.status()
+    assert (status["step"], status["steps"], status["faults"]) == (21, None, 1)
+    assert (len(status["replicas"]), status["tokens_per_second"]) == (2, pytest.approx(100))
+    Console().print(panel(status))
+    write_page(log.folder, log.folder / "page.html")
+    assert "<dd>21</dd>" in (log.folder / "page.html").read_text()
+
+
+def test_junk_between_the_events_changes_nothing(log):
+    path, event = log.folder / "events.jsonl", b'{"v": 1, "time": 5, "type": %s}'
+    before = log.status()
+    junk = [b"42", b"null", b"[]", b"{}", b"\xff\0", b"[" * 9999, b'{"v": "x", "type": "y"}']
+    junk += [b'{"v": 1, "time": NaN, "type": "x"}', event % b"[]", event % b'"x", "replica": 7']
+    junk += [event % f'"{kind}"'.encode() for kind in ("step", "fault", "job_started", "job_ended")]
+    lines = path.read_bytes().splitlines()
+    path.write_bytes(b"\n".join(each for line in lines for each in (*junk, line)))
+
+    assert log.status() == before
+    write_page(log.folder, log.folder / "page.html")
+    assert "21 of 1,000" in (log.folder / "page.html").read_text()
+
+
+def test_spares_and_quarantined_hosts_are_listed(log):
+    for host in "h0", "h1", "h2", "h3", "h4":
+        log.write("host_joined", host=host)
+    log.write("quarantined", host="h3", reason="ECC errors")
+    log.write("host_lost", host="h4", cause="silence")
+    story = read_history(log.folder)
+    story.is_live = True
+
+    status = status_of(story)
+    assert (status["spare_hosts"], status["quarantined"]) == (["h2"], {"h3": "ECC errors"})
+    assert [(f["kind"], f["host"]) for f in status["latest_faults"]] == [("host lost", "h4")]
+    assert (status["state"], log.status()["state"]) == ("training", "controller dead")
+
+
+@settings(max_examples=40, derandomize=True, database=None, deadline=None)
+@given(st.lists(st.tuples(st.sampled_from("ckprx"), st.integers(1, 40)), max_size=12))
+def test_the_times_add_up_and_skimming_changes_none(tmp_path_factory, happenings):
+    log = Log(tmp_path_factory.mktemp("log"))
+    log.steps(3)
+    for what, count in happenings:
+        if what == "c":
+            log.write("checkpoint", 2.0, replica=0, step=log.step, seconds=2)
+        elif what == "r":
+            log.write("rewind", from_step=log.step, to_step=log.step // 2)
+            log.step, log.term = log.step // 2, log.term + 1
+        elif what == "x":
+            with (log.folder / "events.jsonl").open("a") as file:
+                file.write('{"v": 1, "time": 3.0, "type": "st\n\n')
+        else:
+            if what == "k":
+                log.fault(1, "signal")
+            log.steps(count, seconds=1.5, replicas=[0], slots=[0])
+            log.heal(1)
+        log.steps(count, seconds=1 + count / 100)
+
+    whole = JobHistory()
+    for event in read_events(log.folder):
+        whole.add(event)
+    status = log.status()
+    parts = {"training": status["training_seconds"], **status["lost_seconds"]}
+    assert sum(parts.values()) == pytest.approx(log.now)
+    for cause, seconds in whole.seconds_by_cause(log.now).items():
+        assert parts.get(cause, 0) == pytest.approx(seconds, abs=1e-6)
+
+
+def test_the_commands_import_no_torch_and_open_a_log_that_was_cut_off(tmp_path):
+    training, wall = write_log(tmp_path, replicas=3, steps=500, faults=4)
+    path = tmp_path / "events.jsonl"
+    path.write_bytes(path.read_bytes() + b'{"v": 1, "time": 18')
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+
+    def command(*arguments):
+        python = [sys.executable, "-m", "titan_elastic"]
+        return subprocess.check_output([*python, *arguments, "."], cwd=tmp_path, text=True)
+
+    status = json.loads(command("status", "--json", "--watch"))
+    assert (status["state"], status["faults"]) == ("finished", 4)
+    assert status["goodput"] == pytest.approx(training / wall)
+    assert command("report") == "the report is in report.html\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [(None, "dump_folder"), ("", "no job yet"), ('{"v": 2}', "upgrade"), ("[1]", "not an event")],
+)
+def test_what_is_not_a_log_is_refused_by_name(tmp_path, text, words):
+    if text is not None:
+        (tmp_path / "events.jsonl").write_text(text)
+    with pytest.raises(ConfigError, match=words):
+        read_history(tmp_path)
+
+
+def test_the_panel_shows_markup_as_text_and_fits_64_replicas_on_a_screen(log, tmp_path):
+    def drawn(status):
+        console = Console(width=140, record=True, force_terminal=True)
+        console.print(panel(status))
+        return console.export_text()
+
+    log.fault(1, "exception", MARKUP + "\x1b[2J")
+    assert "tokens/s" in drawn(log.status())
+    assert drawn(log.status()).count(MARKUP) == 2
+    assert MARKUP + "?[2J" in drawn(log.status())
+    write_log(tmp_path / "large", replicas=64, steps=2000, faults=100)
+    assert len(drawn(status_of(read_history(tmp_path / "large"))).splitlines()) <= 24
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := os.environ.get("CHROMIUM") or shutil.which("chromium")):
+        pytest.skip("needs chromium on PATH, or its path in CHROMIUM")
+    with sync_playwright() as playwright:
+        no_names = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-quic"]
+        yield playwright.chromium.launch(executable_path=chromium, args=no_names)
+
+
+@pytest.fixture
+def open_report(browser, tmp_path):
+    page, requests = browser.new_context(offline=True).new_page(), []
+    page.on("request", lambda request: requests.append(request.url))
+
+    def open_report(folder, other=None):
+        write_page(folder, tmp_path / "page.html", other)
+        page.goto((tmp_path / "page.html").as_uri())
+        return page
+
+    yield open_report
+    assert set(requests) == {(tmp_path / "page.html").as_uri()}
+
+
+@pytest.mark.parametrize("replicas", [3, 64])
+def test_the_page_draws_a_run_and_compares_it(open_report, tmp_path, replicas):
+    training, wall = write_log(tmp_path / "run", replicas, steps=3000, faults=7)
+    write_log(tmp_path / "same", replicas, steps=3000, faults=0)
+    write_log(tmp_path / "other", replicas, steps=100, faults=0)
+
+    page = open_report(tmp_path / "run", tmp_path / "same")
+    assert page.inner_text("#goodput") == f"{training / wall:.1%}"
+    assert "the final weights match" in page.inner_text("#comparison")
+    assert page.locator("#faults tbody").count() == 7
+    loss, timeline, times = page.locator("svg").all()
+    for chart, word in (loss, "the other run"), (timeline, "healing"), (times, "start-up"):
+        assert chart.get_by_text(word).is_visible()
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert "weights differ" in open_report(tmp_path / "run", tmp_path / "other").inner_text("body")
+
+
+def test_the_page_shows_markup_as_text(open_report, log):
+    log.fault(1, "exception", MARKUP, detail=f"</pre>{MARKUP}\ud800", host=MARKUP)
+    page = open_report(log.folder, log.folder)
+
+    assert page.title() == page.inner_text("h1") == page.inner_text("summary") == MARKUP
+    assert not page.locator("#faults pre").is_visible()
+    page.click("summary")
+    assert page.inner_text("#faults pre") == f"</pre>{MARKUP}?"
+    assert page.locator("script, img").count() == 0
+    assert "has not finished" in page.inner_text("#comparison")

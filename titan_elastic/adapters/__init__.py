@@ -1,0 +1,1 @@
+"""Connects training frameworks to `replica`. No other package imports torchtitan."""

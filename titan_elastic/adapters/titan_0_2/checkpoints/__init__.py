@@ -1,0 +1,1 @@
+"""Saves, verifies and loads checkpoints through TorchTitan's checkpoint manager."""

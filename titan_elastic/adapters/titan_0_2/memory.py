@@ -1,0 +1,84 @@
+"""Works out how much memory a job's ranks need, without allocating any."""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torchtitan.config import TORCH_DTYPE_MAP
+from torchtitan.protocols.train_spec import get_train_spec
+from torchtitan.tools.utils import set_default_dtype
+
+from titan_elastic.adapters.titan_0_2.layout import Layout, fragment_count
+from titan_elastic.replica.comm.buckets import buffer_budget
+
+
+@dataclass(frozen=True)
+class _Shard:
+    """One rank's part of the model, taking all ranks' parts to be equal. Sizes are in bytes."""
+
+    # Of the whole model.
+    parameters: int
+    weights: int
+    gradient: int
+    # torch rounds each allocation of pinned memory up to a power of two.
+    pinned_gradient: int
+
+
+def _shard(config: Any, layout: Layout) -> _Shard:
+    spec = get_train_spec(config.model.name)
+    arguments = copy.deepcopy(spec.model_args[config.model.flavor])
+    arguments.update_from_config(config)
+    with torch.device("meta"), set_default_dtype(TORCH_DTYPE_MAP[config.training.dtype]):
+        parameters = list(spec.model_cls(arguments).parameters())
+    degrees = config.parallelism
+    stages = degrees.pipeline_parallel_degree
+    cuts = layout.ranks // degrees.data_parallel_replicate_degree // stages
+    trained = [math.ceil(p.nbytes / cuts) for p in parameters if p.requires_grad and p.numel()]
+    return _Shard(
+        parameters=sum(p.numel() for p in parameters),
+        weights=sum(p.nbytes for p in parameters) // cuts // stages,
+        gradient=sum(trained) // stages,
+        pinned_gradient=sum(1 << (size - 1).bit_length() for size in trained) // stages,
+    )
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+def _line(place: str, parts: dict[str, int], rest: str) -> str:
+    listed = ", ".join(f"{_size(size)} {purpose}" for purpose, size in parts.items() if size)
+    total = f"{_size(sum(parts.values()))} ({listed})" if listed else "nothing"
+    return f"{place} memory of a rank: {total}, plus {rest} as in plain TorchTitan"
+
+
+def describe_memory(config: Any, layout: Layout) -> list[str]:
+    """Returns the lines of `--dry-run` on memory. They assume GPUs, whatever this machine has."""
+    try:
+        shard = _shard(config, layout)
+    except Exception as error:  # A user's model may need a running trainer in order to be built.
+        return [f"memory: not known, because the model cannot be built here: {error!r}"]
+    section, rules = config.fault_tolerance, layout.rules
+    saved = shard.weights + 2 * shard.gradient
+    state = {"of weights, gradients and Adam moments": saved + shard.gradient}
+    if section.enable and section.semi_sync_method:
+        outer = shard.gradient * (2 if section.semi_sync_method == "diloco" else 1)
+        change = shard.gradient // fragment_count(section)
+        state["of outer state and changes to sync"] = outer + 2 * change
+    device, host = ({}, state) if config.training.enable_cpu_offload else (state, {})
+    if section.enable:
+        device["of buffers between replicas"] = buffer_budget(shard.gradient)
+    if section.enable and not rules.shrink:
+        extra_slots = math.ceil(rules.group_size / rules.min_replicas) - 1
+        # A run that is not deterministic adds its finished slots together.
+        waiting = extra_slots if config.debug.deterministic else min(1, extra_slots)
+        host["at most for finished slots while replicas are out"] = waiting * shard.pinned_gradient
+    if rules.checkpoint_interval and config.checkpoint.async_mode != "disabled":
+        host["in the replica that writes a checkpoint"] = saved
+    return [
+        f"parameters: {shard.parameters:,}",
+        _line("device", device, "activations and gathered layers"),
+        _line("host", host, "the program and its data"),
+    ]

@@ -1,0 +1,99 @@
+"""What all replicas of a job must have in common, for a joiner to prove that it belongs."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from titan_elastic.adapters.titan_0_2.layout import Layout
+from titan_elastic.protocol.history import digest
+from titan_elastic.version import __version__
+
+_KEYS = (
+    "model",
+    "training",
+    "optimizer",
+    "lr_scheduler",
+    "parallelism",
+    "quantize",
+    "debug.seed",
+    "debug.deterministic",
+    "debug.moe_force_load_balance",
+    "checkpoint.enable",
+    "checkpoint.load_only",
+    "checkpoint.interval",
+    "checkpoint.enable_first_step_checkpoint",
+    "validation.enable",
+    "fault_tolerance.min_replica_size",
+    "fault_tolerance.batch_policy",
+    "fault_tolerance.semi_sync_method",
+    "fault_tolerance.sync_steps",
+    "fault_tolerance.num_fragments",
+    "fault_tolerance.module_fqns_per_model_fragment",
+    "fault_tolerance.fragment_sync_delay",
+    "fault_tolerance.fragment_update_alpha",
+    "fault_tolerance.should_quantize",
+)
+# These change no result. The paths may differ by host, so the data itself is compared instead.
+_FREE_KEYS = {
+    "model.hf_assets_path",
+    "model.tokenizer_path",
+    "model.print_after_conversion",
+    "training.dataset_path",
+    "training.gc_freq",
+    "training.gc_debug",
+    "training.dataloader.pin_memory",
+    "training.dataloader.prefetch_factor",
+    "training.dataloader.persistent_workers",
+}
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "torchtitan")}
+    return libraries | {"titan-elastic": __version__}
+
+
+def shared_settings(
+    config: Any, layout: Layout, parameters: Sequence[torch.Tensor], first_batch: Any
+) -> dict[str, str]:
+    """Returns each setting as text, by the name that an error should give it.
+
+    `first_batch` is that of slot 0, or None if the replicas are known to read the same files.
+    """
+    settings = {f"the version of {name}": number for name, number in versions().items()}
+    for key in _KEYS:
+        value = config
+        for name in key.split("."):
+            value = getattr(value, name)
+        settings.update(_flattened(key, value))
+    shapes = [(tuple(p.shape), p.dtype, p.requires_grad) for p in parameters]
+    return settings | {
+        "fault_tolerance.group_size": str(layout.rules.group_size),
+        "fault_tolerance.ranks_per_replica": str(layout.ranks),
+        "fault_tolerance.process_group": layout.backend,
+        "fault_tolerance.checksum_interval": str(layout.checksum_interval),
+        "the device's FP8 type": layout.rules.float8,
+        "the digest of the parameters' shapes": digest(shapes),
+        "the digest of the first batch": _batch_digest(first_batch),
+    }
+
+
+def _flattened(key: str, value: Any) -> Iterator[tuple[str, str]]:
+    if dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from _flattened(f"{key}.{field.name}", getattr(value, field.name))
+    elif key not in _FREE_KEYS and " at 0x" not in repr(value):  # An address differs by process.
+        yield key, repr(value)
+
+
+def _batch_digest(batch: Any) -> str:
+    """Only whole numbers count, such as tokens. Images may be augmented in ways of their own."""
+    hashed = hashlib.blake2b(digest_size=8)
+    for leaf in tree_leaves(batch):
+        if isinstance(leaf, torch.Tensor) and leaf.dtype in (torch.int32, torch.int64):
+            hashed.update(leaf.cpu().numpy().tobytes())
+    return hashed.hexdigest()

@@ -1,0 +1,4 @@
+"""The process that starts, watches and kills the trainers of one host. One for each host.
+
+The controller calls it through Monarch. Its fork server is the only part that imports torch.
+"""

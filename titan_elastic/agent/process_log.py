@@ -1,0 +1,63 @@
+"""Private. Sends a child process's output to its log file, come what may to that file."""
+
+import contextlib
+import io
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from titan_elastic.job import run_folder
+from titan_elastic.job.run_folder import Warn
+
+_LOOK_INTERVAL = 2.0
+
+
+class _Forgiving(io.FileIO):
+    """A `print` on a full disk must not raise in the middle of a step."""
+
+    def write(self, data: Any, /) -> int:
+        with contextlib.suppress(OSError):
+            super().write(data)
+        return len(data)
+
+
+def log_to(path: Path, warn: Warn) -> None:
+    """Appends this process's output, that of C libraries too, to a file.
+
+    While there can be no such file, the output goes where it went before.
+    """
+
+    def connect() -> None:
+        run_folder.make_folder(path.parent, warn)
+        descriptor = run_folder.open_to_write(path, warn)
+        os.dup2(descriptor, 1)
+        os.dup2(descriptor, 2)
+        os.close(descriptor)
+
+    def keep_connected() -> None:
+        """A deleted log would go on taking room, and nobody could read it."""
+        while True:
+            time.sleep(_LOOK_INTERVAL)
+            with contextlib.suppress(OSError):
+                if not path.is_file():
+                    connect()
+
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(
+            _Forgiving(descriptor, "w", closefd=False),
+            encoding=sys.stdout.encoding,
+            errors="backslashreplace",
+            write_through=True,
+        )
+        for descriptor in (1, 2)
+    )
+    try:
+        connect()
+    except OSError as error:
+        warn(f"cannot write {path}: {error.strerror}. That process runs without a log")
+    threading.Thread(target=keep_connected, name="log", daemon=True).start()

@@ -1,0 +1,103 @@
+"""The process that `doctor` examines: a replica with no model."""
+
+import contextlib
+import os
+import queue
+import sys
+import threading
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from titan_elastic.devices import detect, sharing
+from titan_elastic.protocol.messages import Action, Plan, Report
+from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup, PeersLost
+from titan_elastic.replica.comm.reduce import sum_shares
+from titan_elastic.replica.comm.store import open_store
+from titan_elastic.replica.heartbeat import HeartbeatSender
+
+_ELEMENTS = 1 << 20
+
+
+class Probe:
+    """Each public method but `serve` is a command, and returns its answer."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._commands: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+
+    def serve(self) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        while True:
+            name, *arguments = self._commands.get()
+            self._connection.send(getattr(self, name)(*arguments))
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                command = self._connection.recv()
+                if command[0] == "lose":  # The main thread is inside the collective.
+                    self._peers.lose(str(command[1]))
+                else:
+                    self._commands.put(command)
+        os._exit(1)  # The doctor was killed.
+
+    def inspect(self) -> dict[str, Any]:
+        hip, cuda = torch.version.hip, torch.version.cuda
+        devices = []
+        for index in range(detect.gpu_count()):
+            gpu = torch.cuda.get_device_properties(index)
+            architecture = gpu.gcnArchName if hip else f"sm_{gpu.major}{gpu.minor}"
+            float8 = detect.float8_dtype(torch.device("cuda", index))
+            description = f"{gpu.name} ({architecture}), {gpu.total_memory >> 30} GiB"
+            devices.append((description, str(float8).removeprefix("torch.")))
+        version = ".".join(map(str, torch.cuda.nccl.version())) if devices else ""
+        backend, warning = detect.pick_backend("auto", shares_gpu=len(devices) == 1)
+        self._store = open_store("127.0.0.1")
+        return {
+            "vendor": "amd" if hip else "nvidia" if cuda else None,
+            "build": f"ROCm {hip}" if hip else f"CUDA {cuda}" if cuda else "the CPU",
+            "devices": devices,
+            "library": f"{'RCCL' if hip else 'NCCL'} {version}",
+            "backend": backend,
+            "warning": warning,
+            "store": f"127.0.0.1:{self._store.port}",
+        }
+
+    def prepare(self, replica: int, backend: str, index: int, timeout: float) -> None:
+        torch.set_num_threads(1)
+        device = torch.device("cpu")
+        if backend == "nccl":
+            if detect.gpu_count() == 1:
+                sharing.pose_as_own_host()
+                index = 0
+            torch.cuda.set_device(device := torch.device("cuda", index))
+        self._replica = replica
+        self._peers = CrossReplicaGroup(backend, device, timeout, HeartbeatSender(None))
+        # Whole numbers that float32 adds exactly.
+        self._values = (torch.arange(_ELEMENTS, device=device) % 1000 + 1).float()
+
+    def reduce(self, store: str, group: str, replicas: list[int]) -> bool:
+        members = tuple(Report(replica, token=str(replica), round=0) for replica in replicas)
+        plan = Plan(Action.COMMIT, members=members, group=group)
+        self._peers.connect(plan, self._replica, 0, store)
+        # Powers of two, so that no other set of replicas has the same sum.
+        return bool(self._sum().equal(self._values * sum(2**replica for replica in replicas)))
+
+    def reduce_until_lost(self) -> None:
+        """Answers twice: when the collectives are under way, and when one has been given up."""
+        self._sum()
+        self._connection.send(None)
+        with contextlib.suppress(PeersLost):
+            while True:
+                self._sum()
+        self._peers.close()
+
+    def _sum(self) -> Any:
+        share = self._values * 2**self._replica
+        return sum_shares(self._peers, [share], {(self._replica,): [share]})[0]
+
+
+if __name__ == "__main__":
+    Probe(Connection(int(sys.argv[1]))).serve()

@@ -1,0 +1,4 @@
+"""The messages between the processes of a job, and the transports that carry them.
+
+A library for every process.
+"""

@@ -1,0 +1,1 @@
+"""Moves gradients, state and decisions between ranks, within a replica and across replicas."""

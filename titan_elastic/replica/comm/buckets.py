@@ -1,0 +1,90 @@
+"""Moves a list of tensors between replicas through a few small buffers."""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
+
+# Starts one collective on the group that it is given, and returns the work.
+Collective = Callable[[Any], Any]
+
+# Buckets in flight. One is on the network while the other is emptied and filled again.
+LANES = 2
+# The cap bounds how long one call may take, so that one timeout suits every size of model.
+MAX_BUCKET_BYTES = 64 << 20
+_MIN_BUFFER_BYTES = 12 << 20
+# Enough for full buckets in a deterministic run, whose lanes have three buffers each.
+_MAX_BUFFER_BYTES = LANES * 3 * MAX_BUCKET_BYTES
+_GRADIENT_BYTES_PER_BUFFER_BYTE = 10
+
+
+def buffer_budget(gradient_bytes: int) -> int:
+    """Returns the most that an exchange's buffers take: 2.5% of the training state, with Adam."""
+    share = gradient_bytes // _GRADIENT_BYTES_PER_BUFFER_BYTE
+    return min(max(share, _MIN_BUFFER_BYTES), _MAX_BUFFER_BYTES)
+
+
+class FlatLayout:
+    """Addresses tensors of given sizes as if they lay end to end, without copying them there."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self._starts = list(accumulate(sizes, initial=0))
+        self.length = self._starts[-1]
+
+    def read(
+        self, tensors: Sequence[torch.Tensor | None], start: int, bucket: torch.Tensor
+    ) -> None:
+        """Fills the bucket from position `start` on, with zeros for None and past the end."""
+        targets, sources = [], []
+        for index, within, piece in self._pieces(start, bucket):
+            if (tensor := tensors[index]) is None:
+                piece.zero_()
+            else:
+                targets.append(piece)
+                sources.append(tensor.view(-1)[within])
+        if targets:
+            torch._foreach_copy_(targets, sources)
+        if start + len(bucket) > self.length:
+            bucket[self.length - start :].zero_()
+
+    def write(self, tensors: Sequence[torch.Tensor], start: int, bucket: torch.Tensor) -> None:
+        """The inverse of `read`."""
+        # Not `_foreach_copy_`: on GPUs, torch 2.10's takes all targets to have the first's dtype.
+        for index, within, piece in self._pieces(start, bucket):
+            tensors[index].view(-1)[within].copy_(piece)
+
+    def _pieces(
+        self, start: int, bucket: torch.Tensor
+    ) -> Iterator[tuple[int, slice, torch.Tensor]]:
+        """Yields each tensor in the bucket: its index, which part of it, and the place of that."""
+        stop = min(start + len(bucket), self.length)
+        index = bisect_right(self._starts, start) - 1
+        while self._starts[index] < stop:
+            offset = self._starts[index]
+            first, last = max(start, offset), min(stop, self._starts[index + 1])
+            yield index, slice(first - offset, last - offset), bucket[first - start : last - start]
+            index += 1
+
+
+def run_in_lanes(
+    peers: CrossReplicaGroup, starts: range, lane: Callable[[range], Iterator[Collective]]
+) -> None:
+    """Deals the buckets that begin at `starts` to a few generators, which take turns.
+
+    A generator yields a collective, and is resumed once that has ended. The turns do not depend
+    on timing, so every replica starts the same collectives in the same order.
+    """
+    lanes = [lane(starts[first::LANES]) for first in range(min(LANES, len(starts)))]
+    # All lanes allocate before any starts, since an allocation may wait for the whole device.
+    firsts = [(steps, next(steps, None)) for steps in lanes]
+    turns = deque((steps, peers.start(first)) for steps, first in firsts if first)
+    while turns:
+        steps, work = turns.popleft()
+        peers.wait(work)
+        if collective := next(steps, None):
+            turns.append((steps, peers.start(collective)))

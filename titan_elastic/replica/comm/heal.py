@@ -1,0 +1,171 @@
+"""Copies the training state from donors to a joiner, rank to rank, while both may compute.
+
+Weights go first, so that the joiner can begin. It receives them into buffers of its own, because
+an abandoned receive may be completed much later. On a CPU, large moments are received in place:
+each heal allocates them anew, so a late write hits nothing. A GPU has no room for that second set.
+"""
+
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup, PeersLost, finish
+from titan_elastic.replica.state import TrainingState
+
+# By where tensors travel. A CPU's buffers should stay in its cache; a GPU waits once a chunk.
+_CHUNK_BYTES = {"cpu": 1 << 20, "cuda": 64 << 20}
+# Keeps the buffers for four donors within a tenth of the state.
+_FEWEST_CHUNKS = 128
+_CHUNKS_IN_FLIGHT_PER_DONOR = 3
+_SMALL_BYTES = 64 << 10
+_LARGEST_IN_PLACE = 32 << 20
+_LARGEST_DESCRIPTION = 1 << 31
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+def _chunk_bytes(tensors: Sequence[torch.Tensor], device: torch.device) -> int:
+    size = sum(tensor.nbytes for tensor in tensors) // _FEWEST_CHUNKS
+    return min(max(size, _CHUNK_BYTES["cpu"]), _CHUNK_BYTES[device.type])
+
+
+def _chunks(tensors: Sequence[torch.Tensor], size: int) -> Iterator[list[torch.Tensor]]:
+    """Byte views of contiguous tensors, a list for each message. Small ones share a message."""
+    small: list[torch.Tensor] = []
+    room = size
+    for tensor in tensors:
+        if tensor.nbytes >= _SMALL_BYTES:
+            yield from ([piece] for piece in _as_bytes(tensor).split(size))
+        elif tensor.nbytes:
+            if tensor.nbytes > room:
+                yield small
+                small, room = [], size
+            small.append(_as_bytes(tensor))
+            room -= tensor.nbytes
+    if small:
+        yield small
+
+
+def _divide(
+    state: TrainingState, device: torch.device
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Returns the tensors that go through buffers, and byte views of those that go in place."""
+    tensors, weights = state.tensors(), len(state.weights)
+    staged = tensors[:weights]
+    in_place: list[torch.Tensor] = []
+    for moment in tensors[weights:]:
+        can_travel = moment.device.type == device.type == "cpu" and moment.is_contiguous()
+        if can_travel and moment.nbytes >= _SMALL_BYTES:
+            in_place += _as_bytes(moment).split(_LARGEST_IN_PLACE)
+        else:
+            staged.append(moment)
+    return staged, in_place
+
+
+def donate(
+    peers: CrossReplicaGroup,
+    state: TrainingState,
+    joiner: int,
+    donors: Sequence[int],
+    midway: Callable[[], None],
+) -> Callable[[], None]:
+    """Starts sending this donor's stripe. The state must stay as it is until the result returns."""
+    target, device = peers.replicas.index(joiner), peers.device
+    stripe = slice(donors.index(peers.replicas[peers.index]), None, len(donors))
+
+    def send_now(tensor: torch.Tensor) -> None:
+        tensors = [tensor.to(device)]
+        peers.run(lambda group: group.send(tensors, target, 0))
+
+    if stripe.start == 0:
+        description = bytearray(peers.sign("heal", pickle.dumps(state.describe())))
+        send_now(torch.tensor([len(description)]))
+        send_now(torch.frombuffer(description, dtype=torch.uint8))
+    midway()
+    staged, in_place = _divide(state, device)
+    contiguous = [tensor.contiguous() for tensor in staged]
+    chunks = list(_chunks(contiguous, _chunk_bytes(staged, device)))[stripe]
+    chunks += [[piece] for piece in in_place[stripe]]
+    proof = torch.tensor([peers.proof("heal")], device=device)
+
+    def send(group: Any) -> Iterator[None]:
+        sending: deque[tuple[Any, torch.Tensor, bool]] = deque()
+        copies = 0
+        for chunk in chunks:
+            pieces = [piece.to(device) for piece in chunk]
+            tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+            sending.append((group.send([tensor], target, 0), tensor, tensor is not chunk[0]))
+            copies += tensor is not chunk[0]
+            while sending and (copies == _CHUNKS_IN_FLIGHT_PER_DONOR or chunk is chunks[-1]):
+                work, _, is_copy = sending.popleft()
+                finish(group, work)
+                copies -= is_copy
+                yield
+        # A donor that gave up never gets here. What it sent may be torn, since it has trained on,
+        # or garbage, since its kernel was aborted.
+        finish(group, group.send([proof], target, 0))
+
+    return peers.in_background(send)
+
+
+def receive(
+    peers: CrossReplicaGroup,
+    state: TrainingState,
+    donors: Sequence[int],
+    midway: Callable[[], None],
+) -> Callable[[], None]:
+    """Returns once the weights are in. Nothing can be trusted until the result returns too."""
+    sources = [peers.replicas.index(donor) for donor in donors]
+
+    def post(buffer: torch.Tensor, index: int) -> tuple[Any, torch.Tensor]:
+        source = sources[index % len(sources)]
+        return peers.start(lambda group: group.recv([buffer], source, 0)), buffer
+
+    size = torch.empty(1, dtype=torch.int64, device=peers.device)
+    peers.wait(post(size, 0)[0])
+    if not 0 < int(size) <= _LARGEST_DESCRIPTION:
+        raise PeersLost("a donor's first message was garbled")
+    description = torch.empty(int(size), dtype=torch.uint8, device=peers.device)
+    peers.wait(post(description, 0)[0])
+    state.prepare(pickle.loads(peers.verify("heal", description.cpu().numpy().tobytes())))
+
+    staged, in_place = _divide(state, peers.device)
+    contiguous = [tensor.contiguous() for tensor in staged]
+    chunk_bytes = _chunk_bytes(staged, peers.device)
+    chunks = list(_chunks(contiguous, chunk_bytes))
+    depth = min(len(chunks), _CHUNKS_IN_FLIGHT_PER_DONOR * len(sources))
+    buffers = torch.empty(depth, chunk_bytes, dtype=torch.uint8, device=peers.device)
+    arriving: deque[tuple[Any, torch.Tensor]] = deque()
+    for index in range(len(chunks) + depth):
+        if index >= depth:
+            work, buffer = arriving.popleft()
+            peers.wait(work)
+            chunk = chunks[index - depth]
+            for piece, values in zip(chunk, buffer.split([len(p) for p in chunk]), strict=True):
+                piece.copy_(values)
+        if index == depth:
+            midway()
+        if index < len(chunks):
+            arriving.append(post(buffers[index % depth, : sum(map(len, chunks[index]))], index))
+    for tensor, values in zip(staged, contiguous, strict=True):
+        if values is not tensor:
+            tensor.copy_(values)
+
+    proofs = [torch.zeros(1, dtype=torch.int64, device=peers.device) for _ in sources]
+    expected = peers.proof("heal")
+
+    def receive_the_rest(group: Any) -> Iterator[None]:
+        pieces = [(piece, sources[at % len(sources)]) for at, piece in enumerate(in_place)]
+        pieces += zip(proofs, sources, strict=True)
+        for work in [group.recv([piece], source, 0) for piece, source in pieces]:
+            finish(group, work)
+            yield
+        if any(int(proof) != expected for proof in proofs):
+            raise PeersLost("a donor's last message was garbled")
+
+    return peers.in_background(receive_the_rest)

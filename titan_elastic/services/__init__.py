@@ -1,0 +1,1 @@
+"""The processes that a job needs once: the lighthouse and the metrics writer."""

@@ -1,1 +1,0 @@
-"""Private. The adapter to TorchTitan 0.2.2, and the only package that imports it."""

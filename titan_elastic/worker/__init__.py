@@ -1,0 +1,1 @@
+"""The process that lends a cluster host to a controller: `titan-elastic worker`."""

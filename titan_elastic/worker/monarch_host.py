@@ -1,0 +1,15 @@
+"""The process that is a Monarch host for one session of a worker."""
+
+import sys
+
+from monarch.actor import start_worker_loop_forever
+
+from titan_elastic.compat.linux import die_with_parent, ignore_preemption_signals
+
+if __name__ == "__main__":
+    die_with_parent()
+    # Monarch's name for "no authority given here": the tls:// transport has its own.
+    serving = start_worker_loop_forever(address=sys.argv[1], ca="trust_all_connections")
+    ignore_preemption_signals()
+    print("serving", flush=True)
+    serving.get()
