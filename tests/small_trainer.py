@@ -18,6 +18,7 @@ from titan_elastic.protocol.messages import Action
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
 from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.replica.identity import ReplicaIdentity
 from titan_elastic.replica.state import TrainingState
 from titan_elastic.replica.streams import SlotStreams
 
@@ -73,13 +74,13 @@ class SmallTrainer:
             SameNames(None, None),
             str(folder),
         )
-        link = SimpleNamespace(send=lambda type, **fields: self.events.append((type, fields)))
-        seat = AgentLink(0, token, "", "", link=link, run=run)
+        channel = SimpleNamespace(send=lambda type, **fields: self.events.append((type, fields)))
         cursors = SlotCursors(self.streams, [0], 1, usual_form=True)
         self.storage = Checkpoints(
             config,
             self.manager,
-            seat,
+            ReplicaIdentity(0, token, "", "", launch_id=run),
+            AgentLink(channel),
             IntraReplicaGroup(HeartbeatSender(None)),
             self.state,
             cursors,

@@ -16,9 +16,9 @@ from titan_elastic.config import ConfigError
 from titan_elastic.ipc import tls
 from titan_elastic.ipc.channel import encode
 from titan_elastic.protocol.messages import Report
-from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup, PeersLost
 from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.replica.identity import ReplicaIdentity
 from titan_elastic.replica.quorum_client import QuorumClient, read_round
 
 
@@ -87,9 +87,9 @@ def meet():
     def one_round(secrets, lost=frozenset()):
         with ThreadPoolExecutor(2) as threads:
             for replica, secret in enumerate(secrets):
-                seat = AgentLink(replica, str(replica), address, "127.0.0.1", secret)
+                identity = ReplicaIdentity(replica, str(replica), address, "127.0.0.1", secret)
                 if replica not in quorums:
-                    quorums[replica] = QuorumClient(seat, {}, lost)
+                    quorums[replica] = QuorumClient(identity, {}, lost)
             return [
                 threads.submit(quorum.meet, Report(replica, str(replica), 1), lambda: False)
                 for replica, quorum in quorums.items()

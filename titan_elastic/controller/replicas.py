@@ -130,7 +130,7 @@ class Replicas:
         life.kill()
         for peer in self.lives.values():
             if peer.stage is Stage.ADMITTED:
-                peer.tell("lost", token=life.token)
+                peer.tell("lost", incarnation_id=life.token)
 
     def host_lost(
         self, host: AgentClient, cause: str, age: float

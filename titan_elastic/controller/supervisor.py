@@ -337,12 +337,12 @@ class Supervisor:
     def _ended(self, life: Incarnation, event: Message) -> None:
         life.ended = True
         self._replicas.vacate(life)
-        if event["ending"] == "finish":
+        if event["finished"]:
             self.saves.error = event["save_error"]
-        if event["ending"] == "finish" and (not self._outcome or self._outcome.name == "stopped"):
+        if event["finished"] and (not self._outcome or self._outcome.name == "stopped"):
             self._end(Outcome("finished", 0))
             self._later(_FINISH_GRACE, self._abandon)
-        if self._outcome and event["ending"] == "finish" and not self._already_finished:
+        if self._outcome and event["finished"] and not self._already_finished:
             self._outcome.checksum = self._outcome.checksum or event["checksum"]
 
     def _exited(self, life: Incarnation, host: AgentClient, cause: Message | None) -> None:

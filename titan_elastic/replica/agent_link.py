@@ -1,58 +1,82 @@
-"""A trainer's place in the job, and its line to whoever started it."""
+"""A trainer's connection to its agent, and through that to the controller."""
 
 import logging
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+
+import msgspec
 
 from titan_elastic.ipc.channel import Channel
+from titan_elastic.ipc.trainer_messages import (
+    Admit,
+    Committed,
+    FromTrainer,
+    InjectFaults,
+    Metrics,
+    PeerLost,
+    Ready,
+    ToTrainer,
+    Warned,
+)
 from titan_elastic.job.faults import Fault
 
 _logger = logging.getLogger(__name__)
 
 
-@dataclass
 class AgentLink:
-    replica: int
-    token: str
-    lighthouse: str
-    # The address that peers reach this host at.
-    host: str
-    secret: str = field(default="", repr=False)
-    # The rest is set only under the controller.
-    link: Channel | None = None
-    run: str | None = None
-    committed_term: int = 0
-    # Set if the job's first slot took hardly longer than its others, so a warm-up would not pay.
-    cold_slot_seconds: float = 0.0
-    faults: list[Fault] = field(default_factory=list)
+    """Sends one rank's messages to the controller, and receives the controller's.
 
-    def tell(self, type: str, **fields: Any) -> None:
-        if self.link:
-            self.link.send(type, **fields)
-        if type != "commit":
-            _logger.info("titan-elastic: %s %s", type, fields)
+    Under torchrun there is no agent. The link then has no channel, and only writes to the log.
+    """
 
-    def enter(self, on_lost: Callable[[str], None], cold_slot_seconds: float) -> None:
-        """Waits until the controller has stopped calling this place vacant."""
-        if (link := self.link) is None:
+    def __init__(self, channel: Channel | None = None) -> None:
+        # The injected faults that this replica has yet to carry out. Another thread appends to it.
+        self.faults: list[Fault] = []
+        self._channel = channel
+
+    @property
+    def has_controller(self) -> bool:
+        """Whether a controller started this rank."""
+        return self._channel is not None
+
+    def send(self, message: FromTrainer) -> None:
+        """Sends a message from any thread, and logs it unless it is one that every step has."""
+        if self._channel:
+            self._channel.send(**msgspec.to_builtins(message, enc_hook=float))
+        if not isinstance(message, Committed | Metrics):
+            level = logging.WARNING if isinstance(message, Warned) else logging.INFO
+            tag, fields = message.__struct_config__.tag, msgspec.structs.asdict(message)
+            _logger.log(level, "titan-elastic: %s %s", tag, fields)
+
+    def warn(self, text: str) -> None:
+        """Shows the user a warning."""
+        self.send(Warned(text))
+
+    def wait_for_admission(
+        self, on_peer_lost: Callable[[str], None], cold_slot_seconds: float
+    ) -> None:
+        """Reports this rank as ready, and returns once its replica may join the quorum.
+
+        Call it once, on every rank. From then on a background thread calls `on_peer_lost` with
+        the id of each incarnation that the controller gives up.
+        """
+        if (channel := self._channel) is None:
             return
         admitted = threading.Event()
 
         def listen() -> None:
-            for message in link:
-                match message["type"]:
-                    case "inject":
-                        self.faults += [Fault(**fault) for fault in message["faults"]]
-                    case "admit":
+            for message in channel:
+                match msgspec.convert(message, ToTrainer):
+                    case InjectFaults(faults):
+                        self.faults += faults
+                    case Admit():
                         admitted.set()
-                    case "lost":
-                        on_lost(message["token"])
-            if not admitted.is_set():  # The agent is gone, and this replica holds nothing.
+                    case PeerLost(incarnation_id):
+                        on_peer_lost(incarnation_id)
+            if not admitted.is_set():  # The agent is gone, and this replica has nothing to save.
                 os._exit(1)
 
-        threading.Thread(target=listen, name="link", daemon=True).start()
-        link.send("ready", cold_slot_seconds=cold_slot_seconds)
+        threading.Thread(target=listen, name="agent link", daemon=True).start()
+        self.send(Ready(cold_slot_seconds))
         admitted.wait()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from titan_elastic.ipc.trainer_messages import FaultInjected
 from titan_elastic.job.faults import Fault
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.comm.reduce import Tensors
@@ -17,12 +18,12 @@ from titan_elastic.replica.comm.reduce import Tensors
 class FaultInjector:
     def __init__(
         self,
-        seat: AgentLink,
+        agent: AgentLink,
         rank: int,
         abort: Callable[[], None],
         weights: Callable[[], Sequence[torch.Tensor]],
     ) -> None:
-        self._seat = seat
+        self._agent = agent
         self._rank = rank
         self._abort = abort
         self._weights = weights
@@ -30,13 +31,13 @@ class FaultInjector:
         self.all_present = False
 
     def strike(self, phase: str, step: int, gradients: Tensors | None = None) -> None:
-        pending = self._seat.faults  # Another thread may add to it.
+        pending = self._agent.faults  # Another thread may add to it.
         for fault in [f for f in pending if f.phase == phase and f.step <= step]:
             if fault.rank != self._rank or not self._can_strike(fault, gradients):
                 continue
             pending.remove(fault)
             # Told first, so that a replacement does not inherit it.
-            self._seat.tell("injected", number=fault.number, step=step)
+            self._agent.send(FaultInjected(fault.number, step))
             self._carry_out(fault, gradients or [])
 
     def _can_strike(self, fault: Fault, gradients: Tensors | None) -> bool:

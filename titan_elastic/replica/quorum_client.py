@@ -20,9 +20,9 @@ from torchft._torchft import LighthouseClient
 
 from titan_elastic.config import ConfigError
 from titan_elastic.protocol.messages import DeathNotice, Report, Round
-from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.comm.signing import sign, verify
 from titan_elastic.replica.comm.store import open_store
+from titan_elastic.replica.identity import ReplicaIdentity
 
 _HEARTBEAT_INTERVAL = 0.1
 _CONTACT_PATIENCE = 30.0
@@ -109,16 +109,18 @@ class _Tether:
 
 
 class QuorumClient:
-    def __init__(self, seat: AgentLink, settings: Mapping[str, str], lost: Set[str]) -> None:
+    def __init__(
+        self, identity: ReplicaIdentity, settings: Mapping[str, str], lost: Set[str]
+    ) -> None:
         """`lost` has the tokens that the controller has given up, and may grow at any time."""
-        address, host = seat.lighthouse, seat.host
-        self._name = seat_name(seat.replica)
-        self._secret = seat.secret
+        address, host = identity.lighthouse, identity.host
+        self._name = seat_name(identity.replica)
+        self._secret = identity.secret
         self._lost = lost
         self._last_tokens: list[str] = []
         self._store = open_store(host)
         # Not in every report, where it would weigh on each round. Only a refused replica asks.
-        sealed = sign(seat.secret, "settings", json.dumps(settings).encode())
+        sealed = sign(identity.secret, "settings", json.dumps(settings).encode())
         self._store.set("settings", base64.b64encode(sealed).decode())
         self._store_address = f"{host}:{self._store.port}"
         self._client = LighthouseClient(address, _CONNECT_TIMEOUT)

@@ -12,10 +12,10 @@ from titan_elastic.protocol.decide import checkpoint_due
 from titan_elastic.protocol.history import digest_number
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import Action, Plan
-from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
 from titan_elastic.replica.engine import Storage
 from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.replica.identity import ReplicaIdentity
 from titan_elastic.replica.quorum_client import QuorumClient, read_round, store_of
 from titan_elastic.replica.saves import Saves
 from titan_elastic.replica.state import TrainingState
@@ -30,7 +30,7 @@ class Rounds:
     """Call `meet` and `checksum` on all ranks. Only rank 0 talks to the lighthouse."""
 
     member: Member
-    seat: AgentLink
+    identity: ReplicaIdentity
     activity: HeartbeatSender
     siblings: IntraReplicaGroup
     storage: Storage
@@ -47,7 +47,7 @@ class Rounds:
         # The store through which the last round's members find each other.
         self.store_address = ""
         self._quorum = (
-            None if self.siblings.rank else QuorumClient(self.seat, self.settings, self.lost)
+            None if self.siblings.rank else QuorumClient(self.identity, self.settings, self.lost)
         )
 
     def confirm_contact(self) -> None:
@@ -119,7 +119,7 @@ class Rounds:
         self.close()  # Or the others would wait for this replica while it saves.
         self.saves.save_alone()
         raise ConfigError(
-            f"replica {self.seat.replica} cannot join this job: "
+            f"replica {self.identity.replica} cannot join this job: "
             + ("; ".join(differences) or "its settings or its release differ")
         )
 

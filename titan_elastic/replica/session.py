@@ -5,6 +5,15 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from titan_elastic.ipc.trainer_messages import (
+    Committed,
+    Corrupt,
+    Ended,
+    FromTrainer,
+    Restored,
+    TrainingFailed,
+    Waiting,
+)
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.history import digest
 from titan_elastic.protocol.member import Member
@@ -16,6 +25,7 @@ from titan_elastic.replica.comm.transfers import Agreed, Transfers
 from titan_elastic.replica.engine import Learner, Storage
 from titan_elastic.replica.fault_injector import FaultInjector
 from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.replica.identity import ReplicaIdentity
 from titan_elastic.replica.rounds import Rounds
 from titan_elastic.replica.saves import Saves
 from titan_elastic.replica.slots import Slots
@@ -43,7 +53,8 @@ class Session:
     """Every rank runs the same steps; rank 0 speaks for the replica."""
 
     rules: SharedSettings
-    seat: AgentLink
+    identity: ReplicaIdentity
+    agent: AgentLink
     activity: HeartbeatSender
     siblings: IntraReplicaGroup
     peers: CrossReplicaGroup
@@ -60,9 +71,11 @@ class Session:
     validates: Callable[[int], bool]
 
     def __post_init__(self) -> None:
-        seat = self.seat
+        identity = self.identity
         settings = digest(sorted(self.settings.items()))
-        self._member = Member(self.rules, seat.replica, seat.token, seat.committed_term, settings)
+        self._member = Member(
+            self.rules, identity.replica, identity.incarnation_id, identity.committed_term, settings
+        )
         self._saves = Saves(
             self._member,
             self.storage,
@@ -72,13 +85,16 @@ class Session:
             self.final_save_timeout,
         )
         self._drill = FaultInjector(
-            seat, self.siblings.rank, self.peers.close, self.learner.shared_state.tensors
+            self.agent, self.siblings.rank, self.peers.close, self.learner.shared_state.tensors
         )
-        shared = self._member, seat, self.activity, self.siblings
+        shared = self._member, identity, self.agent, self.activity, self.siblings
         self._transfers = Transfers(*shared, self.peers, self.learner, self._drill)
         self._slots = Slots(*shared, self.streams, self.learner, self._drill, self.reseed)
         self._rounds = Rounds(
-            *shared,
+            self._member,
+            identity,
+            self.activity,
+            self.siblings,
             self.storage,
             self._saves,
             self.learner.shared_state,
@@ -118,10 +134,10 @@ class Session:
         if self._agreed:
             return True
         weights = self._rounds.checksum() if self._member.mark else None
-        ending, error = self._ending, self._save_error
-        self._tell("ended", ending=ending, step=self.step, checksum=weights, save_error=error)
+        finished, error = self._ending is Action.FINISH, self._save_error
+        self._tell(Ended(finished, self.step, checksum=weights, save_error=error))
         self.close()
-        if error and not self.seat.link:  # A controller tells this itself.
+        if error and not self.agent.has_controller:  # A controller tells this itself.
             raise JobFailed(f"step {self.step} is not saved: {error}")
         return False
 
@@ -155,7 +171,7 @@ class Session:
         plan, sums, cursors = self._agreed.plan, self._agreed.sums, self._agreed.cursors
         self._applied, self._agreed = plan, None
         assert plan.mark and plan.outcome
-        replica, started = self.seat.replica, time.monotonic()
+        replica, started = self.identity.replica, time.monotonic()
         self._drill.all_present = len(plan.holders) == self.rules.group_size
         if self.storage.saving:
             with self.activity(Phase.CHECKPOINT):
@@ -172,16 +188,17 @@ class Session:
         if not self._state_bytes:  # Only now has the optimizer its moments.
             self._state_bytes = sum(tensor.nbytes for tensor in self.learner.state.tensors())
         self._tell(
-            "commit",
-            term=plan.term,
-            step=plan.outcome.step,
-            previous_step=plan.mark.step,
-            lineage=plan.outcome.lineage,
-            loss=plan.loss,
-            tokens=sum(share.tokens for share in plan.counted),
-            replicas=plan.holders,
-            slots=sorted(cursors),
-            slot_seconds=self._slots.seconds * (replica in plan.shares),
+            Committed(
+                term=plan.term,
+                step=plan.outcome.step,
+                previous_step=plan.mark.step,
+                lineage=plan.outcome.lineage,
+                loss=plan.loss,
+                tokens=sum(share.tokens for share in plan.counted),
+                replicas=plan.holders,
+                slots=tuple(sorted(cursors)),
+                slot_seconds=self._slots.seconds * (replica in plan.shares),
+            )
         )
         if self._is_going(plan):
             self._ending = Action.STOP
@@ -195,9 +212,9 @@ class Session:
         self._rounds.close()
         self.peers.close(linger=_CLOSING_PATIENCE)
 
-    def _tell(self, type: str, **fields: object) -> None:
+    def _tell(self, message: FromTrainer) -> None:
         if self.siblings.rank == 0:
-            self.seat.tell(type, **fields)
+            self.agent.send(message)
 
     def _round(self) -> None:
         self._drill.strike("quorum", self.step + 1)
@@ -207,7 +224,7 @@ class Session:
             self._rounds.close()  # Or the others would wait for this replica while it saves.
             self._ending, self._save_error = Action.STOP, self._saves.save_alone()
             return
-        replica = self.seat.replica
+        replica = self.identity.replica
         self._saves.observe(plan)
         self._slots.finished.keep(self._member.shares)
         self._say_if_waiting(plan)
@@ -222,7 +239,7 @@ class Session:
                 self._ending = Action.CRASH
             case Action.DISCARD if replica in plan.corrupt:
                 assert plan.mark
-                self._tell("corrupt", step=plan.mark.step, majority=bool(plan.holders))
+                self._tell(Corrupt(plan.mark.step, majority=bool(plan.holders)))
             case Action.RESTORE if plan.actor == replica:
                 self._restore(plan)
             case Action.HEAL:
@@ -238,12 +255,12 @@ class Session:
                 self._ending, self._save_error = plan.action, plan.save_error
             case Action.FAIL:
                 self._ending = Action.FAIL
-                self._tell("failed", reason=plan.reason)
+                self._tell(TrainingFailed(plan.reason))
                 raise JobFailed(plan.reason)
 
     def _is_going(self, plan: Plan) -> bool:
         """Whether the others know, by this plan, that this replica is about to go."""
-        [own] = [member for member in plan.members if member.replica == self.seat.replica]
+        [own] = [member for member in plan.members if member.replica == self.identity.replica]
         return own.leaving or own.failing
 
     def _say_if_waiting(self, plan: Plan) -> None:
@@ -254,9 +271,9 @@ class Session:
                 f"step {self.step} is not saved: {plan.save_error}. It stays in memory and is "
                 f"tried again, for {self.final_save_timeout:g} s in all"
             )
-            self._tell("waiting", reason=reason)
+            self._tell(Waiting(reason))
         elif plan.action is Action.WAIT and self._rounds_waited == _ROUNDS_BEFORE_SAYING_SO:
-            self._tell("waiting", reason=plan.reason)
+            self._tell(Waiting(plan.reason))
 
     def _should_heal_behind(self) -> bool:
         """Not if the joiner would time out while the donors apply the step, or validate."""
@@ -271,7 +288,7 @@ class Session:
         agreed = self._transfers.exchange(
             plan, self._slots.finished.tensors, self.streams.cursor_after
         )
-        if self.seat.replica in plan.holders:
+        if self.identity.replica in plan.holders:
             self._agreed = agreed
         elif agreed:
             del agreed
@@ -280,11 +297,11 @@ class Session:
     def _go_on_from(self, plan: Plan) -> None:
         """The step after a commit: its slots, and behind them any heal that the plan holds."""
         if not plan.donors or self._begin_heal(plan):
-            self._slots.compute(plan.slots.get(self.seat.replica, ()))
+            self._slots.compute(plan.slots.get(self.identity.replica, ()))
         self._transfers.end_heal()
 
     def _begin_heal(self, plan: Plan) -> bool:
-        if self.seat.replica in plan.donors:
+        if self.identity.replica in plan.donors:
             self.storage.wait_for_staging()
             self.storage.saved = 0  # That checkpoint may be of a history that was given up.
         return self._transfers.begin_heal(plan)
@@ -300,7 +317,7 @@ class Session:
                     self._member.mark = mark
                     return
                 step, positions, finished = restored.step, restored.positions, restored.finished
-                self._tell("restored", step=step, finished=finished)
+                self._tell(Restored(step, finished))
             self.learner.state.refresh()
         self._member.originate(plan, step, positions)
         if finished:

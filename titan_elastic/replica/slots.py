@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from titan_elastic.ipc.trainer_messages import NotFinite
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.assignment import standby_slot
 from titan_elastic.protocol.member import Member
@@ -19,6 +20,7 @@ from titan_elastic.replica.engine import Learner
 from titan_elastic.replica.fault_injector import FaultInjector
 from titan_elastic.replica.finished_slots import FinishedSlots
 from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.replica.identity import ReplicaIdentity
 from titan_elastic.replica.streams import SlotStreams
 from titan_elastic.replica.tensors import all_finite
 
@@ -26,7 +28,8 @@ from titan_elastic.replica.tensors import all_finite
 @dataclass(eq=False)
 class Slots:
     member: Member
-    seat: AgentLink
+    identity: ReplicaIdentity
+    agent: AgentLink
     activity: HeartbeatSender
     siblings: IntraReplicaGroup
     streams: SlotStreams
@@ -53,7 +56,7 @@ class Slots:
             started = time.monotonic()
             with self.activity(Phase.COMPUTE):
                 result = self.learner.compute(step, batches, reseed)
-                is_first_try = slot == self.seat.replica and not member.spoiled
+                is_first_try = slot == self.identity.replica and not member.spoiled
                 self.drill.strike("compute", step + 1, result.tensors if is_first_try else None)
                 finite = all_finite(t for t in result.tensors if t is not None)
             self.seconds = time.monotonic() - started
@@ -68,7 +71,7 @@ class Slots:
             if not all(finites):
                 member.spoiled.append(slot)
                 if self.siblings.rank == 0:
-                    self.seat.tell("not_finite", step=step + 1, slot=slot)
+                    self.agent.send(NotFinite(step + 1, slot))
                 del result
                 continue
             share = Contribution(
@@ -101,9 +104,9 @@ class Slots:
         return batches if min(counts) == count else None
 
     def _follow_standby(self) -> None:
-        mark, slot = self.member.mark, standby_slot(self.member.rules, self.seat.replica)
+        mark, slot = self.member.mark, standby_slot(self.member.rules, self.identity.replica)
         if mark and slot is not None:
             # A replacement would hold the others up if it opened and sought a second stream.
-            may_seek = self.seat.committed_term == 0
+            may_seek = self.identity.committed_term == 0
             count = self.learner.batch_count(mark.step)
             self.streams.follow(slot, count, partial(self.reseed, mark, slot), may_seek)

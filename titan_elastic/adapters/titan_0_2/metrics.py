@@ -13,9 +13,11 @@ from torchtitan.components.metrics import BaseLogger, WandBLogger
 from titan_elastic.adapters.titan_0_2.config import parse
 from titan_elastic.adapters.titan_0_2.tensorboard_run import Board, run_name
 from titan_elastic.ipc.channel import Channel, Message
+from titan_elastic.ipc.trainer_messages import Metrics
 from titan_elastic.job import launch_script
 from titan_elastic.job.source import JobSource
 from titan_elastic.protocol.messages import Plan
+from titan_elastic.replica.agent_link import AgentLink
 
 
 class GlobalMetrics:
@@ -72,11 +74,11 @@ class GlobalMetrics:
 class LinkLogger(BaseLogger):
     """Sends metrics to the controller, which passes the first copy of each to `write`."""
 
-    def __init__(self, link: Channel) -> None:
-        self._link = link
+    def __init__(self, agent: AgentLink) -> None:
+        self._agent = agent
 
     def log(self, metrics: dict[str, Any], step: int) -> None:
-        self._link.send("metrics", step=step, values=metrics)
+        self._agent.send(Metrics(step, metrics))
 
 
 def write(link: Channel, order: Message) -> None:

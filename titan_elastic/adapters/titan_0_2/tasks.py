@@ -26,6 +26,7 @@ from titan_elastic.job.source import JobSource
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.comm.store import open_store
 from titan_elastic.replica.heartbeat import HeartbeatSender, starting_up
+from titan_elastic.replica.identity import ReplicaIdentity
 
 _CLUSTER_KEYS = (
     "launcher",
@@ -139,15 +140,14 @@ def train(link: Channel, order: Message) -> None:
         trainer.train_plainly(trainer_class, config)
         return
     config.fault_tolerance.replica_id = replica = place["replica"]
-    seat = AgentLink(
+    identity = ReplicaIdentity(
         replica=replica,
-        token=place["token"],
+        incarnation_id=place["token"],
         lighthouse=f"http://{order['lighthouse']}",
         host=host,
-        link=link,
-        run=order["run"],
+        launch_id=order["run"],
         secret=order["secret"],
         committed_term=place["committed_term"],
         cold_slot_seconds=place["cold_slot_seconds"],
     )
-    trainer.train(trainer_class, config, layout, seat, activity)
+    trainer.train(trainer_class, config, layout, identity, AgentLink(link), activity)

@@ -20,6 +20,7 @@ from titan_elastic.config import ConfigError
 from titan_elastic.job.source import JobSource
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.replica.identity import ReplicaIdentity
 
 _logger = logging.getLogger(__name__)
 
@@ -71,9 +72,12 @@ def run(job: JobSource, trainer_class: type[Trainer]) -> None:
     warnings += preflight.check_folder(config, group_size * layout.data_ranks)
     for warning in warnings:
         _logger.warning(warning)
-    seat = AgentLink(
-        section.replica_id, uuid.uuid4().hex[:12], lighthouse, _address_towards(lighthouse)
+    identity = ReplicaIdentity(
+        replica=section.replica_id,
+        incarnation_id=uuid.uuid4().hex[:12],
+        lighthouse=lighthouse,
+        host=_address_towards(lighthouse),
+        secret=os.environ.get("TITAN_ELASTIC_SECRET", ""),
     )
-    seat.secret = os.environ.get("TITAN_ELASTIC_SECRET", "")
-    trainer.train(trainer_class, config, layout, seat, HeartbeatSender(None))
+    trainer.train(trainer_class, config, layout, identity, AgentLink(), HeartbeatSender(None))
     dist.destroy_process_group()

@@ -16,7 +16,6 @@ from torchtitan.components.dataloader import DataloaderExhaustedError, ParallelA
 from torchtitan.components.metrics import _get_metrics_rank, build_metrics_processor
 from torchtitan.components.validate import Validator
 from torchtitan.distributed import utils as dist_utils
-from torchtitan.tools.logging import logger
 from torchtitan.train import Trainer
 
 from titan_elastic.adapters.titan_0_2.checkpoints.cursors import SlotCursors
@@ -43,6 +42,7 @@ from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
 from titan_elastic.replica.engine import seed_generators
 from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.replica.identity import ReplicaIdentity
 from titan_elastic.replica.session import Session
 from titan_elastic.replica.streams import SlotStreams
 
@@ -76,14 +76,20 @@ class _Elastic(Trainer):
     ntokens_seen: int
 
     def __init__(
-        self, config: Any, layout: Layout, seat: AgentLink, activity: HeartbeatSender
+        self,
+        config: Any,
+        layout: Layout,
+        identity: ReplicaIdentity,
+        agent: AgentLink,
+        activity: HeartbeatSender,
     ) -> None:
-        self._layout, self._seat, self._activity = layout, seat, activity
+        self._layout, self._identity, self._activity = layout, identity, activity
+        self._agent = agent
         self._has_stepped = False
         self._opening_seconds = 0.0
         # Once training has begun, a new replica's weights are always replaced.
-        self.weights_are_spare = seat.committed_term > 0
-        place_traces(config, seat.replica, seat.link.warn if seat.link else logger.warning)
+        self.weights_are_spare = identity.committed_term > 0
+        place_traces(config, identity.replica, agent.warn)
         make_cursors_exact()
         nccl.set_process_defaults()
         with rough_weights() if self.weights_are_spare else contextlib.nullcontext():
@@ -94,7 +100,8 @@ class _Elastic(Trainer):
         torch._dynamo.on_compile_start(lambda _: activity.set_compiling(True))
         torch._dynamo.on_compile_end(lambda _: activity.set_compiling(False))
         self._siblings = siblings = IntraReplicaGroup(activity)
-        seat.token = siblings.share(seat.token)  # Under torchrun each rank has drawn its own.
+        shared_id = siblings.share(identity.incarnation_id)  # Under torchrun each rank drew one.
+        self._identity = dataclasses.replace(identity, incarnation_id=shared_id)
         self._model = Model(self, super().train_step, super().forward_backward_step, siblings)
         self._session = self._open_session(siblings)
 
@@ -119,7 +126,7 @@ class _Elastic(Trainer):
             signal.signal(number, lambda *_: session.ask_to_leave())
         signal.signal(BREAK_OFF_READ, self._activity.break_off_read)
         self._activity.switch(Phase.WAITING)
-        self._seat.enter(session.peers.lose, self._activity.first_guess)
+        self._agent.wait_for_admission(session.peers.lose, self._activity.first_guess)
         self._activity.switch(Phase.BETWEEN_STEPS)
         try:
             super().train()
@@ -171,10 +178,11 @@ class _Elastic(Trainer):
         validator.validate = watched
 
     def _open_session(self, siblings: IntraReplicaGroup) -> Session:
-        config, layout, seat, activity = self.job_config, self._layout, self._seat, self._activity
+        config, layout, activity = self.job_config, self._layout, self._activity
+        identity, agent = self._identity, self._agent
         group_size = layout.rules.group_size
         loader_state = type(self.dataloader).state_dict
-        unused = {seat.replica: self.dataloader}
+        unused = {identity.replica: self.dataloader}
         streams = SlotStreams(
             group_size,
             lambda slot: unused.pop(slot) if slot in unused else self._build_loader(slot),
@@ -209,15 +217,18 @@ class _Elastic(Trainer):
 
         manager = self.checkpointer
         checkpoints = Checkpoints(
-            config, manager, seat, siblings, learner.state, cursors, learner.checkpointed
+            config, manager, identity, agent, siblings, learner.state, cursors, learner.checkpointed
         )
         timeout = config.fault_tolerance.process_group_timeout_ms / 1000
         session = Session(
             rules=layout.rules,
-            seat=seat,
+            identity=identity,
+            agent=agent,
             activity=activity,
             siblings=siblings,
-            peers=CrossReplicaGroup(layout.backend, self.device, timeout, activity, seat.secret),
+            peers=CrossReplicaGroup(
+                layout.backend, self.device, timeout, activity, identity.secret
+            ),
             streams=streams,
             learner=learner,
             storage=checkpoints,
@@ -234,16 +245,16 @@ class _Elastic(Trainer):
 
     def _warm_up(self, streams: SlotStreams) -> Any:
         """Returns a batch. The time that it takes is the first guess at how long a slot is."""
-        replica, layout = self._seat.replica, self._layout
+        replica, layout = self._identity.replica, self._layout
         start = StateVersion(term=0, step=0, lineage="", positions=())
         count = layout.accumulation * layout.rules.stride
         batches = streams.read(replica, count, lambda: self._reseed(start, replica))
         if not batches:
             raise ConfigError(f"the data set has no batch for slot {replica}")
         self._model.connect_lazy_groups()
-        self._activity.first_guess = self._seat.cold_slot_seconds
+        self._activity.first_guess = self._identity.cold_slot_seconds
         # DDP adds up in another order in its first backward pass (promise 4).
-        if not self._seat.cold_slot_seconds or self.job_config.debug.deterministic:
+        if not self._identity.cold_slot_seconds or self.job_config.debug.deterministic:
             started = time.monotonic()
             self._model.warm_up(batches[0])
             self._activity.first_guess = count * (time.monotonic() - started)
@@ -253,7 +264,7 @@ class _Elastic(Trainer):
 
     def _first_batch(self) -> Any:
         """Returns the first batch of slot 0, or None if a controller gives all the same paths."""
-        if self._seat.link:
+        if self._agent.has_controller:
             return None
         seed_generators(0, self.device)
         return next(self._iterate(self._build_loader(0)), None)
@@ -274,7 +285,7 @@ class _Elastic(Trainer):
 
     def _build_own_loader(self, **_: Any) -> Any:
         started = time.monotonic()
-        loader = self._build_loader(self._seat.replica)
+        loader = self._build_loader(self._identity.replica)
         self._opening_seconds = time.monotonic() - started
         return loader
 
@@ -305,14 +316,14 @@ class _Elastic(Trainer):
 
     def _build_metrics(self, config: Any, parallel_dims: Any, model_args: Any) -> Any:
         build = self._spec.build_metrics_processor_fn or build_metrics_processor
-        if (link := self._seat.link) is None:
+        if not self._agent.has_controller:
             return build(config, parallel_dims, model_args)
         quiet = copy.deepcopy(config)
         quiet.metrics.enable_tensorboard = quiet.metrics.enable_wandb = False
         processor = build(quiet, parallel_dims, model_args)
         wanted = config.metrics.enable_tensorboard or config.metrics.enable_wandb
         if wanted and torch.distributed.get_rank() == _get_metrics_rank(parallel_dims, config):
-            processor.logger = LinkLogger(link)
+            processor.logger = LinkLogger(self._agent)
         return processor
 
 
@@ -320,11 +331,12 @@ def train(
     trainer_class: type[Trainer],
     config: Any,
     layout: Layout,
-    seat: AgentLink,
+    identity: ReplicaIdentity,
+    agent: AgentLink,
     activity: HeartbeatSender,
 ) -> None:
     elastic = type(trainer_class.__name__, (_Elastic, for_this_machine(trainer_class)), {})
-    trainer = elastic(config, layout, seat, activity)
+    trainer = elastic(config, layout, identity, agent, activity)
     trainer.train()
     trainer.close()
 

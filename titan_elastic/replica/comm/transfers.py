@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from titan_elastic.ipc.trainer_messages import Healed, TransferFailed
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import Action, Plan, StateVersion
@@ -15,6 +16,7 @@ from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
 from titan_elastic.replica.engine import Learner
 from titan_elastic.replica.fault_injector import FaultInjector
 from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.replica.identity import ReplicaIdentity
 
 
 @dataclass
@@ -29,7 +31,8 @@ class Agreed:
 @dataclass(eq=False)
 class Transfers:
     member: Member
-    seat: AgentLink
+    identity: ReplicaIdentity
+    agent: AgentLink
     activity: HeartbeatSender
     siblings: IntraReplicaGroup
     peers: CrossReplicaGroup
@@ -46,7 +49,7 @@ class Transfers:
     @property
     def is_being_healed(self) -> bool:
         """Whether a part of this replica's state has yet to arrive."""
-        return self._heal is not None and self.seat.replica in self._heal[0].donors
+        return self._heal is not None and self.identity.replica in self._heal[0].donors
 
     def exchange(
         self, plan: Plan, own: reduce.Shares, cursor_after: Callable[[int], bytes]
@@ -64,7 +67,7 @@ class Transfers:
             agreed = Agreed(plan, self.learner.exchange(self.peers, plan, own), cursors)
 
         if self._attempt(plan, Phase.EXCHANGE, transfer):
-            if self.seat.replica in plan.holders:
+            if self.identity.replica in plan.holders:
                 self._backup = None
             return agreed
         if not self.siblings.all(is_intact):
@@ -75,7 +78,7 @@ class Transfers:
         """Does this replica's part, if any, so far that it can compute. Returns whether it can."""
         mark = plan.outcome or plan.mark
         assert mark
-        replica, state, started = self.seat.replica, self.learner.state, time.monotonic()
+        replica, state, started = self.identity.replica, self.learner.state, time.monotonic()
         donors, rest = plan.donors.get(replica), None
 
         def transfer() -> None:
@@ -110,7 +113,7 @@ class Transfers:
         plan, rest, started = self._heal
         worked = self._attempt(plan, Phase.HEAL, rest)
         self._heal = None  # Only now: if that raised, this replica may be half healed.
-        if not (donors := plan.donors.get(self.seat.replica)):
+        if not (donors := plan.donors.get(self.identity.replica)):
             return
         if not worked:
             self._put_back()
@@ -118,12 +121,13 @@ class Transfers:
         self._backup = None
         if self.siblings.rank == 0:
             assert self.member.mark
-            self.seat.tell(
-                "healed",
-                step=self.member.mark.step,
-                donors=donors,
-                seconds=self.peers.background_ended - started,
-                overlapped=plan.action is Action.COMMIT,
+            self.agent.send(
+                Healed(
+                    step=self.member.mark.step,
+                    donors=donors,
+                    seconds=self.peers.background_ended - started,
+                    overlapped=plan.action is Action.COMMIT,
+                )
             )
 
     def _back_up(self) -> None:
@@ -145,7 +149,7 @@ class Transfers:
             self.member.adopt(mark)
 
     def _connect(self, plan: Plan) -> None:
-        self.peers.connect(plan, self.seat.replica, self.siblings.rank, self.store_address)
+        self.peers.connect(plan, self.identity.replica, self.siblings.rank, self.store_address)
 
     def _attempt(
         self, plan: Plan, phase: Phase, transfer: Callable[[], None], is_whole: bool = True
@@ -156,7 +160,7 @@ class Transfers:
                 transfer()
             except PeersLost as error:
                 worked, cause = False, str(error)
-                self.seat.tell("regroup", step=self.member.step + 1, cause=cause)
+                self.agent.send(TransferFailed(self.member.step + 1, cause))
                 self.peers.close()
         if self.siblings.all(worked):
             # An exchange that a heal follows must not hide that the heal keeps failing.

@@ -55,7 +55,7 @@ class Loader:
     manager: CheckpointManager
     folder: CheckpointFolder
     ranks: Ranks
-    seat: AgentLink
+    agent: AgentLink
     state: TrainingState
     cursors: SlotCursors
     data_loader: Any
@@ -175,7 +175,7 @@ class Loader:
 
     def _warn(self, news: list[str]) -> None:
         for text in news if self.ranks.rank == 0 else ():
-            self.seat.tell("warning", text=text)
+            self.agent.warn(text)
 
     def _on_rank_0(self, action: Callable[[], Any]) -> Any:
         return self._together(lambda: None if self.ranks.rank else action())[0]

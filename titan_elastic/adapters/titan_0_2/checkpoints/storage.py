@@ -14,11 +14,13 @@ from titan_elastic.adapters.titan_0_2.checkpoints.folder import CheckpointFolder
 from titan_elastic.adapters.titan_0_2.checkpoints.loader import Loader
 from titan_elastic.adapters.titan_0_2.checkpoints.writer import Ranks, Tidier, Write
 from titan_elastic.config import ConfigError
+from titan_elastic.ipc.trainer_messages import CheckpointFailed, TrainingFailed
 from titan_elastic.job.checkpoint_index import PUBLISHED, CheckpointManifest, Damaged, check_size
 from titan_elastic.protocol.messages import Action
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
 from titan_elastic.replica.engine import Restored
+from titan_elastic.replica.identity import ReplicaIdentity
 from titan_elastic.replica.state import TrainingState
 
 
@@ -29,7 +31,8 @@ class Checkpoints:
         self,
         config: Any,
         manager: CheckpointManager,
-        seat: AgentLink,
+        identity: ReplicaIdentity,
+        agent: AgentLink,
         siblings: IntraReplicaGroup,
         state: TrainingState,
         cursors: SlotCursors,
@@ -41,14 +44,14 @@ class Checkpoints:
         self.before_publishing: Callable[[int], None] = lambda step: None
         self._config = config
         self._manager = manager
-        self._seat = seat
+        self._identity, self._agent = identity, agent
         self._siblings = siblings
         self._extra = extra
-        self._folder = folder = CheckpointFolder(config, seat.run, cursors.dp_world_size)
+        self._folder = folder = CheckpointFolder(config, identity.launch_id, cursors.dp_world_size)
         self._ranks = ranks = Ranks(is_used=config.checkpoint.enable)
-        self._tidier = Tidier(folder, seat.token)
+        self._tidier = Tidier(folder, identity.incarnation_id)
         self._loader = Loader(
-            config, manager, folder, ranks, seat, state, cursors, manager.states[DATALOADER], extra
+            config, manager, folder, ranks, agent, state, cursors, manager.states[DATALOADER], extra
         )
         self._idle = threading.Event()
         self._idle.set()
@@ -71,7 +74,7 @@ class Checkpoints:
             restored = self._loader.load(step)
         except ConfigError as refusal:
             if self._ranks.rank == 0:  # Another life of this replica would fare no better.
-                self._seat.tell("failed", reason=str(refusal))
+                self._agent.send(TrainingFailed(str(refusal)))
             raise
         if restored:
             self.saved = restored.step
@@ -84,7 +87,7 @@ class Checkpoints:
         finishing = ending is Action.FINISH
         note = CheckpointManifest(
             step=step,
-            run=self._seat.run,
+            run=self._identity.launch_id,
             positions=list(positions),
             weights_only=finishing and self._config.checkpoint.last_save_model_only,
             finished_steps=self._config.training.steps if finishing else None,
@@ -129,7 +132,7 @@ class Checkpoints:
     def _start(self, note: CheckpointManifest, fenced: bool, ending: Action | None) -> Write:
         self._tidier.wait(to_write=note.step)
         self._manager.states.update(self._extra)
-        parts = self._manager, self._folder, self._ranks, self._seat
+        parts = self._manager, self._folder, self._ranks, self._identity, self._agent
         write = Write(*parts, note, fenced, bool(ending), self.before_publishing)
         write.start()
         return write
@@ -165,4 +168,4 @@ class Checkpoints:
         if self._ranks.rank == 0:
             final = note.finished_steps is not None
             with contextlib.suppress(OSError):  # The agent may be gone.
-                self._seat.tell("checkpoint_failed", step=note.step, cause=self.error, final=final)
+                self._agent.send(CheckpointFailed(note.step, self.error, final))

@@ -19,9 +19,11 @@ from titan_elastic.adapters.titan_0_2.checkpoints.errors import Failure, save_fa
 from titan_elastic.adapters.titan_0_2.checkpoints.files import take_digests
 from titan_elastic.adapters.titan_0_2.checkpoints.folder import CheckpointFolder
 from titan_elastic.config import ConfigError
+from titan_elastic.ipc.trainer_messages import CheckpointSaved
 from titan_elastic.job.checkpoint_index import CheckpointManifest
 from titan_elastic.policy.hangs import PATIENT_TIMEOUT
 from titan_elastic.replica.agent_link import AgentLink
+from titan_elastic.replica.identity import ReplicaIdentity
 
 
 class Ranks:
@@ -48,7 +50,8 @@ class Write:
     manager: CheckpointManager
     folder: CheckpointFolder
     ranks: Ranks
-    seat: AgentLink
+    identity: ReplicaIdentity
+    agent: AgentLink
     note: CheckpointManifest
     # Whether it is published under a name of its own. That may become so as it concludes.
     fenced: bool
@@ -56,7 +59,7 @@ class Write:
     before_publishing: Callable[[int], None]
 
     def __post_init__(self) -> None:
-        self._workspace = self.folder.workspace(self.note.step, self.seat.token)
+        self._workspace = self.folder.workspace(self.note.step, self.identity.incarnation_id)
         self._started = time.monotonic()
         self._earlier = sys.exception()
         self._failure: Failure | None = None
@@ -122,13 +125,13 @@ class Write:
                 if not self.is_for_an_ending:
                     raise
                 self.fenced = True
-        token = self.seat.token if self.fenced else None
+        token = self.identity.incarnation_id if self.fenced else None
         news = self.folder.publish(self._workspace, note, fenced_as=token)
         seconds = time.monotonic() - self._started
         with contextlib.suppress(OSError):  # It is saved, even if nobody is left to tell.
-            self.seat.tell("checkpoint", step=note.step, seconds=seconds, fenced=self.fenced)
+            self.agent.send(CheckpointSaved(note.step, seconds, self.fenced))
             for text in news:
-                self.seat.tell("warning", text=text)
+                self.agent.warn(text)
 
 
 class Tidier:

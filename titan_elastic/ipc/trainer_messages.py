@@ -1,0 +1,203 @@
+"""What a trainer tells the controller about training, and what the controller tells a trainer.
+
+The agent passes both along. Unless its docstring says otherwise, only rank 0 sends a message.
+The tags appear in each rank's log, which is the only record of a job under torchrun.
+"""
+
+from typing import Any
+
+from titan_elastic.ipc.codec import Message
+from titan_elastic.job.faults import Fault
+
+
+class Ready(Message, frozen=True, tag="ready"):
+    """This rank has warmed up, and waits for `Admit`. Every rank sends it."""
+
+    # How long its first slot took, or is assumed to take if it skipped the warm-up.
+    cold_slot_seconds: float
+
+
+class Committed(Message, frozen=True, tag="commit"):
+    """This replica has applied a step."""
+
+    # The term in which the quorum agreed on the step.
+    term: int
+    # The step that the state is at now.
+    step: int
+    # The step that it was at before. That is more than one back in semi-synchronous training.
+    previous_step: int
+    # The running hash of all committed steps, this one included.
+    lineage: str
+    # The mean loss over all slots of the step. It may be NaN or infinite.
+    loss: float
+    # The number of tokens in all slots of the step.
+    tokens: int
+    # The replicas that committed it.
+    replicas: tuple[int, ...]
+    # The slots that it consists of.
+    slots: tuple[int, ...]
+    # How long this replica's last slot took, or zero if it contributed none.
+    slot_seconds: float
+
+
+class Healed(Message, frozen=True, tag="healed"):
+    """This replica has copied the state from its peers."""
+
+    # The step of that state.
+    step: int
+    # The replicas that it was copied from.
+    donors: tuple[int, ...]
+    # How long the copy took.
+    seconds: float
+    # Whether the donors went on training meanwhile.
+    overlapped: bool
+
+
+class Restored(Message, frozen=True, tag="restored"):
+    """This replica has loaded a checkpoint."""
+
+    # The checkpoint's step, or zero for initial weights.
+    step: int
+    # Whether that checkpoint had already finished the job.
+    finished: bool
+
+
+class Corrupt(Message, frozen=True, tag="corrupt"):
+    """This replica's checksum differed from its peers', so it has discarded its state."""
+
+    # The step of the discarded state.
+    step: int
+    # Whether a majority agreed on another checksum. If not, every replica discards its state.
+    majority: bool
+
+
+class NotFinite(Message, frozen=True, tag="not_finite"):
+    """A slot gave this replica a loss or a gradient that is NaN or infinite."""
+
+    # The step that was being computed.
+    step: int
+    # The slot that gave it.
+    slot: int
+
+
+class TransferFailed(Message, frozen=True, tag="regroup"):
+    """An exchange or a heal failed, so the replicas regroup. Any rank that saw it sends this."""
+
+    # The step that was being worked on.
+    step: int
+    # The error, as text.
+    cause: str
+
+
+class Waiting(Message, frozen=True, tag="waiting"):
+    """Training stands still."""
+
+    # What it waits for, as a sentence for the user.
+    reason: str
+
+
+class CheckpointSaved(Message, frozen=True, tag="checkpoint"):
+    """This replica has published a checkpoint."""
+
+    # The checkpoint's step.
+    step: int
+    # How long it took to write.
+    seconds: float
+    # Whether the replica was cut off, and so published it under a name of its own.
+    fenced: bool
+
+
+class CheckpointFailed(Message, frozen=True, tag="checkpoint_failed"):
+    """This replica could not write a checkpoint."""
+
+    # The checkpoint's step.
+    step: int
+    # The error, as text.
+    cause: str
+    # Whether it was the checkpoint that finishes the job.
+    final: bool
+
+
+class FaultInjected(Message, frozen=True, tag="injected"):
+    """The sending rank is about to carry out a fault of a drill."""
+
+    # The fault's number in the schedule.
+    number: int
+    # The step at which it is carried out, which may be later than the scheduled one.
+    step: int
+
+
+class TrainingFailed(Message, frozen=True, tag="failed"):
+    """The job cannot go on, and restarting replicas will not help."""
+
+    # Why, as a sentence for the user.
+    reason: str
+
+
+class Ended(Message, frozen=True, tag="ended"):
+    """This replica has left the quorum in good order, and is about to exit."""
+
+    # Whether the job's training is complete. If not, the replica or the job was asked to stop.
+    finished: bool
+    # The step of its state.
+    step: int
+    # The checksum of its state, or None if it holds none.
+    checksum: int | None
+    # Why the last step could not be saved. It is empty if it was saved, or need not be.
+    save_error: str
+
+
+class Metrics(Message, frozen=True, tag="metrics"):
+    """Values for TensorBoard and W&B, from the rank that TorchTitan logs on."""
+
+    # The step that they belong to.
+    step: int
+    # The values by name. NumPy and torch scalars arrive as Python numbers.
+    values: dict[str, Any]
+
+
+class Warned(Message, frozen=True, tag="warning"):
+    """Something is wrong that does not stop the job. Any process may send it."""
+
+    # A sentence for the user.
+    text: str
+
+
+FromTrainer = (
+    Ready
+    | Committed
+    | Healed
+    | Restored
+    | Corrupt
+    | NotFinite
+    | TransferFailed
+    | Waiting
+    | CheckpointSaved
+    | CheckpointFailed
+    | FaultInjected
+    | TrainingFailed
+    | Ended
+    | Metrics
+    | Warned
+)
+
+
+class Admit(Message, frozen=True, tag="admit"):
+    """The replica may join the quorum: no death notice is posted under its name any more."""
+
+
+class InjectFaults(Message, frozen=True, tag="inject"):
+    """The replica is to carry out these faults of a drill, each when it is due."""
+
+    # The faults of all its ranks. Each rank picks its own.
+    faults: tuple[Fault, ...]
+
+
+class PeerLost(Message, frozen=True, tag="lost"):
+    """The controller has given up on a peer, so no transfer should wait for it."""
+
+    # The incarnation that was given up.
+    incarnation_id: str
+
+
+ToTrainer = Admit | InjectFaults | PeerLost

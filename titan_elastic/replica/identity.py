@@ -1,0 +1,26 @@
+"""Who a replica is, and how it reaches the rest of its job."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ReplicaIdentity:
+    """What a replica is told before it starts, by the controller or by torchrun's environment."""
+
+    # Its number, from zero to below `group_size`. A replacement has the same number.
+    replica: int
+    # Names this start of the replica. A replacement has a new one.
+    incarnation_id: str
+    # The lighthouse's address, as http://HOST:PORT.
+    lighthouse: str
+    # The address at which peers reach this rank's host.
+    host: str
+    # The key with which the job's replicas sign what they send each other.
+    secret: str = field(default="", repr=False)
+    # Names this launch of the job. It is None under torchrun.
+    launch_id: str | None = None
+    # The term of the last commit that the controller has heard of, or zero.
+    committed_term: int = 0
+    # If not zero, skip the warm-up and assume that the first slot takes this long. The controller
+    # sets it if the job's first slot was hardly slower than its others.
+    cold_slot_seconds: float = 0.0
