@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from harness import Job
+from namespaces import Network
 
 # Read when torchft is imported. Its lighthouse would log every round among the test results.
 os.environ.setdefault("RUST_LOG", "warn")
@@ -82,3 +84,21 @@ def real_text(tmp_path_factory):
     rows = (json.dumps({"text": " ".join(topics[name].split())}) for name in sorted(topics))
     (folder / "data.jsonl").write_text("\n".join(rows))
     return folder
+
+
+@pytest.fixture
+def network(start, tmp_path):
+    """Builds a `Network` with a number of hosts."""
+    if os.geteuid() or not (shutil.which("ip") and shutil.which("nft")):
+        pytest.skip("network namespaces need root, iproute2 and nftables")
+    if subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
+        pytest.skip("this machine does not allow network namespaces")
+    with contextlib.ExitStack() as stack:
+
+        def build(hosts):
+            made = Network(start, tmp_path, hosts)
+            stack.callback(made.remove)
+            made.build()
+            return made
+
+        yield build

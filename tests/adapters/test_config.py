@@ -202,3 +202,24 @@ def test_a_random_schedule_follows_its_seed():
 def test_a_bad_fault_is_refused(entry, message):
     with pytest.raises(ConfigError, match=message):
         parse_schedule([entry], group_size=2, ranks=1)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("key", "text", "value", "warns"),
+    [
+        ("training.mixed_precision_reduce", '"bfloat16"', "bfloat16", True),
+        ("training.mixed_precision_param", '"float16"', "float16", True),
+        ("metrics.enable_tensorboard", "1", True, False),
+        ("lr_scheduler.warmup_steps", "2.5", 2, False),
+        ("lr_scheduler.total_steps", "1e4", 10_000, False),
+        ("activation_checkpoint.selective_ac_option", "2", "2", False),
+        ("compile.components", '"model,loss"', ["model", "loss"], False),
+        ("checkpoint.interval", "0", 0, False),
+    ],
+)
+def test_values_that_plain_torchtitan_trains_with_are_taken(key, text, value, warns):
+    config = parse(JobSource("job.toml", f"{key} = {text}", []))
+    section, name = key.split(".")
+    assert repr(getattr(getattr(config, section), name)) == repr(value)
+    assert any(key in warning for warning in layout.resolve(config).warnings) is warns

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from test_semi_sync import weights
+from harness import saved_weights
 
 from titan_elastic.adapters.titan_0_2.patches.cpu import _histc_of_integers
 
@@ -12,7 +12,7 @@ def test_the_shards_of_a_weight_start_from_different_values(start):
     settings = {"ranks_per_replica": 2, "training.steps": 1, "optimizer.lr": 0, "group_size": 1}
     job = start(settings | {"checkpoint.enable": True}).wait()
 
-    for name, weight in weights(job.folder / "checkpoint" / "step-1").items():
+    for name, weight in saved_weights(job.folder / "checkpoint" / "step-1").items():
         if weight.dim() == 2:
             assert len(weight.unique(dim=0)) == len(weight), name
 

@@ -1,95 +1,16 @@
 """Several hosts, as network namespaces that share this machine's files."""
 
-import contextlib
 import os
-import shutil
 import signal
 import subprocess
-import sys
-import uuid
 
 import psutil
 import pytest
-from harness import DETERMINISTIC, wait_until
+from harness import COMMAND, DETERMINISTIC, wait_until
 
 from titan_elastic.job.checkpoint_index import newest_step
 
-CLI = [sys.executable, "-m", "titan_elastic"]
 BASE = DETERMINISTIC | {"training.steps": 100}
-
-
-class Network:
-    """The controller's namespace has the bridge, so the machine's own network is not touched."""
-
-    def __init__(self, start, folder, hosts):
-        self._start, self._folder = start, folder
-        self._prefix = f"te{uuid.uuid4().hex[:6]}"
-        self.environment = {"TITAN_ELASTIC_CREDENTIALS": str(folder / "credentials")}
-        self.hosts = [f"10.213.0.{number + 2}" for number in range(hosts)]
-        self.workers = {}
-
-    def inside(self, host):
-        return ["ip", "netns", "exec", f"{self._prefix}-{host}"]
-
-    def run(self, host, command):
-        subprocess.run([*self.inside(host), *command.split()], check=True)
-
-    def build(self):
-        subprocess.run([*CLI, "credentials"], env=os.environ | self.environment, check=True)
-        for host in "hub", *self.hosts:
-            subprocess.run(["ip", "netns", "add", f"{self._prefix}-{host}"], check=True)
-            self.run(host, "ip link set lo up")
-        self.run("hub", "ip link add fabric up type bridge")
-        self.run("hub", "ip address add 10.213.0.1/24 dev fabric")
-        for port, host in enumerate(self.hosts):
-            peer = f"peer name fabric netns {self._prefix}-{host}"
-            self.run("hub", f"ip link add port{port} up master fabric type veth {peer}")
-            self.run(host, f"ip address add {host}/24 dev fabric")
-            self.run(host, "ip link set fabric up")
-
-    def remove(self):
-        for host in "hub", *self.hosts:
-            subprocess.run(["ip", "netns", "delete", f"{self._prefix}-{host}"])
-
-    def start_worker(self, host, **environment):
-        command = [*self.inside(host), *CLI, "worker"]
-        options = {"toml": None, "env": self.environment | environment, "arguments": []}
-        self.workers[host] = self._start(name=f"worker-{host}", command=command, **options)
-
-    def start_job(self, settings):
-        (self._folder / "run").mkdir(exist_ok=True)
-        (self._folder / "run" / "hold").touch()
-        cluster = {"launcher": "hosts", "hosts": self.hosts, "interface": "fabric"}
-        command = [*self.inside("hub"), *CLI, "run"]
-        return self._start(settings | cluster, command=command, env=self.environment)
-
-    @contextlib.contextmanager
-    def cut_off(self, host):
-        self.run(host, "nft add table inet cut")
-        for hook in "input", "output":
-            self.run(
-                host, f"nft add chain inet cut {hook} {{ type filter hook {hook} priority 0 ; }}"
-            )
-            self.run(host, f"nft add rule inet cut {hook} {hook[0]}ifname fabric drop")
-        yield
-        self.run(host, "nft delete table inet cut")
-
-
-@pytest.fixture
-def network(start, tmp_path):
-    if os.geteuid() or not (shutil.which("ip") and shutil.which("nft")):
-        pytest.skip("network namespaces need root, iproute2 and nftables")
-    if subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
-        pytest.skip("this machine does not allow network namespaces")
-    with contextlib.ExitStack() as stack:
-
-        def build(hosts):
-            made = Network(start, tmp_path, hosts)
-            stack.callback(made.remove)
-            made.build()
-            return made
-
-        yield build
 
 
 def wait_for_all_replicas(job, starts):
@@ -116,7 +37,7 @@ def test_a_drain_a_restart_a_dead_host_and_a_partition_leave_no_trace(start, net
     [[drained], [killed]] = homes[0], homes[1]
     [spare] = set(net.hosts) - {drained, killed}
 
-    subprocess.run([*CLI, "drain", drained, job.folder], check=True)
+    subprocess.run([*COMMAND, "drain", drained, job.folder], check=True)
     assert wait_for_all_replicas(job, starts=3)[0] == [spare]
     assert job.events("host_released")[0]["host"] == drained
     assert job.faults() == job.events("regroup") == []

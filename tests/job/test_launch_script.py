@@ -6,7 +6,6 @@ import sys
 
 import pytest
 from harness import JOBS, ROOT, scalars
-from test_hosts import network  # noqa: F401
 
 from titan_elastic.config import ConfigError
 from titan_elastic.job import launch_script
@@ -67,7 +66,7 @@ def test_torchrun_does_not_run_the_script_again_for_its_config(start, script):
 
 
 @pytest.mark.long
-def test_the_workers_of_a_cluster_import_the_script(start, script, network):  # noqa: F811
+def test_the_workers_of_a_cluster_import_the_script(start, script, network):
     net = network(hosts=2)
     for host in net.hosts:
         net.start_worker(host)

@@ -1,4 +1,4 @@
-"""Real jobs on collectives that behave as NCCL's can: the cases of `jobs/unlike_hosts.py`."""
+"""Real jobs on collectives that behave as NCCL's can: the cases of `user_code/unlike_hosts.py`."""
 
 import pytest
 from harness import DETERMINISTIC

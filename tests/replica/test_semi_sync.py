@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import JOBS
+from harness import JOBS, saved_weights
 
 STREAMING = {
     "semi_sync_method": "diloco",
@@ -15,13 +15,6 @@ STREAMING = {
     "fragment_update_alpha": 0.25,
 }
 SAVING = {"checkpoint.enable": True, "checkpoint.interval": 1000}
-
-
-def weights(folder):
-    metadata = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    tensors = {name: torch.empty(entry.size) for name, entry in metadata.items()}
-    dcp.load(tensors, checkpoint_id=folder, no_dist=True)
-    return tensors
 
 
 @pytest.mark.parametrize(
@@ -49,7 +42,7 @@ def test_without_faults_the_result_is_that_of_torchfts_own_algorithm(start, meth
     for replica in stock:
         replica.wait()
 
-    ours, theirs = (weights(j.folder / "checkpoint" / "step-24") for j in (job, stock[0]))
+    ours, theirs = (saved_weights(j.folder / "checkpoint" / "step-24") for j in (job, stock[0]))
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
 
 

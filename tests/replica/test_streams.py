@@ -2,10 +2,13 @@
 
 import itertools
 import pickle
+import signal
+import threading
 
 import pytest
 
 from titan_elastic.config import ConfigError
+from titan_elastic.replica import streams as streams_module
 from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.streams import SlotStreams
 
@@ -65,3 +68,26 @@ def test_a_standby_that_reads_otherwise_than_the_owner_is_given_up():
     standby.advance({1: pickle.dumps({"at": 150})}, keep=[0])
     standby.follow(1, 2, lambda: pytest.fail("it read on"), may_seek=True)
     assert standby.read(1, 1, list) == [151]
+
+
+def test_a_standby_that_sticks_is_given_up_and_its_slot_can_still_be_taken_over(monkeypatch):
+    monkeypatch.setattr(streams_module, "_LEAST_STANDBY_SECONDS", 0.05)
+    is_stuck, woken = True, []
+
+    class Sticky(Counter):
+        def __iter__(self):
+            for _ in range(3 * is_stuck):
+                try:
+                    woken.append(threading.Event().wait(2))
+                except Exception:  # As a loader that tries again after errors.
+                    continue
+            yield from super().__iter__()
+
+    standby = streams(Sticky)
+    standby.follow(1, 2, list, may_seek=True)
+    standby.follow(1, 2, lambda: pytest.fail("it read on"), may_seek=True)
+    is_stuck = False
+
+    assert woken == []
+    assert standby.read(1, 2, list) == [101, 102]
+    assert signal.getsignal(signal.SIGALRM) == signal.SIG_DFL

@@ -19,8 +19,9 @@ from titan_elastic.job.events import read_events
 from titan_elastic.report.history import read_history
 from titan_elastic.report.status import status_of
 
-ROOT = Path(__file__).parents[1]
-JOBS = ROOT / "tests" / "jobs"
+ROOT = Path(__file__).parents[2]
+JOBS = ROOT / "tests" / "user_code"
+COMMAND = [sys.executable, "-m", "titan_elastic"]
 SHARED = ROOT.parent / "shared" / "torchtitan-0.2.2"
 # Only ever reached by a test that has failed; nothing is asserted about speed.
 PATIENCE = 240
@@ -205,3 +206,18 @@ def scalars(folder, tag):
 
     [run] = {file.parent for file in Path(folder).rglob("events.out.tfevents.*")}
     return [(point.step, point.value) for point in EventAccumulator(str(run)).Reload().Scalars(tag)]
+
+
+def python(code, *arguments, **options):
+    """Starts a Python process that runs `code`."""
+    return subprocess.Popen([sys.executable, "-c", code, *map(str, arguments)], **options)
+
+
+def saved_weights(folder):
+    """Returns the tensors of a checkpoint by name."""
+    import torch.distributed.checkpoint as dcp
+
+    metadata = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    tensors = {name: torch.empty(entry.size) for name, entry in metadata.items()}
+    dcp.load(tensors, checkpoint_id=folder, no_dist=True)
+    return tensors

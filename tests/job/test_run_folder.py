@@ -1,0 +1,138 @@
+"""The event log and the lock, in a run folder that is full, littered or deleted."""
+
+import asyncio
+import contextlib
+import os
+
+import pytest
+from run_folders import FULL, each_obstacle, fill, train
+
+from titan_elastic.config import ConfigError
+from titan_elastic.controller import event_log
+from titan_elastic.controller.event_log import EventLog
+from titan_elastic.controller.upkeep import kept_up
+from titan_elastic.job import run_lock
+from titan_elastic.job.events import read_events
+from titan_elastic.report.history import read_history
+from titan_elastic.report.status import status_of
+
+
+def status(folder):
+    return status_of(read_history(folder))
+
+
+def begin(folder, warn):
+    log = EventLog(folder, warn)
+    log.write("job_started", run_dir=str(folder), group_size=2, ranks=1, steps=1000)
+    return log
+
+
+def logged_steps(folder):
+    return [event["step"] for event in read_events(folder) if event["type"] == "step"]
+
+
+def test_a_full_disk_shows_in_the_status_and_loses_no_event(small_disk):
+    warnings = []
+    log = begin(small_disk, warnings.append)
+    fill(small_disk)
+    with contextlib.closing(run_lock.claim(small_disk, warnings.append)):
+        assert "disk is full" in status(small_disk)["reason"]
+        train(log, 1, 200)
+        log.mend()
+        now = status(small_disk)
+    assert (now["state"], now["step"], FULL in now["reason"]) == ("training", 200, True)
+
+    (small_disk / "filler").unlink()
+    log.mend()
+    assert logged_steps(small_disk) == list(range(1, 201))
+    assert status(small_disk)["reason"] == ""
+    [warning] = warnings
+    assert FULL in warning
+
+
+def test_an_ending_on_a_full_disk_is_seen_and_the_next_launch_logs_it(small_disk):
+    log = begin(small_disk, print)
+    fill(small_disk)
+    for step in range(1, 201):
+        train(log, step, step)
+        for _ in range(3):  # More than the reserve has room for.
+            log.write("warning", text=os.urandom(1000).hex())
+    log.write("job_ended", outcome="stopped", step=200, reason="")
+    log.close()
+    assert (status(small_disk)["state"], status(small_disk)["step"]) == ("stopped", 200)
+
+    (small_disk / "filler").unlink()
+    EventLog(small_disk, print).close()
+    assert [event["type"] for event in read_events(small_disk)].count("job_ended") == 1
+    assert '"job_ended"' in (small_disk / "events.jsonl").read_text()
+
+
+@each_obstacle
+def test_what_is_in_the_place_of_the_lock_or_the_log_is_set_aside(tmp_path, obstruct):
+    names, warnings = [".controller.lock", ".events.reserve", "events.jsonl"], []
+    for name in names:
+        obstruct(tmp_path / name)
+    with pytest.raises(ConfigError, match=r"events\.jsonl"):
+        read_history(tmp_path)
+
+    with contextlib.closing(run_lock.claim(tmp_path, warnings.append)):
+        train(begin(tmp_path, warnings.append), 1, 3)
+        assert (status(tmp_path)["state"], status(tmp_path)["step"]) == ("training", 3)
+    assert sorted(path.stem for path in tmp_path.glob("*.aside-*")) == names
+    assert len(warnings) == len(names)
+
+
+def behead(path):
+    lines = path.read_text().splitlines(keepends=True)
+    path.unlink()
+    path.write_text("".join(lines[1:]))
+
+
+@pytest.mark.parametrize("harm", [os.unlink, behead, lambda path: os.truncate(path, 0)])
+def test_a_log_that_is_harmed_is_written_again_from_memory(tmp_path, monkeypatch, harm):
+    monkeypatch.setattr(event_log, "_REMEMBERED", 30)
+    train(begin(tmp_path, print), 1, 50)
+    warnings = []
+    log = begin(tmp_path, warnings.append)
+    log.write("restored", replica=0, step=40, finished=False)
+    train(log, 41, 500)
+    before = status(tmp_path)
+    harm(tmp_path / "events.jsonl")
+    log.mend()
+
+    after = status(tmp_path)
+    for key in "step", "steps", "wall_seconds", "training_seconds", "lost_seconds":
+        assert after[key] == pytest.approx(before[key])
+    assert "written again from memory" in warnings[0]
+    assert len(log.events) < 100
+
+
+def test_a_job_that_slips_into_a_deleted_folder_gives_way_to_the_older_one(tmp_path):
+    folder = tmp_path / "run"
+    older = run_lock.claim(folder, print)
+    folder.rename(tmp_path / "gone")
+    newer = run_lock.claim(folder, print)
+
+    assert [newer.keep(), older.keep(), newer.keep(), older.keep()] == [True, True, False, True]
+    newer.close()
+    with pytest.raises(ConfigError, match="a job is running"):
+        run_lock.claim(folder, print)
+    older.close()
+    assert not run_lock.is_held(folder)
+
+
+def test_a_job_that_gives_way_writes_nothing_into_the_older_ones_log(tmp_path):
+    older, ousted = run_lock.claim(tmp_path, print), []
+    (tmp_path / ".controller.lock").unlink()
+    newer = run_lock.claim(tmp_path, print)
+    older.keep()
+    begin(tmp_path, print)
+
+    async def launch():
+        log = EventLog(tmp_path, print)
+        async with kept_up(tmp_path, newer, log, print, lambda: ousted.append(True)):
+            log.write("job_started")
+
+    asyncio.run(launch())
+    assert ousted
+    assert len(list(read_events(tmp_path))) == 1

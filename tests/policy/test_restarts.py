@@ -1,0 +1,61 @@
+"""When a failed replica is started again, and when the job gives up."""
+
+import pytest
+
+from titan_elastic.policy.hangs import SILENCE, Phase
+from titan_elastic.policy.restarts import RestartPolicy, WarmUps
+
+
+def test_restarts_back_off_until_the_replica_commits():
+    policy = RestartPolicy(group_size=2)
+    delays = [policy.failed(0, "SIGKILL", is_exception=False) for _ in range(9)]
+    assert delays == [0, 0.5, 1, 2, 4, 8, 16, 30, 30]
+    policy.committed(0, step=1)
+    assert policy.failed(0, "SIGKILL", is_exception=False) == 0
+
+
+def test_an_exception_on_every_replica_is_final_unless_the_job_got_further():
+    policy = RestartPolicy(group_size=2)
+    assert policy.failed(0, "OOM", is_exception=True) is not None
+    policy.committed(1, step=50)
+    assert policy.failed(1, "OOM", is_exception=True) is not None
+    policy.committed(0, step=45)  # Redone after a checkpoint.
+    assert policy.failed(0, "OOM", is_exception=True) is None
+
+
+@pytest.mark.parametrize(
+    ("place", "replicas", "progress", "gives_up"),
+    [
+        (Phase.WARM_UP, [0, 1, 0], False, True),
+        (Phase.WARM_UP, [1, 1, 1], False, False),
+        (SILENCE, [0, 1, 0], False, False),
+        (Phase.LOAD, [0, 1, 0], True, False),
+        (Phase.CHECKPOINT, [0, 1, 0], True, True),
+    ],
+)
+def test_a_hang_is_final_if_replicas_keep_sticking_in_one_place(
+    place, replicas, progress, gives_up
+):
+    policy, delays = RestartPolicy(group_size=2), []
+    for step, replica in enumerate(replicas, 1):
+        delays.append(policy.hung(replica, place))
+        policy.committed(replica, step * progress)
+    assert [delay is None for delay in delays] == [False, False, gives_up]
+
+
+def test_a_published_checkpoint_clears_the_hangs_in_saving():
+    policy = RestartPolicy(group_size=1)
+    for _ in range(5):
+        assert policy.hung(0, Phase.CHECKPOINT) is not None
+        policy.saved()
+
+
+@pytest.mark.parametrize(
+    ("shrink", "cold", "skipped"), [(False, 1.5, True), (False, 3, False), (True, 1.5, False)]
+)
+def test_a_warm_up_is_skipped_only_where_it_costs_more_than_it_saves(shrink, cold, skipped):
+    warm_ups = WarmUps(group_size=16, shrink=shrink)
+    warm_ups.cold_slot(cold)
+    assert not warm_ups.needless_at
+    warm_ups.slot(1.0)
+    assert warm_ups.needless_at == cold * skipped
