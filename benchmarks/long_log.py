@@ -4,7 +4,7 @@ import json
 import math
 import random
 
-from titan_elastic.job.events import FILE_NAME, VERSION
+from titan_elastic.job.event_file import FILE_NAME, VERSION
 
 TRACEBACK = "Traceback (most recent call last):\n" + '  File "model.py", line 1, in forward\n' * 400
 KINDS = (

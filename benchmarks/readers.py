@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.faults import CALM_STEPS, batches_between, calm_step_times, storm
 from benchmarks.long_log import write_log
 from benchmarks.systems import CONSTANT, SHRINK, Job, Run
-from titan_elastic.job.events import read_events
+from titan_elastic.job.event_file import read_raw_events
 
 STEPS, FAULTS, REPLICAS = 1_000_000, 1000, 16
 # The peer: what merely parsing the log costs.
@@ -51,7 +51,7 @@ def goodputs(system):
         status = json.loads(timed("-m", "titan_elastic", "status", run.folder, "--json")[1])
         first, *_, last = run.commits()[:-1]
         # The controller's log begins once it has read the job, which takes some seconds.
-        began = next(read_events(run.folder))["time"]
+        began = next(read_raw_events(run.folder))["time"]
         batches = 1 + batches_between(run, first.time, last.time)
         outside = batches * statistics.mean(calm_step_times(run, 0)) / (last.time - began)
     return {"goodput, logged": [100 * status["goodput"]], "goodput, outside": [100 * outside]}

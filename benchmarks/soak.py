@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from titan_elastic.job.events import Event, read_events
+from titan_elastic.job.event_file import RawEvent, read_raw_events
 from titan_elastic.job.faults import parse_schedule
 
 JOB = Path(__file__).parents[1] / "configs" / "demo.toml"
@@ -40,10 +40,10 @@ def start(folder: Path, steps: int, options: argparse.Namespace, *flags: str) ->
         return psutil.Popen(command, stdout=console, stderr=console)
 
 
-def finish(job: psutil.Popen, folder: Path) -> list[Event]:
+def finish(job: psutil.Popen, folder: Path) -> list[RawEvent]:
     if job.wait():
         sys.exit(f"the job failed: see {folder / 'console.txt'}")
-    return list(read_events(folder))
+    return list(read_raw_events(folder))
 
 
 def usage(job: psutil.Popen, folder: Path) -> Counter[str]:

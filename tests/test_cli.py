@@ -4,11 +4,11 @@ import subprocess
 
 import pytest
 from harness import COMMAND
-from run_folders import serving, train
+from run_folders import job_ended, job_started, serving, train
 
 from titan_elastic.controller.event_log import EventLog
 from titan_elastic.ipc import requests
-from titan_elastic.job import run_lock
+from titan_elastic.job import events, run_lock
 
 
 @pytest.mark.parametrize(
@@ -16,17 +16,17 @@ from titan_elastic.job import run_lock
 )
 def test_stop_goes_by_the_outcome_and_waits_out_a_deleted_lock(tmp_path, outcome, saved, code):
     lock, log = run_lock.claim(tmp_path, print), EventLog(tmp_path, print)
-    log.write("job_started", run_dir="r", group_size=2, steps=9, checkpoint_dir="/absent/saved")
+    log.write(job_started(checkpoint_dir="/absent/saved"))
     train(log, 1, 7)
     requests.open_folder(tmp_path, print)
     with subprocess.Popen([*COMMAND, "stop", tmp_path], stdout=subprocess.PIPE, text=True) as stop:
         with serving(tmp_path, lambda request: "stopping"):
             assert stop.stdout.readline() == "stopping\n"
         (tmp_path / ".controller.lock").unlink()
-        log.write("waiting", reason="for room")
+        log.write(events.Waiting(reason="for room"))
         assert stop.stdout.readline() == "for room\n"
         lock.keep()
-        log.write("job_ended", outcome=outcome, reason="", saved_step=saved)
+        log.write(job_ended(outcome, step=7, saved_step=saved))
         lock.close()
         first, last = stop.stdout.read().splitlines()
     assert (stop.returncode, first) == (code, f"{outcome} at step 7.")

@@ -11,7 +11,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc import requests
-from titan_elastic.job.events import read_events
+from titan_elastic.job.event_file import read_raw_events
 
 SLOW = {"probe.step_seconds": 0.1, "training.steps": 45}
 SAVING = {"checkpoint.enable": True, "checkpoint.interval": 1000}
@@ -59,7 +59,7 @@ def test_stopping_and_killing_the_launcher_or_its_agent_lose_nothing_and_leave_n
     job = start(settings | {"probe.step_seconds": 0}).wait()
     assert job.events("restored")[0]["step"] == killed_at
     assert job.states() == clean.wait().states()
-    status, launched = job.status(), next(read_events(job.folder))["time"]
+    status, launched = job.status(), next(read_raw_events(job.folder))["time"]
     assert status["lost_seconds"]["between launches"] > 0
     assert status["wall_seconds"] == pytest.approx(job.events("job_ended")[0]["time"] - launched)
     assert scalars(job.folder, "loss_metrics/global_avg_loss")[-1][0] == 45

@@ -11,22 +11,23 @@ from titan_elastic.adapters.titan_0_2.checkpoints.folder import CheckpointFolder
 from titan_elastic.adapters.titan_0_2.config import ElasticJobConfig
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.event_log import EventLog
+from titan_elastic.job import events
 from titan_elastic.job.checkpoint_index import CheckpointManifest, Damaged
-from titan_elastic.job.events import read_events
+from titan_elastic.job.event_file import read_raw_events
 from titan_elastic.report.console import Console
 
 
 def test_a_log_that_was_cut_off_in_mid_line_opens_and_goes_on(tmp_path):
     (tmp_path / "events.jsonl").write_text('{"v": 1, "time": 1.0, "type": "step"}\n{"v": 1, "ti')
-    EventLog(tmp_path, print).write("warning", text="later", loss=float("nan"))
-    first, second = read_events(tmp_path)
-    assert (first["type"], second["text"], second["loss"]) == ("step", "later", None)
+    EventLog(tmp_path, print).write(events.Slow(replica=1, times=float("inf")))
+    first, second = read_raw_events(tmp_path)
+    assert (first["type"], second["replica"], second["times"]) == ("step", 1, None)
 
 
 def test_a_log_from_a_later_release_is_refused(tmp_path):
     (tmp_path / "events.jsonl").write_text('{"v": 2, "type": "step"}\n')
     with pytest.raises(ValueError, match="upgrade"):
-        list(read_events(tmp_path))
+        list(read_raw_events(tmp_path))
 
 
 def test_users_text_cannot_steer_the_terminal():

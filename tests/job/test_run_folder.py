@@ -5,14 +5,14 @@ import contextlib
 import os
 
 import pytest
-from run_folders import FULL, each_obstacle, fill, train
+from run_folders import FULL, each_obstacle, fill, job_ended, job_started, train
 
 from titan_elastic.config import ConfigError
 from titan_elastic.controller import event_log
 from titan_elastic.controller.event_log import EventLog
 from titan_elastic.controller.upkeep import kept_up
-from titan_elastic.job import run_lock
-from titan_elastic.job.events import read_events
+from titan_elastic.job import events, run_lock
+from titan_elastic.job.event_file import read_raw_events
 from titan_elastic.report.history import read_history
 from titan_elastic.report.status import status_of
 
@@ -23,12 +23,12 @@ def status(folder):
 
 def begin(folder, warn):
     log = EventLog(folder, warn)
-    log.write("job_started", run_dir=str(folder), group_size=2, ranks=1, steps=1000)
+    log.write(job_started(run_dir=str(folder)))
     return log
 
 
 def logged_steps(folder):
-    return [event["step"] for event in read_events(folder) if event["type"] == "step"]
+    return [event["step"] for event in read_raw_events(folder) if event["type"] == "step"]
 
 
 def test_a_full_disk_shows_in_the_status_and_loses_no_event(small_disk):
@@ -56,14 +56,14 @@ def test_an_ending_on_a_full_disk_is_seen_and_the_next_launch_logs_it(small_disk
     for step in range(1, 201):
         train(log, step, step)
         for _ in range(3):  # More than the reserve has room for.
-            log.write("warning", text=os.urandom(1000).hex())
-    log.write("job_ended", outcome="stopped", step=200, reason="")
+            log.write(events.Warning(text=os.urandom(1000).hex()))
+    log.write(job_ended("stopped", step=200))
     log.close()
     assert (status(small_disk)["state"], status(small_disk)["step"]) == ("stopped", 200)
 
     (small_disk / "filler").unlink()
     EventLog(small_disk, print).close()
-    assert [event["type"] for event in read_events(small_disk)].count("job_ended") == 1
+    assert [event["type"] for event in read_raw_events(small_disk)].count("job_ended") == 1
     assert '"job_ended"' in (small_disk / "events.jsonl").read_text()
 
 
@@ -94,7 +94,7 @@ def test_a_log_that_is_harmed_is_written_again_from_memory(tmp_path, monkeypatch
     train(begin(tmp_path, print), 1, 50)
     warnings = []
     log = begin(tmp_path, warnings.append)
-    log.write("restored", replica=0, step=40, finished=False)
+    log.write(events.Restored(replica=0, step=40, finished=False))
     train(log, 41, 500)
     before = status(tmp_path)
     harm(tmp_path / "events.jsonl")
@@ -131,8 +131,8 @@ def test_a_job_that_gives_way_writes_nothing_into_the_older_ones_log(tmp_path):
     async def launch():
         log = EventLog(tmp_path, print)
         async with kept_up(tmp_path, newer, log, print, lambda: ousted.append(True)):
-            log.write("job_started")
+            log.write(job_started())
 
     asyncio.run(launch())
     assert ousted
-    assert len(list(read_events(tmp_path))) == 1
+    assert len(list(read_raw_events(tmp_path))) == 1

@@ -14,7 +14,7 @@ from rich.console import Console
 
 from benchmarks.long_log import write_log
 from titan_elastic.config import ConfigError
-from titan_elastic.job.events import read_events
+from titan_elastic.job.event_file import read_raw_events
 from titan_elastic.report.history import JobHistory, read_history
 from titan_elastic.report.page import write_page
 from titan_elastic.report.panel import panel
@@ -242,7 +242,7 @@ def test_the_times_add_up_and_skimming_changes_none(tmp_path_factory, happenings
         log.steps(count, seconds=1 + count / 100)
 
     whole = JobHistory()
-    for event in read_events(log.folder):
+    for event in read_raw_events(log.folder):
         whole.add(event)
     status = log.status()
     parts = {"training": status["training_seconds"], **status["lost_seconds"]}

@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch
 
-from titan_elastic.job.events import read_events
+from titan_elastic.job.event_file import read_raw_events
 from titan_elastic.report.history import read_history
 from titan_elastic.report.status import status_of
 
@@ -149,7 +149,9 @@ class Job:
         self.process.wait()
 
     def _all_events(self):
-        return list(read_events(self.folder)) if (self.folder / "events.jsonl").is_file() else []
+        return (
+            list(read_raw_events(self.folder)) if (self.folder / "events.jsonl").is_file() else []
+        )
 
     def events(self, type):
         return [e for e in self._all_events()[self._events_before :] if e["type"] == type]

@@ -9,6 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from titan_elastic.ipc import requests
+from titan_elastic.job import events
 
 FULL = "No space left on device"
 STOP = {"type": "stop", "without_checkpoint": False}
@@ -28,9 +29,20 @@ def fill(disk):
     assert not os.statvfs(disk).f_bavail
 
 
+def job_started(run_dir="r", **fields):
+    job = {"group_size": 2, "ranks": 1, "steps": 1000, "description": []}
+    return events.JobStarted(pid=1, run_dir=run_dir, **job, **fields)
+
+
+def job_ended(outcome, **fields):
+    uneventful = {"faults": 0, "restarts": 0, "checksum": None, "reason": "", "detail": ""}
+    return events.JobEnded(outcome=outcome, **uneventful, **fields)
+
+
 def train(log, first, last):
     for step in range(first, last + 1):
-        log.write("step", step=step, term=1, loss=1.0, tokens=9, replicas=[0, 1], slots=[0, 1])
+        both = {"replicas": [0, 1], "slots": [0, 1]}
+        log.write(events.Step(step=step, term=1, lineage="", loss=1.0, tokens=9, **both))
 
 
 @contextlib.contextmanager

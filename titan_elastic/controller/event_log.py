@@ -2,14 +2,15 @@
 
 import contextlib
 import json
-import math
 import os
 import time
 from pathlib import Path
-from typing import Any
+
+from msgspec.structs import replace
 
 from titan_elastic.job import run_folder
-from titan_elastic.job.events import FILE_NAME, VERSION, Event, overflow_of
+from titan_elastic.job.event_file import FILE_NAME, RawEvent, overflow_of, to_raw
+from titan_elastic.job.events import Event
 from titan_elastic.job.log_reserve import Overflow, Reserve
 from titan_elastic.job.run_folder import Warn
 from titan_elastic.report.skim import LATEST_STEPS, skim, thinned
@@ -26,8 +27,8 @@ class EventLog:
         self._path, self._warn = run_dir / FILE_NAME, warn
         self._reserve = Reserve(run_dir, warn)
         # From the first launch on.
-        self.events: list[Event] = []
-        self._unwritten: list[Event] = []
+        self.events: list[RawEvent] = []
+        self._unwritten: list[RawEvent] = []
         with contextlib.suppress(OSError, ValueError):
             self._unwritten = overflow_of(run_dir).events
             self.events += skim(run_dir)
@@ -39,14 +40,9 @@ class EventLog:
         self._is_closed = False
         self.mend()
 
-    def write(self, type: str, age: float = 0.0, /, **fields: Any) -> Event:
+    def write(self, new: Event, age: float = 0.0) -> RawEvent:
         """Logs what happened `age` seconds ago, and returns the event."""
-        event = {"v": VERSION, "time": round(time.time() - age, 4), "type": type, **fields}
-        # JSON has no word for NaN or infinity.
-        event = {
-            key: None if isinstance(value, float) and not math.isfinite(value) else value
-            for key, value in event.items()
-        }
+        event = to_raw(replace(new, time=round(time.time() - age, 4)))
         self.events.append(event)
         self._unwritten.append(event)
         if len(self.events) > self._thin_at:
@@ -120,7 +116,7 @@ class EventLog:
             self._error = ""
         del self._unwritten[:done]
 
-    def _append(self, descriptor: int, event: Event) -> None:
+    def _append(self, descriptor: int, event: RawEvent) -> None:
         # What a power cut or another program has left may not end its line.
         if (length := os.fstat(descriptor).st_size) > self._bytes:
             self._bytes, self._line_is_open = length, True

@@ -9,6 +9,7 @@ from titan_elastic.controller.incarnation import Incarnation, Stage
 from titan_elastic.controller.recorder import Recorder
 from titan_elastic.controller.replicas import Replicas
 from titan_elastic.ipc.channel import Message
+from titan_elastic.job import events
 from titan_elastic.policy.hangs import READING_PHASES, Hang, HangDetector, Heartbeat, Past, Phase
 
 # Time in which an agent or this process did not run either is not held against the ranks.
@@ -92,9 +93,10 @@ class HangMonitor:
         elif not watched.is_spared:
             watched.is_spared = True
             self._record.write(
-                "warning",
-                text=f"replica {life.replica} is {hang.cause}. It gets more time, since no sound "
-                f"replica and no checkpoint has step {life.step}",
+                events.Warning(
+                    text=f"replica {life.replica} is {hang.cause}. It gets more time, since no "
+                    f"sound replica and no checkpoint has step {life.step}",
+                )
             )
 
     def _may_yet_save(self, life: Incarnation, watched: _Watched, hang: Hang) -> bool:

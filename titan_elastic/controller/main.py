@@ -25,7 +25,7 @@ from titan_elastic.controller.upkeep import kept_up
 from titan_elastic.ipc import tls
 from titan_elastic.ipc.channel import Message
 from titan_elastic.ipc.network import LOOPBACK, Interface, find_interface
-from titan_elastic.job import run_lock
+from titan_elastic.job import events, run_lock
 from titan_elastic.job.source import JobSource
 from titan_elastic.report.console import Console
 from titan_elastic.report.prometheus import Exporter
@@ -140,12 +140,20 @@ async def _supervise(
         pool = HostConnector(launcher, host.inbox, own, environment, order, claim)
         title = f"{job['group_size']} replicas on {job['count']} hosts, by {job['launcher']}"
         job = job | {"description": [title], "warnings": []}
-    facts = {key: job[key] for key in ("run_dir", "group_size", "steps", "description")}
-    facts["name"] = job["title"]
-    facts["checkpoint_dir"] = job["checkpoint_dir"] if job["saves"] else None
-    record.write("job_started", pid=os.getpid(), ranks=None if pool else job["ranks"], **facts)
+    record.write(
+        events.JobStarted(
+            pid=os.getpid(),
+            ranks=None if pool else job["ranks"],
+            run_dir=job["run_dir"],
+            group_size=job["group_size"],
+            steps=job["steps"],
+            description=job["description"],
+            name=job["title"],
+            checkpoint_dir=job["checkpoint_dir"] if job["saves"] else None,
+        )
+    )
     for warning in job["warnings"]:
-        record.write("warning", text=warning)
+        record.write(events.Warning(text=warning))
     supervisor = Supervisor(host, pool, order, job, record)
     orphans = True
     try:
@@ -157,16 +165,17 @@ async def _supervise(
             host.abandon()
         elif pool:
             await pool.close()
-    record.news_of = None
+    record.happened_at = None
     record.write(
-        "job_ended",
-        outcome=outcome.name,
-        step=record.step,
-        faults=record.faults,
-        restarts=supervisor.restarts,
-        checksum=outcome.checksum,
-        saved_step=supervisor.saves.step,
-        reason=outcome.reason,
-        detail=outcome.detail,
+        events.JobEnded(
+            outcome=outcome.name,
+            step=record.step,
+            faults=record.faults,
+            restarts=supervisor.restarts,
+            checksum=outcome.checksum,
+            saved_step=supervisor.saves.step,
+            reason=outcome.reason,
+            detail=outcome.detail,
+        )
     )
     return outcome.code

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from titan_elastic.controller.agent_client import AgentClient
 from titan_elastic.controller.host_connector import HostConnector
 from titan_elastic.controller.recorder import Recorder
+from titan_elastic.job import events
 from titan_elastic.policy.host_health import Strikes
 
 
@@ -68,7 +69,7 @@ class Placement:
     def quarantine(self, host: AgentClient, reason: str) -> None:
         if self._pool and host.name not in self._pool.barred:
             self._pool.barred.add(host.name)
-            self._record.write("quarantined", host=host.name, reason=reason)
+            self._record.write(events.Quarantined(host=host.name, reason=reason))
             self.retire(host, "quarantined", avoid=True)
 
     def retire(self, host: AgentClient, reason: str, avoid: bool) -> None:
@@ -80,13 +81,13 @@ class Placement:
 
     def lose(self, host: AgentClient, cause: str) -> None:
         if host in self.hosts:
-            self._record.write("host_lost", host=host.name, cause=cause)
+            self._record.write(events.HostLost(host=host.name, cause=cause))
             self._remove(host, avoid=host in self._retiring and self._retiring[host].avoid)
             self.strike(host)
 
     def _release(self, host: AgentClient) -> None:
         retirement = self._retiring[host]
-        self._record.write("host_released", host=host.name, reason=retirement.reason)
+        self._record.write(events.HostReleased(host=host.name, reason=retirement.reason))
         self._remove(host, retirement.avoid)
 
     def _remove(self, host: AgentClient, avoid: bool) -> None:

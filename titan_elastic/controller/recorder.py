@@ -1,13 +1,13 @@
-"""The job's one story, made from many replicas' copies of the same news."""
+"""Turns what the replicas report into events, and keeps the console and Prometheus up to date."""
 
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from titan_elastic.controller.event_log import EventLog
 from titan_elastic.ipc.channel import Message
+from titan_elastic.job import events
 from titan_elastic.report.console import Console
 from titan_elastic.report.history import history_of
 from titan_elastic.report.prometheus import Exporter
@@ -17,113 +17,135 @@ _DETAIL_CHARACTERS = 20_000
 
 
 class Recorder:
+    """Logs each thing that happens to a launch once, however many replicas report it.
+
+    Call it on the controller's event loop. Its methods do not raise.
+
+    The controller decides by `term` and `step`, for example whether an ending is saved. So they
+    are counted here and not taken from the job history, which is only for display and may fail.
+    """
+
     def __init__(self, log: EventLog, console: Console, exporter: Exporter | None) -> None:
-        self.term = self.step = self.faults = 0
-        # When the news in hand happened, by `time.monotonic`. None is now.
-        self.news_of: float | None = None
-        # Is told the step that the job has gone back to.
+        self.term = 0
+        """The term of the newest commit."""
+        self.step = 0
+        """The step that the job is at: the newest commit, or the checkpoint loaded since."""
+        self.faults = 0
+        """The number of `Fault`, `NotFinite` and `Corrupt` events of this launch."""
+        self.happened_at: float | None = None
+        """When the thing now being recorded happened, by `time.monotonic`. None means now."""
         self.on_rewind: Callable[[int], None] = lambda step: None
+        """Is called with the step that the job has gone back to."""
         self._log = log
-        self._story = history_of(log.events)
+        self._history = history_of(log.events)
         self._console = console
         self._exporter = exporter
-        self._view_has_failed = False
+        self._display_has_failed = False
+        # When each absent replica failed or was moved, by `time.monotonic`.
         self._out_since: dict[int, float] = {}
         self._waiting_for: str | None = None
+        # The last step that was passed on for each kind of metrics.
         self._metrics_step: dict[str, int] = {}
 
-    @property
-    def _then(self) -> float:
-        return self.news_of or time.monotonic()
-
-    def write(self, type: str, **fields: Any) -> None:
-        event = self._log.write(type, max(0.0, time.monotonic() - self._then), **fields)
-        with self._only_a_view():
-            self._story.add(event)
-        with self._only_a_view():
-            self._console.show(event, self._status)
-
-    def refresh(self) -> None:
-        with self._only_a_view():
-            self._console.refresh(self._status)
-            if self._exporter:
-                self._exporter.status = self._status()
-
-    def with_own_metrics(self, values: Message) -> Message:
-        """Adds to a training step's metrics those that only the controller knows."""
-        if "fault_tolerance/replicas_alive" in values:
-            with self._only_a_view():
-                status = self._status()
-                values |= {f"fault_tolerance/{key}": status[key] for key in ("restarts", "goodput")}
-        return values
-
-    @contextmanager
-    def _only_a_view(self) -> Iterator[None]:
-        """A fault in showing a job is reported, once, and does not end it."""
-        try:
-            yield
-        except Exception:
-            if not self._view_has_failed:
-                self._view_has_failed = True
-                self.write("warning", text=f"the status may be wrong: {traceback.format_exc()}")
-
-    def _status(self) -> Status:
-        return status_of(self._story)
-
-    def fault(self, type: str, replica: int | None, is_out: bool, **fields: Any) -> None:
-        self.faults += 1
-        if is_out and replica is not None:
-            self._out_since.setdefault(replica, self._then)
-        self.write(type, replica=replica, **fields)
+    def write(self, event: events.Event) -> None:
+        """Logs an event and shows it. Steps, rewinds and waits have their own methods."""
+        if isinstance(event, events.Fault | events.NotFinite | events.Corrupt):
+            self.faults += 1
+        if isinstance(event, events.Fault | events.Corrupt) and event.replica is not None:
+            self._out_since.setdefault(event.replica, self._event_time())
+        logged = self._log.write(event, age=max(0.0, time.monotonic() - self._event_time()))
+        with self._tolerate_display_errors():
+            self._history.add(logged)
+        with self._tolerate_display_errors():
+            self._console.show(logged, self._status)
 
     def process_fault(
         self, process: str, replica: int | None, cause: Message, host: str | None = None
     ) -> None:
-        self.fault(
-            "fault",
-            replica,
-            is_out=True,
-            process=process,
-            host=host,
-            rank=cause["rank"],
-            step=self.step,
-            kind=cause["kind"],
-            cause=cause["summary"],
-            detect_seconds=round(cause["age"], 3),
-            detail=cause["detail"][-_DETAIL_CHARACTERS:],
+        """Logs the failure of a replica or, with no `replica` and `host`, of a service."""
+        self.write(
+            events.Fault(
+                replica=replica,
+                process=process,
+                host=host,
+                rank=cause["rank"],
+                step=self.step,
+                kind=cause["kind"],
+                cause=cause["summary"],
+                detect_seconds=round(cause["age"], 3),
+                detail=cause["detail"][-_DETAIL_CHARACTERS:],
+            )
         )
 
     def moving(self, replica: int) -> None:
-        self._out_since.setdefault(replica, self._then)
+        """Notes that a replica has left without a fault, so that its return is logged."""
+        self._out_since.setdefault(replica, self._event_time())
 
-    def commit(self, replica: int, commit: Message) -> None:
+    def commit(self, replica: int, commit: events.Step, previous_step: int) -> None:
+        """Takes one replica's report of a commit that built on the state of `previous_step`."""
         self._waiting_for = None
         # Anything older is a second copy, or the last commit of a replica that was left behind.
-        if (commit["term"], commit["step"]) > (self.term, self.step):
-            self.go_back_to(commit["previous_step"])
-            self.term, self.step = commit["term"], commit["step"]
-            keys = "step", "term", "lineage", "loss", "tokens", "replicas", "slots"
-            self.write("step", **{key: commit[key] for key in keys})
+        if (commit.term, commit.step) > (self.term, self.step):
+            self.go_back_to(previous_step)
+            self.term, self.step = commit.term, commit.step
+            self.write(commit)
         if since := self._out_since.pop(replica, None):
-            seconds = round(max(0.0, self._then - since), 3)
-            self.write("rejoined", replica=replica, step=commit["step"], seconds=seconds)
+            seconds = round(max(0.0, self._event_time() - since), 3)
+            self.write(events.Rejoined(replica=replica, step=commit.step, seconds=seconds))
 
     def go_back_to(self, step: int) -> None:
-        if step < self.step:  # Promise 6: never silently.
-            self.write("rewind", from_step=self.step, to_step=step)
+        """Makes `step` the job's step, and logs a rewind if that undoes committed steps."""
+        if step < self.step:  # Promise 6: progress is never dropped silently.
+            self.write(events.Rewind(from_step=self.step, to_step=step))
             self._metrics_step = {kind: min(at, step) for kind, at in self._metrics_step.items()}
             self.on_rewind(step)
         self.step = step
 
     def waiting(self, reason: str) -> None:
+        """Logs why the job waits, unless that is the last reason logged since the last commit."""
         if reason != self._waiting_for:
             self._waiting_for = reason
-            self.write("waiting", reason=reason)
+            self.write(events.Waiting(reason=reason))
 
-    def is_new(self, metrics: Message) -> bool:
-        """Whether these metrics carry their curves further. Training and validation count apart."""
-        kind = next(iter(metrics["values"]), "")
-        if metrics["step"] <= self._metrics_step.get(kind, 0):
+    def is_new(self, step: int, values: dict[str, float]) -> bool:
+        """Returns whether these metrics are the first copy for their step, and notes them if so.
+
+        Training and validation metrics are counted apart. The first key tells which they are.
+        """
+        kind = next(iter(values), "")
+        if step <= self._metrics_step.get(kind, 0):
             return False
-        self._metrics_step[kind] = metrics["step"]
+        self._metrics_step[kind] = step
         return True
+
+    def with_own_metrics(self, values: dict[str, float]) -> dict[str, float]:
+        """Adds to a training step's metrics those that only the controller knows."""
+        if "fault_tolerance/replicas_alive" in values:
+            with self._tolerate_display_errors():
+                status = self._status()
+                values |= {f"fault_tolerance/{key}": status[key] for key in ("restarts", "goodput")}
+        return values
+
+    def refresh(self) -> None:
+        """Redraws the live panel and renews the Prometheus metrics. Call it often."""
+        with self._tolerate_display_errors():
+            self._console.refresh(self._status)
+            if self._exporter:
+                self._exporter.status = self._status()
+
+    def _event_time(self) -> float:
+        return self.happened_at or time.monotonic()
+
+    def _status(self) -> Status:
+        return status_of(self._history)
+
+    @contextmanager
+    def _tolerate_display_errors(self) -> Iterator[None]:
+        """Keeps a bug in showing the job from ending it. The first one is logged as a warning."""
+        try:
+            yield
+        except Exception:
+            if not self._display_has_failed:
+                self._display_has_failed = True
+                text = f"the status may be wrong: {traceback.format_exc()}"
+                self.write(events.Warning(text=text))

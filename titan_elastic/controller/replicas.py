@@ -14,6 +14,7 @@ from titan_elastic.controller.placement import DeviceRange, Placement
 from titan_elastic.controller.recorder import Recorder
 from titan_elastic.controller.services import Services
 from titan_elastic.ipc.channel import Message
+from titan_elastic.job import events
 from titan_elastic.job.faults import Fault
 from titan_elastic.policy.restarts import RestartPolicy, WarmUps
 
@@ -71,10 +72,11 @@ class Replicas:
         life.pids[host] = pids
         if len(life.pids) == len(life.hosts):
             self._record.write(
-                "replica_started",
-                replica=life.replica,
-                pids=[pid for each in life.hosts for pid in life.pids[each]],
-                hosts=[each.name for each in life.hosts],
+                events.ReplicaStarted(
+                    replica=life.replica,
+                    pids=[pid for each in life.hosts for pid in life.pids[each]],
+                    hosts=[each.name for each in life.hosts],
+                )
             )
 
     def start_without_laggards(self) -> None:

@@ -20,6 +20,7 @@ from titan_elastic.controller.replicas import Replicas
 from titan_elastic.controller.services import LIGHTHOUSE, METRICS, Services
 from titan_elastic.ipc import requests
 from titan_elastic.ipc.channel import Message
+from titan_elastic.job import events
 from titan_elastic.policy.hangs import Phase, wait_for_laggards
 from titan_elastic.policy.host_health import Stragglers
 
@@ -87,7 +88,7 @@ class Supervisor:
     async def _handle_while(self, condition: Callable[[], bool]) -> None:
         while condition() and not self._abandoned:
             event = await self._local.inbox.get()
-            self._record.news_of = event.pop("at", None)
+            self._record.happened_at = event.pop("at", None)
             if life := self._replicas.lives.get(event["name"]):
                 self._from_replica(life, event)
             elif event["name"] in self._helpers.running:
@@ -110,7 +111,7 @@ class Supervisor:
     def _stop(self, signal: Signals | None = None) -> None:
         """On request the exit code is 0, or a scheduler would start the job again."""
         if not self._outcome:
-            self._record.write("stopping", signal=signal and signal.name)
+            self._record.write(events.Stopping(signal=signal.name if signal else None))
             self._end(Outcome("stopped", 128 + signal if signal else 0))
 
     def _stop_on_request(self, without_checkpoint: bool) -> None:
@@ -147,7 +148,7 @@ class Supervisor:
                 self._host_unfit(event["host_name"], event["reason"])
             case "health":
                 if event["problem"] and host is self._local:
-                    self._record.write("warning", text=event["problem"])
+                    self._record.write(events.Warning(text=event["problem"]))
                 elif event["problem"]:
                     self._fleet.quarantine(host, event["problem"])
                 self._replicas.health_checked(host)
@@ -158,7 +159,7 @@ class Supervisor:
                     self._later(patience, partial(self._replicas.ask_to_leave, life))
                 self._replicas.move_off_retiring_hosts()
             case "notice":
-                self._record.write("warning", text=event["text"])
+                self._record.write(events.Warning(text=event["text"]))
             case "cluster_failed" | "ousted":
                 self._fail(event["reason"])
 
@@ -166,21 +167,21 @@ class Supervisor:
         if not self._has_layout:
             self._has_layout, self._job = True, job
             self._replicas.lay_out(job)
-            self._record.write("layout", ranks=job["ranks"], description=job["description"])
+            self._record.write(events.Layout(ranks=job["ranks"], description=job["description"]))
             for warning in job["warnings"]:
-                self._record.write("warning", text=warning)
+                self._record.write(events.Warning(text=warning))
         self._fleet.add(host, berths=1, ranks=0)
         if job["traits"] != self._job["traits"]:
             reason = f"it has {job['traits']}, but the job began with {self._job['traits']}"
             self._fleet.quarantine(host, reason)
             return
-        self._record.write("host_joined", host=host.name)
+        self._record.write(events.HostJoined(host=host.name))
         self._replicas.warm_spares([host])
         self._replicas.place()
 
     def _host_unfit(self, name: str, reason: str) -> None:
         assert self._pool
-        self._record.write("quarantined", host=name, reason=reason)
+        self._record.write(events.Quarantined(host=name, reason=reason))
         if not self._has_layout and len(self._pool.barred) >= min(_UNFIT_HOSTS, self._job["count"]):
             self._fail(f"no host can run this job: {reason}")
 
@@ -200,9 +201,9 @@ class Supervisor:
     def _from_helper(self, name: str, event: Message) -> None:
         match event["type"]:
             case "started":
-                self._record.write("process_started", process=name, pid=event["pids"][0])
+                self._record.write(events.ProcessStarted(process=name, pid=event["pids"][0]))
             case "warning":
-                self._record.write("warning", text=event["text"])
+                self._record.write(events.Warning(text=event["text"]))
             case "cleared":
                 life = self._replicas.lives.get(event["token"])
                 if life and life.stage is Stage.READY and not life.leaving:
@@ -224,14 +225,13 @@ class Supervisor:
 
     def _from_replica(self, life: Incarnation, event: Message) -> None:
         record, replica, kind = self._record, life.replica, event["type"]
-        fields = {k: v for k, v in event.items() if k not in ("type", "name", "rank", "host")}
         self._follow_the_state(life, event)
         match kind:
             case "started":
                 self._stragglers.forget(replica)
                 self._replicas.started(life, event["host"], event["pids"])
             case "store":
-                life.tell("store", **fields)
+                life.tell("store", address=event["address"], port=event["port"])
             case "ready" if event["rank"] == 0 and life.stage is Stage.STARTING:
                 life.stage = Stage.READY
                 self._replicas.warm_ups.cold_slot(event["cold_slot_seconds"])
@@ -243,7 +243,7 @@ class Supervisor:
                 self._watch.past.add(Phase(event["phase"]), event["seconds"])
             case "commit":
                 self._committed(life, event)
-            case "metrics" if record.is_new(event):
+            case "metrics" if record.is_new(event["step"], event["values"]):
                 self._helpers.log(event["step"], record.with_own_metrics(event["values"]))
             case "injected":
                 life.drilled = True
@@ -253,23 +253,57 @@ class Supervisor:
             case "restored":
                 self._helpers.resumed |= event["step"] > 0
                 self._already_finished, self.saves.step = event["finished"], event["step"] or None
-                record.write("restored", replica=replica, **fields)
+                record.write(
+                    events.Restored(replica=replica, step=event["step"], finished=event["finished"])
+                )
                 record.go_back_to(event["step"])
-            case "not_finite" | "corrupt":
-                record.fault(kind, replica, is_out=kind == "corrupt", **fields)
-            case "healed" | "regroup":
-                record.write(kind, replica=replica, **fields)
+            case "not_finite":
+                record.write(
+                    events.NotFinite(replica=replica, step=event["step"], slot=event["slot"])
+                )
+            case "corrupt":
+                record.write(
+                    events.Corrupt(replica=replica, step=event["step"], majority=event["majority"])
+                )
+            case "healed":
+                record.write(
+                    events.Healed(
+                        replica=replica,
+                        step=event["step"],
+                        donors=event["donors"],
+                        seconds=event["seconds"],
+                        overlapped=event["overlapped"],
+                    )
+                )
+            case "regroup":
+                record.write(
+                    events.Regroup(replica=replica, step=event["step"], cause=event["cause"])
+                )
             case "checkpoint":
                 self.saves.step, self.saves.error = event["step"], ""
-                record.write(kind, replica=replica, **fields)
+                record.write(
+                    events.Checkpoint(
+                        replica=replica,
+                        step=event["step"],
+                        seconds=event["seconds"],
+                        fenced=event["fenced"],
+                    )
+                )
             case "checkpoint_failed":
                 # A try every few seconds must not flood the log and the console.
                 if (event["step"], event["cause"]) != (self.saves.failed_step, self.saves.error):
-                    record.write(kind, replica=replica, **fields)
+                    record.write(
+                        events.CheckpointFailed(
+                            replica=replica,
+                            step=event["step"],
+                            cause=event["cause"],
+                            final=event["final"],
+                        )
+                    )
                 self.saves.failed_step, self.saves.error = event["step"], event["cause"]
                 self._abandoned |= self._may_end_unsaved
             case "warning":
-                record.write("warning", text=event["text"])
+                record.write(events.Warning(text=event["text"]))
             case "failed":
                 self._fail(event["reason"], self._last_detail)
             case "ended":
@@ -305,7 +339,19 @@ class Supervisor:
     def _committed(self, life: Incarnation, commit: Message) -> None:
         replicas, step = self._replicas, commit["step"]
         self._last_detail = ""
-        self._record.commit(life.replica, commit)
+        self._record.commit(
+            life.replica,
+            events.Step(
+                step=step,
+                term=commit["term"],
+                lineage=commit["lineage"],
+                loss=commit["loss"],
+                tokens=commit["tokens"],
+                replicas=commit["replicas"],
+                slots=commit["slots"],
+            ),
+            commit["previous_step"],
+        )
         replicas.policy.committed(life.replica, step)
         for fault in list(replicas.faults.values()):
             if fault["kind"] == "lighthouse_kill" and fault["step"] <= step:
@@ -325,14 +371,24 @@ class Supervisor:
             return
         if not life.reported_slow:
             life.reported_slow = True
-            self._record.write("slow", replica=life.replica, times=round(slower, 2))
+            self._record.write(events.Slow(replica=life.replica, times=round(slower, 2)))
         if self._fleet.spares >= len(life.hosts):
             for host in life.hosts:
                 self._fleet.quarantine(host, f"its replica was {slower:.1f} times slower")
 
     def _injected(self, number: int, step: int) -> None:
         if fault := self._replicas.faults.pop(number, None):
-            self._record.write("injected", **{**fault, "step": step})
+            self._record.write(
+                events.Injected(
+                    number=number,
+                    kind=fault["kind"],
+                    step=step,
+                    replica=fault["replica"],
+                    rank=fault["rank"],
+                    phase=fault["phase"],
+                    seconds=fault["seconds"],
+                )
+            )
 
     def _ended(self, life: Incarnation, event: Message) -> None:
         life.ended = True

@@ -1,41 +1,319 @@
-"""Private. The event log, `events.jsonl` in the dump folder. docs/events.md has the format."""
+"""The events that the controller logs: one class for each `type` in docs/events.md.
 
-import json
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+The tags and field names are format 1 of the event log, which users read, so none may change. A
+new field needs the default `UNSET`, since older logs lack it. An `UNSET` field is not written.
+"""
 
-from titan_elastic.job import run_folder
-from titan_elastic.job.log_reserve import Overflow, read_overflow
+import math
 
-VERSION = 1
-FILE_NAME = "events.jsonl"
-# The year 5000. No date can be shown for a time far beyond.
-_LATEST_TIME = 1e11
-
-Event = dict[str, Any]
+from msgspec import UNSET, Struct, UnsetType
 
 
-def parse_event(line: bytes) -> Event | None:
-    """Returns the line's event, or None if it is blank, was cut off or is something else."""
-    try:
-        event: Event = json.loads(line)
-        version = event["v"] + 0
-        if version <= VERSION:
-            is_event = isinstance(event["type"], str) and 0 <= event["time"] < _LATEST_TIME
-            return event if is_event else None
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return None
-    raise ValueError(f"the event log has format version {version}; upgrade titan-elastic")
+class Event(Struct, frozen=True, kw_only=True):
+    """Something that happened to a job."""
+
+    time: float = math.nan
+    """When it happened, in Unix seconds by the controller's clock. The event log fills it in."""
 
 
-def overflow_of(run_dir: Path) -> Overflow:
-    """Returns the events that follow the log as it is now, because it could not take them."""
-    path = run_dir / FILE_NAME
-    return read_overflow(run_dir, path.stat().st_size if path.is_file() else 0)
+class JobStarted(Event, tag="job_started", frozen=True, kw_only=True):
+    """A launch has begun. It is the first event of each launch."""
+
+    pid: int
+    """The controller's process id."""
+    ranks: int | None
+    """The ranks of one replica. None on a cluster, where `Layout` gives them later."""
+    run_dir: str
+    """The run folder, `job.dump_folder`."""
+    group_size: int
+    """The number of replicas."""
+    steps: int
+    """The step at which the job ends."""
+    description: list[str]
+    """Lines of text on how the job is laid out, for the console."""
+    name: str | UnsetType | None = UNSET
+    """The title under which the job is shown."""
+    checkpoint_dir: str | UnsetType | None = UNSET
+    """The folder of the job's checkpoints. None with checkpoints off."""
 
 
-def read_events(run_dir: Path) -> Iterator[Event]:
-    with run_folder.open_to_read(run_dir / FILE_NAME) as lines:
-        yield from filter(None, map(parse_event, lines))
-        yield from read_overflow(run_dir, lines.tell()).events
+class Layout(Event, tag="layout", frozen=True, kw_only=True):
+    """The first host of a cluster has joined, so the size of a replica is known."""
+
+    ranks: int
+    """The ranks of one replica."""
+    description: list[str]
+    """Lines of text on how the job is laid out, for the console."""
+
+
+class ReplicaStarted(Event, tag="replica_started", frozen=True, kw_only=True):
+    """All processes of a replica have been started, for the first time or again."""
+
+    replica: int
+    """The replica's number."""
+    pids: list[int]
+    """The process id of each rank."""
+    hosts: list[str]
+    """The names of its hosts, in the order of their ranks."""
+
+
+class ProcessStarted(Event, tag="process_started", frozen=True, kw_only=True):
+    """A service has been started, for the first time or again."""
+
+    process: str
+    """Either "lighthouse" or "metrics writer"."""
+    pid: int
+    """Its process id."""
+
+
+class Step(Event, tag="step", frozen=True, kw_only=True):
+    """A step has been committed. It replaces earlier events of this step and of later ones."""
+
+    step: int
+    """The step's number. The first step is 1."""
+    term: int
+    """The term in which it was committed."""
+    lineage: str
+    """A digest of the history of commits up to and including this one."""
+    loss: float | None
+    """The loss over the whole batch. None in a log if it was not finite."""
+    tokens: int
+    """The tokens trained on since the previous commit, over all slots."""
+    replicas: list[int]
+    """The replicas that committed it."""
+    slots: list[int]
+    """The slots whose data went into it."""
+
+
+class Fault(Event, tag="fault", frozen=True, kw_only=True):
+    """A replica or a service has died, or was killed because it hung."""
+
+    replica: int | None
+    """The replica's number. None for a service."""
+    process: str
+    """One of "trainer", "lighthouse" and "metrics writer"."""
+    host: str | None
+    """The host on which the failure began. None for a service."""
+    rank: int
+    """The rank that failed first. 0 for a service."""
+    step: int
+    """The job's last committed step before the fault."""
+    kind: str
+    """One of "signal", "exception", "out of memory", "communicator", "hang", "host lost" and
+    "exit"."""
+    cause: str
+    """What happened, in one line."""
+    detect_seconds: float | UnsetType | None = UNSET
+    """The seconds from the failure until this event."""
+    detail: str
+    """A traceback or a stack dump. It may be empty."""
+
+
+class NotFinite(Event, tag="not_finite", frozen=True, kw_only=True):
+    """A slot's loss or gradients were not finite, so it will be computed again."""
+
+    replica: int
+    """The replica that computed it."""
+    step: int
+    """The step that was being computed."""
+    slot: int
+    """The slot's number."""
+
+
+class Corrupt(Event, tag="corrupt", frozen=True, kw_only=True):
+    """A replica's state has failed the checksum vote, so the replica has given it up."""
+
+    replica: int
+    """The replica's number."""
+    step: int
+    """The step of the state that was compared."""
+    majority: bool
+    """Whether a majority of the replicas agreed on another checksum."""
+
+
+class Regroup(Event, tag="regroup", frozen=True, kw_only=True):
+    """A transfer between replicas has failed on one rank, so they will connect again."""
+
+    replica: int
+    """The replica that saw the failure, which need not be the one at fault."""
+    step: int
+    """The step that was under way."""
+    cause: str
+    """The error, in one line."""
+
+
+class Healed(Event, tag="healed", frozen=True, kw_only=True):
+    """A replica has received the state from its peers. That also happens when a job starts."""
+
+    replica: int
+    """The replica that received it."""
+    step: int
+    """The step of the state that it now holds."""
+    donors: list[int]
+    """The replicas that sent it."""
+    seconds: float
+    """How long the copy took."""
+    overlapped: bool | UnsetType = UNSET
+    """Whether the donors computed a step meanwhile."""
+
+
+class Rejoined(Event, tag="rejoined", frozen=True, kw_only=True):
+    """A replica that had failed or was moved has committed a step again."""
+
+    replica: int
+    """The replica's number."""
+    step: int
+    """Its first step after its return."""
+    seconds: float
+    """The seconds since it failed or was moved."""
+
+
+class Restored(Event, tag="restored", frozen=True, kw_only=True):
+    """A replica has loaded a checkpoint."""
+
+    replica: int
+    """The replica's number."""
+    step: int
+    """The checkpoint's step."""
+    finished: bool
+    """Whether that checkpoint had finished the job, so that nothing is left to do."""
+
+
+class Rewind(Event, tag="rewind", frozen=True, kw_only=True):
+    """Committed steps are lost, and the job goes on from an earlier one."""
+
+    from_step: int
+    """The last step that had been committed."""
+    to_step: int
+    """The step whose state the job goes on from."""
+
+
+class Checkpoint(Event, tag="checkpoint", frozen=True, kw_only=True):
+    """A checkpoint has been written and published."""
+
+    replica: int
+    """The replica that wrote it."""
+    step: int
+    """The checkpoint's step."""
+    seconds: float
+    """How long the save took."""
+    fenced: bool | UnsetType = UNSET
+    """Whether the replica was cut off from the job, and so saved under a name of its own."""
+
+
+class CheckpointFailed(Event, tag="checkpoint_failed", frozen=True, kw_only=True):
+    """A save has failed. The event is not repeated for the same step and cause."""
+
+    replica: int
+    """The replica that tried to save."""
+    step: int
+    """The step that was to be saved."""
+    cause: str
+    """Why it failed."""
+    final: bool
+    """Whether it was the save that ends the job."""
+
+
+class Injected(Event, tag="injected", frozen=True, kw_only=True):
+    """A fault of a drill is being carried out."""
+
+    number: int
+    """The fault's number in the launch's schedule, from 0."""
+    kind: str
+    """One of `faults.KINDS`, such as "kill"."""
+    step: int
+    """The step at which it happens, which may be later than the scheduled one."""
+    replica: int
+    """The replica that it is aimed at."""
+    rank: int
+    """The rank that it is aimed at."""
+    phase: str
+    """One of `faults.PHASES`, such as "compute"."""
+    seconds: float
+    """The delay that a fault of kind "slow" causes."""
+
+
+class HostJoined(Event, tag="host_joined", frozen=True, kw_only=True):
+    """A host of the cluster has passed its checks and can be given a replica."""
+
+    host: str
+    """The host's name."""
+
+
+class HostLost(Event, tag="host_lost", frozen=True, kw_only=True):
+    """The controller has lost its connection to a host."""
+
+    host: str
+    """The host's name."""
+    cause: str
+    """How the loss was noticed."""
+
+
+class HostReleased(Event, tag="host_released", frozen=True, kw_only=True):
+    """The job has given up a host, on which no replica runs any more."""
+
+    host: str
+    """The host's name."""
+    reason: str
+    """One of "drained", "preempted" and "quarantined"."""
+
+
+class Quarantined(Event, tag="quarantined", frozen=True, kw_only=True):
+    """A host is unfit, and this launch will start no replica on it again."""
+
+    host: str
+    """The host's name."""
+    reason: str
+    """What is wrong with it."""
+
+
+class Slow(Event, tag="slow", frozen=True, kw_only=True):
+    """A replica is clearly slower than its peers. It is logged once for each incarnation."""
+
+    replica: int
+    """The replica's number."""
+    times: float
+    """How many times as long as its peers it takes for a slot."""
+
+
+class Waiting(Event, tag="waiting", frozen=True, kw_only=True):
+    """The job cannot commit a step for now. The next `Step` ends the wait."""
+
+    reason: str
+    """What it is waiting for."""
+
+
+class Warning(Event, tag="warning", frozen=True, kw_only=True):
+    """The user should know of something that does not stop the job."""
+
+    text: str
+    """The message."""
+
+
+class Stopping(Event, tag="stopping", frozen=True, kw_only=True):
+    """The job has been asked to stop, and will do so after the step under way."""
+
+    signal: str | None
+    """The signal's name, such as "SIGTERM". None for `titan-elastic stop`."""
+
+
+class JobEnded(Event, tag="job_ended", frozen=True, kw_only=True):
+    """The launch is over. It is the last event of a launch whose controller was not killed."""
+
+    outcome: str
+    """One of "finished", "stopped" and "failed". With checkpoints on, an ending that is not
+    saved has failed."""
+    step: int
+    """The last committed step."""
+    faults: int
+    """The number of `Fault`, `NotFinite` and `Corrupt` events in this launch."""
+    restarts: int
+    """How often this launch started a replica again."""
+    checksum: int | None
+    """The checksum of the final state. None unless this launch finished the job."""
+    saved_step: int | UnsetType | None = UNSET
+    """The step of the newest checkpoint. None if there is none."""
+    reason: str
+    """Why the job failed. Otherwise it is empty."""
+    detail: str
+    """The traceback or stack dump that goes with the reason. It may be empty."""

@@ -14,7 +14,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from titan_elastic.job.events import read_events
+from titan_elastic.job.event_file import read_raw_events
 from titan_elastic.report.fields import is_readable
 from titan_elastic.report.formatting import duration
 from titan_elastic.report.goodput import TRAINING
@@ -43,7 +43,7 @@ class Curve:
 def read_curve(run_dir: Path) -> Curve:
     """The history that survived: a step replaces earlier ones of its number and later."""
     steps, losses = array("q"), array("d")
-    for event in read_events(run_dir):
+    for event in read_raw_events(run_dir):
         if event["type"] == "step" and is_readable(event):
             if steps and steps[-1] >= event["step"]:
                 kept = bisect_left(steps, event["step"])

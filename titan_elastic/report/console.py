@@ -11,7 +11,7 @@ import rich.console
 from rich.live import Live
 
 from titan_elastic.controller.nonblocking_output import Outlet
-from titan_elastic.job.events import Event
+from titan_elastic.job.event_file import RawEvent
 from titan_elastic.report.formatting import duration, on_disk, plural, printable
 from titan_elastic.report.panel import panel
 from titan_elastic.report.status import Status
@@ -25,8 +25,8 @@ class Console:
     def __init__(self, stream: TextIO, log_interval: int) -> None:
         self._stream = stream
         self._log_interval = log_interval
-        self._job: Event = {}
-        self._shown: Event | None = None
+        self._job: RawEvent = {}
+        self._shown: RawEvent | None = None
         self._tokens = 0
         self._drawn = 0.0
         self._live = None
@@ -34,7 +34,7 @@ class Console:
         if stream.isatty() and terminal.is_interactive and "SLURM_JOB_ID" not in os.environ:
             self._live = Live(console=terminal, auto_refresh=False)
 
-    def show(self, event: Event, status: Callable[[], Status]) -> None:
+    def show(self, event: RawEvent, status: Callable[[], Status]) -> None:
         if event["type"] == "job_ended":
             self._drawn = 0
             self.refresh(status)
@@ -69,7 +69,7 @@ class Console:
             with contextlib.suppress(OSError):
                 live.stop()
 
-    def _describe(self, event: Event) -> str | None:
+    def _describe(self, event: RawEvent) -> str | None:
         who = f"replica {event.get('replica')}"
         match event["type"]:
             case "job_started":
@@ -122,7 +122,7 @@ class Console:
                 return f"{event['signal']}: stopping after this step; once more to stop at once"
         return None
 
-    def _progress(self, event: Event, status: Callable[[], Status]) -> str | None:
+    def _progress(self, event: RawEvent, status: Callable[[], Status]) -> str | None:
         step, steps, shown = event["step"], self._job["steps"], self._shown
         self._tokens += event["tokens"]
         if (
@@ -145,7 +145,7 @@ class Console:
         self._shown, self._tokens = event, 0
         return line
 
-    def _summary(self, event: Event, status: Callable[[], Status]) -> str:
+    def _summary(self, event: RawEvent, status: Callable[[], Status]) -> str:
         line = (
             f"{event['outcome']} at step {event['step']} of {self._job['steps']} after "
             f"{event['time'] - self._job['time']:.0f} s, with {plural(event['faults'], 'fault')} "

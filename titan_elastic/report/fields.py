@@ -2,7 +2,7 @@
 
 from types import NoneType
 
-from titan_elastic.job.events import Event
+from titan_elastic.job.event_file import RawEvent
 
 _WHOLE, _NUMBER, _TEXT, _LIST, _FLAG = (int,), (int, float), (str,), (list,), (bool,)
 _OR_NULL = (NoneType,)
@@ -53,6 +53,6 @@ _FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
 }
 
 
-def is_readable(event: Event) -> bool:
+def is_readable(event: RawEvent) -> bool:
     fields = _FIELDS.get(event["type"], {})
     return all(isinstance(event.get(name), types) for name, types in fields.items())

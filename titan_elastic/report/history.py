@@ -10,7 +10,7 @@ from pathlib import Path
 
 from titan_elastic.config import ConfigError
 from titan_elastic.job import checkpoint_index, run_folder, run_lock
-from titan_elastic.job.events import FILE_NAME, Event, overflow_of
+from titan_elastic.job.event_file import FILE_NAME, RawEvent, overflow_of
 from titan_elastic.report.goodput import BETWEEN_LAUNCHES, TRAINING
 from titan_elastic.report.incidents import Incident
 from titan_elastic.report.launch import Launch
@@ -52,7 +52,7 @@ class JobHistory:
             for incident in launch.incidents.all
         ]
 
-    def add(self, event: Event) -> None:
+    def add(self, event: RawEvent) -> None:
         if event["type"] == "job_started":
             self._hearing = Launch(event)
             self.launches.append(self._hearing)
@@ -74,7 +74,7 @@ class JobHistory:
         lost = sorted(parts.items(), key=lambda part: -part[1])
         return {TRAINING: training} | {cause: seconds for cause, seconds in lost if seconds > 0}
 
-    def _before_first_step(self, launch: Launch, event: Event) -> None:
+    def _before_first_step(self, launch: Launch, event: RawEvent) -> None:
         earlier = [each for each in self.launches[:-1] if each.recent]
         if event["type"] == "step" and not launch.resumed:
             self.launches = [launch]
@@ -87,7 +87,7 @@ class JobHistory:
                 last.step = event["step"]
 
 
-def history_of(events: list[Event], run_dir: Path = Path()) -> JobHistory:
+def history_of(events: list[RawEvent], run_dir: Path = Path()) -> JobHistory:
     """Tells the story of a log's events, and passes over those that make no sense in it."""
     story = JobHistory()
     headless = list(takewhile(lambda event: event["type"] != "job_started", events))
@@ -97,7 +97,7 @@ def history_of(events: list[Event], run_dir: Path = Path()) -> JobHistory:
     return story
 
 
-def _lost_start(events: list[Event], run_dir: Path) -> Iterator[Event]:
+def _lost_start(events: list[RawEvent], run_dir: Path) -> Iterator[RawEvent]:
     """Yields a `job_started` for a log whose beginning is gone, from what the rest tells."""
     steps = [event for event in events if event["type"] == "step"]
     replicas = [event["replica"] for event in events if event["type"] == "replica_started"]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from titan_elastic.job.events import Event
+from titan_elastic.job.event_file import RawEvent
 from titan_elastic.report.goodput import Account, Accounts
 
 ABSENT = "absent"
@@ -47,19 +47,19 @@ class Incidents:
         self._accounts = accounts
         self._open: list[Incident] = []
         self._drilled: set[int | None] = set()
-        self._failed_transfer: Event | None = None
+        self._failed_transfer: RawEvent | None = None
 
     @property
     def open_accounts(self) -> list[Account]:
         return [incident.account for incident in self._open]
 
-    def drill(self, event: Event) -> None:
+    def drill(self, event: RawEvent) -> None:
         if event["kind"] == "abort":  # Or the first peer to notice would be blamed.
             self._failed_transfer = event | {"cause": "its group was torn down in mid-exchange"}
         if event["kind"] != "slow":
             self._drilled.add(None if event["kind"] == "lighthouse_kill" else event["replica"])
 
-    def fault(self, event: Event) -> None:
+    def fault(self, event: RawEvent) -> None:
         kind, replica = _KINDS.get(event["kind"]) or event["kind"], event["replica"]
         cause = (
             event["cause"] if replica is not None else f"the {event['process']}: {event['cause']}"
@@ -69,12 +69,12 @@ class Incidents:
             incident.host, incident.detail = event.get("host"), event["detail"]
             incident.rank = None if replica is None else event["rank"]
 
-    def not_finite(self, event: Event) -> None:
+    def not_finite(self, event: RawEvent) -> None:
         cause = f"slot {event['slot']} of step {event['step']} was not finite"
         if not self._absorb(_BAD_NUMBERS, cause, event["replica"], is_out=False):
             self._begin(_BAD_NUMBERS, event, event["step"] - 1, cause, is_out=False)
 
-    def corrupt(self, event: Event) -> None:
+    def corrupt(self, event: RawEvent) -> None:
         cause = "its state failed the checksum vote"
         if not event["majority"]:
             cause = "the replicas' checksums differ, with no majority to say which is right"
@@ -85,16 +85,16 @@ class Incidents:
         for incident in self._open:
             incident.may_be_a_fault &= replica not in incident.out
 
-    def spare_lost(self, event: Event, step: int) -> None:
+    def spare_lost(self, event: RawEvent, step: int) -> None:
         cause = f"spare host {event['host']} was lost: {event['cause']}"
         if not any(incident.host == event["host"] for incident in self._open):
             self._begin("host lost", event, step, cause, is_out=False).host = event["host"]
 
-    def transfer_failed(self, event: Event) -> None:
+    def transfer_failed(self, event: RawEvent) -> None:
         """Usually an echo, and often the first thing to be heard."""
         self._failed_transfer = self._failed_transfer or event
 
-    def commit(self, event: Event, since: float, step: int, missing: set[int]) -> list[Account]:
+    def commit(self, event: RawEvent, since: float, step: int, missing: set[int]) -> list[Account]:
         """Returns what to charge the time to `since` the commit of `step`."""
         for replica in missing.difference(*(incident.out for incident in self._open)):
             cause = "it left the quorum without failing: it was moved, paused or cut off"
@@ -137,7 +137,7 @@ class Incidents:
                 return True
         return False
 
-    def _begin(self, kind: str, event: Event, step: int, cause: str, is_out: bool) -> Incident:
+    def _begin(self, kind: str, event: RawEvent, step: int, cause: str, is_out: bool) -> Incident:
         replica, detect = event.get("replica"), event.get("detect_seconds")
         replicas, time = [] if replica is None else [replica], event["time"] - (detect or 0)
         # The others go on without a frozen replica before it is known to have hung.

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from titan_elastic.job.events import Event
+from titan_elastic.job.event_file import RawEvent
 from titan_elastic.report.goodput import NO_PROGRESS, SHUTTING_DOWN, TRAINING, Accounts
 from titan_elastic.report.incidents import Incidents
 from titan_elastic.report.skim import LATEST_STEPS
@@ -37,11 +37,11 @@ class Replica:
 
 
 class Launch:
-    def __init__(self, started: Event) -> None:
+    def __init__(self, started: RawEvent) -> None:
         """`started` may be made up by `story_of`, which alone gives it a "from_step"."""
         self.started = started
         self.ranks: int | None = started.get("ranks")
-        self.ended: Event | None = None
+        self.ended: RawEvent | None = None
         self.latest = self.committed_at = self._floor = started["time"]
         self.step: int = started.get("from_step", 0)
         self.resumed = self.stopping = False
@@ -52,7 +52,7 @@ class Launch:
         self.quarantined: dict[str, str] = {}
         self.accounts = Accounts()
         self.incidents = Incidents(self.accounts)
-        self.recent: deque[Event] = deque(maxlen=LATEST_STEPS)
+        self.recent: deque[RawEvent] = deque(maxlen=LATEST_STEPS)
         # Steps in one commit. More than one only in semi-synchronous training.
         self.stride = 0
         # What has happened since the last commit.
@@ -67,7 +67,7 @@ class Launch:
         used = (replica.hosts for replica in self.replicas if replica.holds_its_hosts)
         return sorted(self.hosts.difference(self.quarantined, *used))
 
-    def add(self, event: Event) -> None:
+    def add(self, event: RawEvent) -> None:
         numbers = event["replicas"] if event["type"] == "step" else [event.get("replica") or 0]
         if not all(number in range(len(self.replicas)) for number in numbers):
             raise LookupError(f"no such replica: {numbers}")
@@ -157,7 +157,7 @@ class Launch:
             parts[NO_PROGRESS] += rest - under_way
         return parts
 
-    def _commit(self, event: Event) -> None:
+    def _commit(self, event: RawEvent) -> None:
         time, accounts = event["time"], self.accounts
         is_first, was_starting = not self.recent, bool(self._awaited)
         left, back = self._take_attendance(set(event["replicas"]), time)

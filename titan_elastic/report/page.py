@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import escape
 
 from titan_elastic.config import ConfigError
-from titan_elastic.job.events import FILE_NAME
+from titan_elastic.job.event_file import FILE_NAME
 from titan_elastic.report import charts, formatting
 from titan_elastic.report.history import JobHistory, read_history
 from titan_elastic.report.status import describe, status_of

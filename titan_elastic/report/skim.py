@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from titan_elastic.job.events import FILE_NAME, Event, overflow_of, parse_event
+from titan_elastic.job.event_file import FILE_NAME, RawEvent, overflow_of, parse_event
 from titan_elastic.job.log_reserve import read_overflow
 from titan_elastic.job.run_folder import open_to_read
 from titan_elastic.report.fields import is_readable
@@ -19,7 +19,7 @@ STEPS_AFTER_EVENT = 3
 LATEST_STEPS = 20
 
 
-def skim(run_dir: Path) -> Iterator[Event]:
+def skim(run_dir: Path) -> Iterator[RawEvent]:
     """Yields every event but for steps between two of one term, replicas and pace."""
     try:
         file = open_to_read(run_dir / FILE_NAME)
@@ -37,7 +37,7 @@ def skim(run_dir: Path) -> Iterator[Event]:
     yield from later
 
 
-def thinned(events: list[Event], latest: int) -> list[Event]:
+def thinned(events: list[RawEvent], latest: int) -> list[RawEvent]:
     """Returns the `latest` events, and those before them that a reader cannot do without."""
 
     def is_plain(at: int) -> bool:
@@ -50,11 +50,11 @@ def thinned(events: list[Event], latest: int) -> list[Event]:
     return [event for at, event in enumerate(events) if not (at in may_go and is_plain(at))]
 
 
-def _are_alike(one: Event, other: Event) -> bool:
+def _are_alike(one: RawEvent, other: RawEvent) -> bool:
     return all(one[key] == other[key] for key in ("term", "replicas"))
 
 
-def _skim(log: mmap.mmap) -> Iterator[Event]:
+def _skim(log: mmap.mmap) -> Iterator[RawEvent]:
     done = 0
     while match := _NOT_A_STEP.search(log, done):
         start, end = _line_around(log, match.start())
@@ -65,7 +65,7 @@ def _skim(log: mmap.mmap) -> Iterator[Event]:
     yield from _steps(log, done, len(log), LATEST_STEPS)
 
 
-def _parse_step(line: bytes) -> Event | None:
+def _parse_step(line: bytes) -> RawEvent | None:
     event = parse_event(line)
     return event if event and event["type"] == "step" and is_readable(event) else None
 
@@ -74,9 +74,9 @@ def _line_around(log: mmap.mmap, at: int) -> tuple[int, int]:
     return log.rfind(b"\n", 0, at) + 1, log.find(b"\n", at) + 1 or len(log)
 
 
-def _steps(log: mmap.mmap, start: int, end: int, keep_last: int) -> Iterator[Event]:
-    first: list[Event] = []
-    last: list[Event] = []
+def _steps(log: mmap.mmap, start: int, end: int, keep_last: int) -> Iterator[RawEvent]:
+    first: list[RawEvent] = []
+    last: list[RawEvent] = []
     while start < end and len(first) < STEPS_AFTER_EVENT:
         line, start = start, _line_around(log, start)[1]
         first += filter(None, [_parse_step(log[line:start])])
@@ -90,13 +90,13 @@ def _steps(log: mmap.mmap, start: int, end: int, keep_last: int) -> Iterator[Eve
     yield from reversed(last)
 
 
-def _pace(before: Event, after: Event) -> float:
+def _pace(before: RawEvent, after: RawEvent) -> float:
     return float(after["time"] - before["time"]) / max(1, after["step"] - before["step"])
 
 
 def _changes(
-    log: mmap.mmap, start: int, end: int, before: Event, after: Event, pace: float
-) -> Iterator[Event]:
+    log: mmap.mmap, start: int, end: int, before: RawEvent, after: RawEvent, pace: float
+) -> Iterator[RawEvent]:
     """Bisects down to the steps on both sides of each change and each stall. Terms only rise.
 
     `pace` is the fewest seconds a step seen so far. A stall shows as time beyond that.
