@@ -3,15 +3,31 @@ import json
 import os
 import shutil
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import Job
+import warm_server
+from harness import RUN_FOLDER, Job, job_environment
 from namespaces import Network
 
 # Read when torchft is imported. Its lighthouse would log every round among the test results.
 os.environ.setdefault("RUST_LOG", "warn")
+
+
+def pytest_configure(config):
+    """Sets up what the whole run shares. pytest-xdist's workers inherit it."""
+    if hasattr(config, "workerinput"):
+        return
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    # Not pytest's folder, whose path may be too long for a Unix socket.
+    folder = os.environ[RUN_FOLDER] = stack.enter_context(tempfile.TemporaryDirectory())
+    # With a GPU, importing TorchTitan touches it, and a process forked after that cannot use it.
+    if not torch.cuda.is_available():
+        address = os.environ[warm_server.ADDRESS] = os.path.join(folder, "warm")
+        stack.enter_context(warm_server.running(address, job_environment()))
 
 
 def _starter(folder):

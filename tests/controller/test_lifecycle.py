@@ -66,7 +66,7 @@ def test_stopping_and_killing_the_launcher_or_its_agent_lose_nothing_and_leave_n
 
 
 def test_a_live_folder_is_refused_and_sigterm_stops_the_job(start):
-    job = start(SLOW | {"training.steps": 10_000}, env={"LOG_RANK": "0"})
+    job = start(SLOW | {"training.steps": 10_000}, env={"LOG_RANK": "0"}, warm=False)
     job.wait_for_step(1)
     wait_until(lambda: "[replica1_rank0] " in job.console, "LOG_RANK to show a rank's log")
     second = start(SLOW)

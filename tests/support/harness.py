@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import warm_server
 
 from titan_elastic.job.event_file import read_raw_events
 from titan_elastic.report.history import read_history
@@ -23,6 +24,8 @@ ROOT = Path(__file__).parents[2]
 JOBS = ROOT / "tests" / "user_code"
 COMMAND = [sys.executable, "-m", "titan_elastic"]
 SHARED = ROOT.parent / "shared" / "torchtitan-0.2.2"
+# The variable that names a folder which all workers of this test run share.
+RUN_FOLDER = "TITAN_ELASTIC_TEST_FOLDER"
 # Only ever reached by a test that has failed; nothing is asserted about speed.
 PATIENCE = 240
 
@@ -75,6 +78,18 @@ def broken_disk(job):
     aside.rename(folder)
 
 
+def job_environment():
+    """Returns the environment that all jobs of this test run have in common."""
+    environment = {
+        **os.environ,
+        "HF_HOME": os.path.join(os.environ[RUN_FOLDER], "hf"),
+        "HF_HUB_OFFLINE": "1",
+        "OMP_NUM_THREADS": "1",  # Each stand-in host would take all cores for its own.
+    }
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process compiles titan-elastic.
+    return environment
+
+
 class Job:
     """One launch. Its processes are known by a tag that only they have in their environment."""
 
@@ -86,6 +101,7 @@ class Job:
         command=None,
         env=None,
         arguments=None,
+        warm=True,
     ):
         self.folder = Path(folder)
         self.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -95,15 +111,10 @@ class Job:
         command = command or [sys.executable, "-m", "titan_elastic", "run"]
         if arguments is None:
             arguments = flags({"job.dump_folder": self.folder, **(settings or {})})
-        environment = {
-            **os.environ,
-            "PYTHONPATH": str(JOBS),
-            "HF_HOME": str(self.folder.parent / "hf"),
-            "HF_HUB_OFFLINE": "1",
-            "OMP_NUM_THREADS": "1",  # Each stand-in host would take all cores for its own.
-            "TITAN_ELASTIC_TEST_TAG": self._tag,
-            **(env or {}),
-        }
+        environment = {**job_environment(), "PYTHONPATH": str(JOBS), **(env or {})}
+        environment[warm_server.TAG] = self._tag
+        if warm and environment["PYTHONPATH"]:
+            environment["PYTHONPATH"] += f"{os.pathsep}{warm_server.SITE}"
         with self._console.open("w") as console:
             self.process = subprocess.Popen(
                 [*map(str, command), *([str(toml)] if toml else []), *arguments],
@@ -132,7 +143,7 @@ class Job:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("TITAN_ELASTIC_TEST_TAG") == self._tag:
+                if process.environ().get(warm_server.TAG) == self._tag:
                     found.append(process)
         return found
 

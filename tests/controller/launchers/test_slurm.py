@@ -1,4 +1,7 @@
-"""The SLURM launcher, on a real cluster of this test's own."""
+"""The SLURM launcher, on a real cluster of this test's own.
+
+Its jobs start cold, because SLURM signals the descendants of what it started.
+"""
 
 import json
 import os
@@ -83,7 +86,9 @@ def test_a_job_survives_scancel_and_a_node_set_down_and_leaves_the_queue_empty(
     options = ["--exclude", "node1", f"--comment={ODD}, and so on"]
     toml.write_text((JOBS / "probe.toml").read_text() + f"slurm_options = {json.dumps(options)}\n")
     command = [*cluster.enter, sys.executable, "-m", "titan_elastic", "run"]
-    job = start(ON_SLURM | {"job.description": ODD}, name=ODD, toml=toml, command=command)
+    job = start(
+        ON_SLURM | {"job.description": ODD}, name=ODD, toml=toml, command=command, warm=False
+    )
 
     hold = hold_back(job)
     step_with_both(job)
@@ -111,7 +116,7 @@ def test_inside_an_allocation_lost_steps_are_replaced_and_nothing_is_submitted(c
     clean = start(SETTINGS, name="clean")
     salloc = ["salloc", "--nodes=3", "--exclusive", "--no-kill"]
     command = [*cluster.enter, *salloc, sys.executable, "-m", "titan_elastic", "run"]
-    job = start(ON_SLURM, name=ODD, command=command)
+    job = start(ON_SLURM, name=ODD, command=command, warm=False)
 
     hold = hold_back(job)
     step_with_both(job)
