@@ -15,6 +15,9 @@ from namespaces import Network
 # Read when torchft is imported. Its lighthouse would log every round among the test results.
 os.environ.setdefault("RUST_LOG", "warn")
 
+# These start jobs, daemons, installers or a browser.
+PROCESS_FIXTURES = {"start", "cluster", "fresh", "browser", "run_python"}
+
 
 def pytest_configure(config):
     """Sets up what the whole run shares. pytest-xdist's workers inherit it."""
@@ -30,27 +33,27 @@ def pytest_configure(config):
         stack.enter_context(warm_server.running(address, job_environment()))
 
 
-def _starter(folder):
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if PROCESS_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("processes")
+        if not any(map(item.get_closest_marker, ("processes", "long", "cuda_build", "gpu"))):
+            item.add_marker("quick")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a `Job` in a folder of this test's; `name` tells several apart."""
     jobs = []
 
     def start(settings=None, name="run", **options):
-        jobs.append(Job(folder / name, settings, **options))
+        jobs.append(Job(tmp_path / name, settings, **options))
         return jobs[-1]
 
     yield start
     for job in jobs:
         job.kill_all()
-
-
-@pytest.fixture
-def start(tmp_path):
-    """Starts a job in a folder of this test's; `name` tells several apart."""
-    yield from _starter(tmp_path)
-
-
-@pytest.fixture(scope="module")
-def start_for_module(tmp_path_factory):
-    yield from _starter(tmp_path_factory.mktemp("module"))
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ def test_stop_goes_by_the_outcome_and_waits_out_a_deleted_lock(tmp_path, outcome
     assert ("of step 7" if saved else "no checkpoint") in last
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_stray_argument_is_blamed_on_the_command_that_was_typed(start):
     console = start(arguments=["stray"]).wait(code=2).console
     assert "titan-elastic run JOB.toml --help" in console

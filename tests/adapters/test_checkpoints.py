@@ -496,7 +496,7 @@ def test_the_check_of_a_sound_job_leaves_nothing_behind(check, tmp_path):
 # Whole jobs
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_all_ranks_go_back_to_one_step_and_pass_over_what_one_finds_damaged(start):
     settings = DETERMINISTIC | {
         "ranks_per_replica": 2,
@@ -521,7 +521,7 @@ def test_all_ranks_go_back_to_one_step_and_pass_over_what_one_finds_damaged(star
     assert job.states() == states
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_rollback_survives_total_losses_and_the_same_command(start):
     settings = DETERMINISTIC | {"group_size": 1, "checkpoint.enable": True}
     settings |= {"checkpoint.interval": 5, "training.steps": 18}

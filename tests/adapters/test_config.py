@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import JOBS, ROOT
+from harness import ROOT, USER_CODE
 
 from titan_elastic import FaultTolerance
 from titan_elastic.adapters.titan_0_2 import layout
@@ -172,7 +172,7 @@ def test_the_command_shows_an_error_with_the_file_and_no_traceback(tmp_path):
         f"titan-elastic: {path}: fault_tolerance.groupsize is not a known key. "
         "Did you mean group_size?"
     ]
-    assert "cannot read it: No such file" in command("run", JOBS / "absent.toml").stderr
+    assert "cannot read it: No such file" in command("run", USER_CODE / "absent.toml").stderr
 
 
 def test_help_and_the_manual_give_every_key():

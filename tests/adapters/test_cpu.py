@@ -12,9 +12,11 @@ def test_the_shards_of_a_weight_start_from_different_values(start):
     settings = {"ranks_per_replica": 2, "training.steps": 1, "optimizer.lr": 0, "group_size": 1}
     job = start(settings | {"checkpoint.enable": True}).wait()
 
-    for name, weight in saved_weights(job.folder / "checkpoint" / "step-1").items():
-        if weight.dim() == 2:
-            assert len(weight.unique(dim=0)) == len(weight), name
+    weights = saved_weights(job.folder / "checkpoint" / "step-1")
+    matrices = {name: weight for name, weight in weights.items() if weight.dim() == 2}
+    assert "output.weight" in matrices
+    for name, matrix in matrices.items():
+        assert len(matrix.unique(dim=0)) == len(matrix), name
 
 
 def test_histc_counts_integers():

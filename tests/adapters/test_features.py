@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from harness import DETERMINISTIC, JOBS, SHARED, needs_gpus, needs_shared, scalars
+from harness import DETERMINISTIC, SHARED, USER_CODE, clean_run, needs_gpus, needs_shared, scalars
 
 FSDP = {"ranks_per_replica": 2}
 FP8 = {
@@ -75,21 +75,21 @@ ON_GPUS = {
     "features",
     [
         *(pytest.param(case, id=name) for name, case in ANYWHERE.items()),
-        *(pytest.param(case, id=name, marks=pytest.mark.slow) for name, case in SLOW.items()),
+        *(pytest.param(case, id=name, marks=pytest.mark.long) for name, case in SLOW.items()),
         *(pytest.param(case, id=name, marks=pytest.mark.long) for name, case in LARGE.items()),
         *(pytest.param(case, id=name, marks=needs_gpus(n)) for name, (n, case) in ON_GPUS.items()),
     ],
 )
 def test_a_kill_and_a_heal_change_nothing(start, features):
     # With `min_replica_size` at 1 the survivor also takes the lost slot over.
-    settings = DETERMINISTIC | {"training.steps": 18} | features
-    clean = start(settings, name="clean")
-    job = start(settings | {"inject": ["kill:step=4:replica=0"]}).wait()
+    settings = DETERMINISTIC | {"training.steps": 12} | features
+    kill = {"inject": ["kill:step=4:replica=0"], "probe.late_replacement": True}
+    job, clean = start(settings | kill).wait(), clean_run(settings)
 
     assert job.faults() == [(0, "signal")]
     assert job.events("corrupt") == []
     assert [job.events("step")[at]["replicas"] for at in (3, -1)] == [[1], [0, 1]]
-    assert job.states() == clean.wait().states()
+    assert job.states() == clean.states()
     losses = [event["loss"] for event in job.events("step")]
     assert losses == [event["loss"] for event in clean.events("step")]
     assert 5 < losses[0] < 7  # About ln(256), so no rank's loss is counted twice or left out.
@@ -111,13 +111,13 @@ def test_an_own_trainer_class_is_healed_and_a_finite_data_set_ends_everywhere_at
     # The last slot runs out first: 146 rows split as 49, 49 and 48, and a batch is 7.
     finite = {"probe.finite": True, "probe.rows": 146, "training.local_batch_size": 7}
     settings = finite | {"group_size": 3, "min_replica_size": 3, "inject": ["kill:step=3"]}
-    job = start(settings, command=[sys.executable, JOBS / "own_trainer.py"]).wait()
+    job = start(settings, command=[sys.executable, USER_CODE / "own_trainer.py"]).wait()
 
     assert job.events("job_ended")[0]["step"] == 7
     assert [(job.folder / f"updates-{replica}").read_text() for replica in range(3)] == ["7"] * 3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_buffer_that_changes_in_the_forward_pass_is_refused_by_name(start):
     job = start({"probe.batch_norm": True}).wait(code=1)
     assert "changes its buffer running_mean" in job.console

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import DETERMINISTIC, JOBS, broken_disk, wait_until
+from harness import DETERMINISTIC, USER_CODE, broken_disk, wait_until
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def replica(start, lighthouse, tmp_path):
     (hidden / "monarch.py").write_text("raise ImportError('Monarch is not installed')")
     environment = {
         "TORCHFT_LIGHTHOUSE": lighthouse,
-        "PYTHONPATH": f"{hidden}{os.pathsep}{JOBS}",
+        "PYTHONPATH": f"{hidden}{os.pathsep}{USER_CODE}",
         "GLOO_SOCKET_IFNAME": "lo",
     }
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
@@ -78,11 +78,11 @@ def test_two_replicas_survive_a_kill_and_a_manual_restart(replica):
     assert (survivor.folder / "checkpoint" / f"step-{last}" / ".metadata").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_joiners_that_differ_are_refused_alone_and_a_failed_last_save_is_a_failure(replica):
     """Promises 7 and 8."""
-    impatient = {"final_save_timeout_seconds": 1}
-    survivor, first = replica(0, impatient), replica(1, impatient)
+    giving_up_soon = {"final_save_timeout_seconds": 1}
+    survivor, first = replica(0, giving_up_soon), replica(1, giving_up_soon)
     wait_until(survivor.audit, "the first step")
     first.process.terminate()
     first.process.wait()
@@ -102,7 +102,7 @@ def test_joiners_that_differ_are_refused_alone_and_a_failed_last_save_is_a_failu
         assert "is not saved" in survivor.wait(code=1).console
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_replica_of_two_ranks_saves_whole_checkpoints_and_resumes(replica):
     settings = {"group_size": 1, "checkpoint.last_save_model_only": False}
     replica(0, settings | {"training.steps": 3}, ranks=2).wait()

@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 import torch
-from harness import DETERMINISTIC, JOBS, scalars
+from harness import DETERMINISTIC, USER_CODE, scalars
 
 from titan_elastic.adapters.titan_0_2.patches.validation import evened_out
 from titan_elastic.config import ConfigError
@@ -23,15 +23,15 @@ def test_a_rank_whose_validation_data_ends_early_goes_on_with_ignored_labels(own
         next(evened_out([], batch, bool))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_trainer_ends_the_job_when_it_wants_to_after_validating_uneven_data(start, tmp_path):
     toml = tmp_path / "job.toml"
     reduce = '[training]\nmixed_precision_reduce = "bfloat16"'
-    toml.write_text((JOBS / "probe.toml").read_text().replace("[training]", reduce))
+    toml.write_text((USER_CODE / "probe.toml").read_text().replace("[training]", reduce))
     validation = {"enable": True, "dataset": "uneven", "seq_len": 32, "local_batch_size": 2}
     settings = {f"validation.{key}": value for key, value in validation.items()}
     settings |= {"ranks_per_replica": 2, "metrics.enable_tensorboard": True}
-    command = [sys.executable, JOBS / "probe_trainer.py"]
+    command = [sys.executable, USER_CODE / "probe_trainer.py"]
     job = start(DETERMINISTIC | SAVING_AT_THE_END | settings, toml=toml, command=command).wait()
 
     assert job.faults() == []

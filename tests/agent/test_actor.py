@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from harness import PATIENCE
+from harness import TIMEOUT
 
 from titan_elastic.agent.actor import _trainer_environment
 from titan_elastic.agent.fork_client import ForkClient
@@ -23,7 +23,7 @@ def test_a_process_sends_pulses_while_it_imports(tmp_path):
         nursery = ForkClient(os.environ | {"PYTHONPATH": str(tmp_path)}, str(tmp_path))
         child = await nursery.fork("never_imported:task")
         try:
-            return await asyncio.wait_for(anext(child.messages()), PATIENCE)
+            return await asyncio.wait_for(anext(child.messages()), TIMEOUT)
         finally:
             await nursery.close()
             child.close()

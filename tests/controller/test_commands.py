@@ -6,10 +6,9 @@ import subprocess
 import sys
 from urllib.request import ProxyHandler, build_opener
 
-from harness import scalars, wait_until
+from harness import COMMAND, scalars, wait_until
 from prometheus_client.parser import text_string_to_metric_families
 
-COMMAND = [sys.executable, "-m", "titan_elastic"]
 # Gives the launcher a terminal, and copies what it shows.
 ON_A_TERMINAL = "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"
 
@@ -38,6 +37,7 @@ def test_a_drill_shows_in_every_view_and_stop_saves(start):
                 "job.description": "[bold]drill[/x]",
                 "training.steps": 100_000,
                 "probe.step_seconds": 0.1,
+                "probe.late_replacement": True,
                 "checkpoint.enable": True,
                 "checkpoint.interval": 100_000,
                 "metrics.enable_tensorboard": True,

@@ -9,15 +9,14 @@ import subprocess
 import sys
 
 import pytest
-from harness import DETERMINISTIC, PATIENCE, broken_disk
+from harness import DETERMINISTIC, TIMEOUT, broken_disk, clean_run
 
 from titan_elastic.job.checkpoint_index import newest_step
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 SAVING = {"checkpoint.enable": True, "checkpoint.interval": 100_000}
-ENDLESS = {"training.steps": 99_999, "probe.step_seconds": 0.05}
-IMPATIENT = {"final_save_timeout_seconds": 1}
+GIVING_UP_SOON = {"final_save_timeout_seconds": 1}
 SHARDED = {"ranks_per_replica": 2}
 
 
@@ -27,17 +26,17 @@ def is_held(event):
 
 def stop(job):
     command = [sys.executable, "-m", "titan_elastic", "stop", job.folder]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
 
 
 def let_it_run(job):
-    pass
+    job.release()
 
 
 def let_it_finish_on_a_broken_disk(job):
     job.wait_for("job_started")
     with broken_disk(job):
-        job.process.wait(PATIENCE)
+        job.release().process.wait(TIMEOUT)
 
 
 def stop_it_on_a_broken_disk(job):
@@ -54,7 +53,7 @@ def interrupt_it_twice_on_a_broken_disk(job):
         job.signal_group(signal.SIGINT)
         job.wait_for("waiting", is_held)
         job.signal_group(signal.SIGINT)
-        job.process.wait(PATIENCE)
+        job.process.wait(TIMEOUT)
 
 
 def terminate_it_with_a_frozen_lighthouse(job):
@@ -70,11 +69,11 @@ ENDINGS = {
     "a row is never finite": ({"probe.poisoned_row": 2408}, let_it_run, 1, True),
     "a row raises on one rank": (SHARDED | {"probe.failing_row": 9}, let_it_run, 1, True),
     "every replica is killed": (KILL_BOTH, let_it_run, 1, False),
-    "the last step, on a broken disk": (IMPATIENT, let_it_finish_on_a_broken_disk, 1, False),
-    "stop, on a broken disk": (ENDLESS | IMPATIENT, stop_it_on_a_broken_disk, 1, False),
-    "a second Ctrl-C": (ENDLESS, interrupt_it_twice_on_a_broken_disk, 1, False),
+    "the last step, on a broken disk": (GIVING_UP_SOON, let_it_finish_on_a_broken_disk, 1, False),
+    "stop, on a broken disk": (GIVING_UP_SOON, stop_it_on_a_broken_disk, 1, False),
+    "a second Ctrl-C": ({}, interrupt_it_twice_on_a_broken_disk, 1, False),
     "SIGTERM, with no lighthouse": (
-        ENDLESS | {"hang_timeout_seconds": 600},
+        {"hang_timeout_seconds": 600},
         terminate_it_with_a_frozen_lighthouse,
         143,
         True,
@@ -100,42 +99,42 @@ def check_ending(job, code, is_saved):
 def test_the_newest_step_is_on_disk_or_the_job_fails_and_says_so(
     start, settings, act, code, is_saved
 ):
-    job = start(SAVING | settings)
+    job = start(SAVING | settings, hold_after=2)
     act(job)
     assert check_ending(job, code, is_saved) >= 2
 
 
 def test_what_is_saved_after_an_exception_in_every_forward_pass_is_sound(start):
     settings = DETERMINISTIC | SAVING | SHARDED | {"training.steps": 10}
-    clean = start(settings, name="clean")
     job = start(settings | {"experimental.custom_import": "raising"})
 
     assert check_ending(job, code=1, is_saved=True) == 6
     assert "a bug in the model" in job.console
-    assert start(settings).wait().states() == clean.wait().states()
+    clean = clean_run(DETERMINISTIC | SHARDED | {"training.steps": 10})
+    assert start(settings).wait().states() == clean.states()
 
 
 def test_one_rank_that_raises_alone_is_replaced_and_a_last_holder_saves_the_right_step(start):
     faults = ["exception:step=3:replica=1:rank=1:phase=quorum"]
     faults += [
-        f"exception:step=25:replica={r}:rank={k}:phase=apply" for r in (0, 1) for k in (0, 1)
+        f"exception:step=10:replica={r}:rank={k}:phase=apply" for r in (0, 1) for k in (0, 1)
     ]
-    settings = SAVING | SHARDED | {"checkpoint.last_save_model_only": False}
+    settings = SAVING | SHARDED | {"checkpoint.last_save_model_only": False, "training.steps": 12}
     job = start(settings | {"inject": faults})
 
-    assert check_ending(job, code=1, is_saved=True) == 24
+    assert check_ending(job, code=1, is_saved=True) == 9
     assert job.faults()[0] == (1, "exception")
-    assert start(settings).wait().events("restored")[0]["step"] == 24
+    assert start(settings).wait().events("restored")[0]["step"] == 9
 
 
 def test_a_failed_save_is_tried_again_and_the_last_waits_for_the_operator(start):
-    job = start(SAVING | ENDLESS | {"checkpoint.interval": 40})
-    job.wait_for_step(1)
+    # Only the first step is due to be saved, so any later checkpoint is another try.
+    endless = {"training.steps": 99_999, "probe.step_seconds": 0.05}
+    job = start(SAVING | endless | {"checkpoint.enable_first_step_checkpoint": True}, hold_after=0)
+    job.wait_for("job_started")
     with broken_disk(job):
-        failed = job.wait_for("checkpoint_failed")
-        (job.folder / "hold").touch()
-    retried = job.wait_for("checkpoint", lambda event: event["step"] >= failed["step"])
-    assert retried["step"] < failed["step"] + 40
+        assert job.release().wait_for("checkpoint_failed")["step"] == 1
+    retried = job.wait_for("checkpoint")
 
     job.wait_for_step(retried["step"] + 1)
     with broken_disk(job):

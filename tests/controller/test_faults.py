@@ -4,30 +4,21 @@ import os
 import signal
 
 import pytest
-from harness import DETERMINISTIC
+from harness import DETERMINISTIC, clean_run
 
-STEPS = 60
-BASE = DETERMINISTIC | {"probe.dropout": 0.1, "training.steps": STEPS}
-THREE = BASE | {"group_size": 3}
-SHARDED = BASE | {"ranks_per_replica": 2}
+BASE = DETERMINISTIC | {"probe.dropout": 0.1}
+STEPS = 40
+THREE = BASE | {"group_size": 3, "training.steps": STEPS}
+SHARDED = BASE | {"ranks_per_replica": 2, "training.steps": 30}
 QUICK = {"hang_timeout_seconds": 3, "process_group_timeout_ms": 2000}
 SAVING = {"checkpoint.enable": True, "checkpoint.interval": 10}
-
-
-@pytest.fixture(scope="module")
-def clean(start_for_module):
-    jobs = {
-        "three": start_for_module(THREE, name="three"),
-        "sharded": start_for_module(SHARDED, name="sharded"),
-    }
-    return {name: job.wait().states() for name, job in jobs.items()}
 
 
 def checkpoints(job):
     return sorted(path.name for path in (job.folder / "checkpoint").iterdir())
 
 
-def test_crashes_bad_numbers_and_lost_lighthouses_leave_no_trace(start, clean):
+def test_crashes_bad_numbers_and_lost_lighthouses_leave_no_trace(start):
     faults = [
         "nan:step=3:replica=0",
         "bit_flip:step=6:replica=0:phase=load",
@@ -35,13 +26,13 @@ def test_crashes_bad_numbers_and_lost_lighthouses_leave_no_trace(start, clean):
         "slow:step=11:replica=2:seconds=3",
         "lighthouse_kill:step=13",
         "segfault:step=16:replica=1:phase=exchange",
-        "exception:step=30:replica=0:phase=apply",
-        "lighthouse_kill:step=45",
-        "kill:step=46:replica=2:phase=quorum",
+        "exception:step=23:replica=0:phase=apply",
+        "lighthouse_kill:step=30",
+        "kill:step=31:replica=2:phase=quorum",
     ]
     job = start(THREE | {"inject": faults}).wait()
 
-    assert job.states() == clean["three"]
+    assert job.states() == clean_run(THREE).states()
     assert len(job.events("injected")) == len(faults)
     assert [(e["replica"], e["step"], e["slot"]) for e in job.events("not_finite")] == [(0, 3, 0)]
     assert [(e["replica"], e["majority"]) for e in job.events("corrupt")] == [(0, True)]
@@ -56,16 +47,16 @@ def test_crashes_bad_numbers_and_lost_lighthouses_leave_no_trace(start, clean):
     assert job.incidents().count(("signal", [1])) == 1
 
 
-def test_hangs_are_blamed_on_the_rank_that_hangs(start, clean):
+def test_hangs_are_blamed_on_the_rank_that_hangs(start):
     faults = [
         "freeze:step=3:replica=0:rank=1:phase=load",
-        "gil_hang:step=17:replica=1:rank=0",
-        "hang:step=31:replica=0:rank=1:phase=load",
-        "hang:step=45:replica=1:rank=1:phase=exchange",
+        "gil_hang:step=10:replica=1:rank=0",
+        "hang:step=17:replica=0:rank=1:phase=load",
+        "hang:step=24:replica=1:rank=1:phase=exchange",
     ]
     job = start(SHARDED | QUICK | {"inject": faults}).wait()
 
-    assert job.states() == clean["sharded"]
+    assert job.states() == clean_run(SHARDED).states()
     hangs = job.events("fault")
     blamed = [(hang["kind"], hang["replica"], hang["rank"]) for hang in hangs]
     assert blamed == [("hang", 0, 1), ("hang", 1, 0), ("hang", 0, 1), ("hang", 1, 1)]
@@ -77,7 +68,7 @@ def test_hangs_are_blamed_on_the_rank_that_hangs(start, clean):
 
 
 @pytest.mark.long
-def test_slow_start_up_validation_and_checkpoints_are_not_hangs(start, clean):
+def test_slow_start_up_validation_and_checkpoints_are_not_hangs(start):
     slow = {
         "probe.first_batch_seconds": 4,
         "probe.validation_seconds": 4,
@@ -92,23 +83,23 @@ def test_slow_start_up_validation_and_checkpoints_are_not_hangs(start, clean):
 
     assert job.faults() == []
     assert len(job.events("injected")) == 1
-    assert job.states() == clean["three"]
+    assert job.states() == clean_run(THREE).states()
 
 
 @pytest.mark.long
-def test_a_replica_that_was_only_paused_is_healed_and_not_restarted(start, clean):
+def test_a_replica_that_was_only_paused_is_healed_and_not_restarted(start):
     """Promise 5."""
-    job = start(THREE | {"hang_timeout_seconds": 600, "probe.step_seconds": 0.05})
+    job = start(THREE | {"hang_timeout_seconds": 600}, hold_after=5)
     job.wait_for_step(5)
     [pid] = job.pids(1)
     os.kill(pid, signal.SIGSTOP)
-    job.wait_for("step", lambda event: event["replicas"] == [0, 2])
+    job.release().wait_for("step", lambda event: event["replicas"] == [0, 2])
     os.kill(pid, signal.SIGCONT)
     job.wait()
 
     assert job.faults() == []
     assert job.events("step")[-1]["replicas"] == [0, 1, 2]
-    assert job.states() == clean["three"]
+    assert job.states() == clean_run(THREE).states()
 
 
 def test_what_cannot_be_mended_stops_the_job_with_the_reason(start):
@@ -125,38 +116,38 @@ def test_what_cannot_be_mended_stops_the_job_with_the_reason(start):
     assert [event["majority"] for event in split.events("corrupt")] == [False, False]
 
 
-def test_checkpoints_carry_the_job_through_a_dead_writer_total_loss_and_a_split_vote(start, clean):
+def test_checkpoints_carry_the_job_through_a_dead_writer_total_loss_and_a_split_vote(start):
     faults = [
-        "kill:step=10:replica=0:phase=checkpoint",
-        "kill:step=27:replica=0",
-        "kill:step=27:replica=1:rank=1",
-        "bit_flip:step=45:replica=1:rank=1",
+        "kill:step=5:replica=0:phase=checkpoint",
+        "kill:step=18:replica=0",
+        "kill:step=18:replica=1:rank=1",
+        "bit_flip:step=24:replica=1:rank=1",
     ]
     settings = SHARDED | SAVING | {"checkpoint.keep_latest_k": 3, "checkpoint.async_mode": "async"}
-    job = start(settings | {"inject": faults}).wait()
+    job = start(settings | {"checkpoint.interval": 5, "inject": faults}).wait()
 
-    assert job.states() == clean["sharded"]
+    assert job.states() == clean_run(SHARDED).states()
     assert job.events("checkpoint")[0]["replica"] == 1
-    assert [event["from_step"] for event in job.events("rewind")] == [26, 44]
-    assert checkpoints(job) == ["step-40", "step-50", "step-60"]
+    assert [event["from_step"] for event in job.events("rewind")] == [17, 23]
+    assert checkpoints(job) == ["step-20", "step-25", "step-30"]
 
 
 @pytest.mark.long
-def test_the_same_command_resumes_after_power_cuts_and_does_not_retrain(start, clean):
-    settings = THREE | SAVING | {"probe.step_seconds": 0.05}
-    job = start(settings)
+def test_the_same_command_resumes_after_power_cuts_and_does_not_retrain(start):
+    settings = THREE | SAVING
+    job = start(settings, hold_after=12)
     job.wait_for_step(12)
     job.kill_all()
 
-    job = start(settings | {"inject": ["hang:step=40:replica=0:phase=checkpoint"]})
+    job = start(settings | {"inject": ["hang:step=30:replica=0:phase=checkpoint"]})
     job.wait_for("injected")
     job.kill_all()
-    assert job.events("restored")[0]["step"] in (10, 20, 30)
-    assert checkpoints(job)[0].startswith(".partial-40-")
+    assert job.events("restored")[0]["step"] == 10
+    assert checkpoints(job)[0].startswith(".partial-30-")
 
     job = start(settings).wait()
-    assert job.events("restored")[0]["step"] == 30
-    assert job.states() == clean["three"]
+    assert job.events("restored")[0]["step"] == 20
+    assert job.states() == clean_run(THREE).states()
     assert checkpoints(job) == [f"step-{step}" for step in range(10, STEPS + 1, 10)]
 
     result = job.folder / "checkpoint" / f"step-{STEPS}" / ".metadata"
@@ -184,17 +175,17 @@ def test_checkpoints_pass_to_and_from_plain_torchtitan_and_to_another_group_size
     assert 'exclude_from_loading = ["dataloader"]' in refused.console
 
 
-def test_a_full_disk_is_reported_and_training_goes_on(small_disk, start, clean):
+def test_a_full_disk_is_reported_and_training_goes_on(small_disk, start):
     filler = small_disk / "filler"
     filler.write_bytes(bytes((8 << 20) - (100 << 10)))
-    job = start(THREE | SAVING | {"checkpoint.folder": small_disk, "probe.step_seconds": 0.1})
+    job = start(THREE | SAVING | {"checkpoint.folder": small_disk}, hold_after=12)
     failure = job.wait_for("checkpoint_failed")
     filler.unlink()
-    job.wait()
+    job.release().wait()
 
     assert "No space left on device" in failure["cause"]
     assert job.faults() == []
-    assert job.states() == clean["three"]
+    assert job.states() == clean_run(THREE).states()
     saved = {f"step-{event['step']}" for event in job.events("checkpoint")}
     assert {path.name for path in small_disk.iterdir()} == saved
     assert "step-10" not in saved and f"step-{STEPS}" in saved

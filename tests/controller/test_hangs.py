@@ -9,7 +9,7 @@ import pytest
 SAVING_AT_THE_END = {"checkpoint.enable": True, "checkpoint.interval": 100_000}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_replicas_stuck_in_the_warm_up_and_in_a_save_while_stopping_are_put_down(start):
     saving = {"checkpoint.enable": True, "checkpoint.interval": 5}
     long = {"training.steps": 100_000, "probe.step_seconds": 0.1}
@@ -30,7 +30,7 @@ def test_replicas_stuck_in_the_warm_up_and_in_a_save_while_stopping_are_put_down
     assert (last["replica"], last["step"]) == (1, job.events("step")[-1]["step"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ready_replicas_start_without_a_laggard_and_a_stuck_standby_holds_nobody_up(start):
     stuck = {"probe.stuck_always": 2, "probe.private_row": 1604}
     job = start(stuck | {"group_size": 3, "training.steps": 5}).wait()
@@ -41,7 +41,7 @@ def test_ready_replicas_start_without_a_laggard_and_a_stuck_standby_holds_nobody
     assert "Giving up the standby stream of slot 1" in logs
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_job_that_always_sticks_in_one_place_ends_and_names_it(start):
     job = start({"probe.stuck_always": ["0", "1"], "hang_timeout_seconds": 1}).wait(code=1)
 
@@ -50,7 +50,7 @@ def test_a_job_that_always_sticks_in_one_place_ends_and_names_it(start):
     assert [kind for _, kind in job.faults()] == ["hang"] * 3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_last_holder_that_is_stuck_in_a_read_saves_before_it_is_replaced(start):
     alone = {"group_size": 1, "ranks_per_replica": 2, "training.steps": 5}
     stuck = {"inject": ["hang:step=4:rank=1:phase=load"], "hang_timeout_seconds": 2}

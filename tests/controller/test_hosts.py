@@ -6,7 +6,7 @@ import subprocess
 
 import psutil
 import pytest
-from harness import COMMAND, DETERMINISTIC, wait_until
+from harness import COMMAND, DETERMINISTIC, clean_run, wait_until
 
 from titan_elastic.job.checkpoint_index import newest_step
 
@@ -21,12 +21,7 @@ def wait_for_all_replicas(job, starts):
     return {event["replica"]: event["hosts"] for event in job.events("replica_started")}
 
 
-def finish(job):
-    (job.folder / "hold").unlink()
-    return job.wait()
-
-
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_drain_a_restart_a_dead_host_and_a_partition_leave_no_trace(start, network):
     net = network(hosts=3)
     for host in net.hosts:
@@ -55,8 +50,7 @@ def test_a_drain_a_restart_a_dead_host_and_a_partition_leave_no_trace(start, net
         wait_until(lambda: not any(p.is_running() for p in trainers), "the host to fence itself")
     assert wait_for_all_replicas(job, starts=5)[0] == [spare]
 
-    clean = start(BASE, name="clean")
-    assert finish(job).states() == clean.wait().states()
+    assert job.release().wait().states() == clean_run(BASE).states()
     assert job.faults() == [(1, "host lost"), (0, "host lost")]
     assert job.events("rewind") == []
     for host in drained, spare:
@@ -68,7 +62,7 @@ def test_a_replica_across_two_hosts_survives_the_loss_of_one(start, network):
     net = network(hosts=4)
     for host in net.hosts:
         net.start_worker(host)
-    settings = BASE | {"training.steps": 45, "ranks_per_replica": 2}
+    settings = BASE | {"training.steps": 30, "ranks_per_replica": 2}
     job = net.start_job(settings | {"hosts_per_replica": 2})
     _, second_host = wait_for_all_replicas(job, starts=2)[1]
 
@@ -79,8 +73,7 @@ def test_a_replica_across_two_hosts_survives_the_loss_of_one(start, network):
     net.start_worker(second_host)
     assert second_host in wait_for_all_replicas(job, starts=3)[1]
 
-    clean = start(settings, name="clean")
-    assert finish(job).states() == clean.wait().states()
+    assert job.release().wait().states() == clean_run(settings).states()
     assert (fault["kind"], fault["replica"], fault["rank"]) == ("host lost", 1, 1)
     assert len(job.faults()) == 1
 
@@ -116,7 +109,7 @@ def test_a_slow_host_is_swapped_a_preempted_one_leaves_and_a_killed_controller_l
     last = max(entry["step"] for entry in job.audit())
     job = start(settings)
     assert job.wait_for("restored")["step"] == last
-    assert finish(job).states() == start(base, name="clean").wait().states()
+    assert job.release().wait().states() == clean_run(base).states()
 
 
 @pytest.mark.long
@@ -131,11 +124,11 @@ def test_a_host_that_keeps_failing_is_quarantined(network):
         os.kill(job.pids(0)[0], signal.SIGKILL)
         assert (wait_for_all_replicas(job, starts)[0] == [bad]) == (starts < 5)
 
-    [event] = finish(job).events("quarantined")
+    [event] = job.release().wait().events("quarantined")
     assert event["host"] == bad and "3 faults" in event["reason"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_hosts_that_lose_the_controller_save_and_the_job_goes_on_from_that(start, network):
     """Promise 7."""
     net = network(hosts=2)
@@ -152,5 +145,5 @@ def test_hosts_that_lose_the_controller_save_and_the_job_goes_on_from_that(start
         assert newest_step(job.folder / "checkpoint") == last
 
     assert job.wait_for("restored")["step"] == last
-    assert finish(job).states() == start(BASE, name="clean").wait().states()
+    assert job.release().wait().states() == clean_run(BASE).states()
     assert job.events("rewind") == []

@@ -6,25 +6,22 @@ import struct
 
 import psutil
 import pytest
-from harness import DETERMINISTIC, scalars, wait_until
+from harness import DETERMINISTIC, clean_run, scalars, wait_until
 from wandb.proto.wandb_internal_pb2 import Record
 
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc import requests
 from titan_elastic.job.event_file import read_raw_events
 
-SLOW = {"probe.step_seconds": 0.1, "training.steps": 45}
 SAVING = {"checkpoint.enable": True, "checkpoint.interval": 1000}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_stopping_and_killing_the_launcher_or_its_agent_lose_nothing_and_leave_no_process(start):
-    settings = DETERMINISTIC | SLOW | SAVING
-    settings |= {"metrics.enable_tensorboard": True}
-    clean = start(settings | {"probe.step_seconds": 0}, name="clean")
-
-    job = start(settings)
+    settings = DETERMINISTIC | SAVING | {"metrics.enable_tensorboard": True}
+    job = start(settings, hold_after=3)
     job.wait_for_step(3)
+    assert {*job.pids(0), *job.pids(1)} < {process.pid for process in job.processes()}
     listening = {
         connection.laddr.ip
         for process in job.processes()
@@ -39,7 +36,7 @@ def test_stopping_and_killing_the_launcher_or_its_agent_lose_nothing_and_leave_n
     assert [event["step"] for event in job.events("checkpoint")] == [stopped_at]
     assert "Traceback" not in job.console
 
-    job = start(settings)
+    job = start(settings, hold_after=stopped_at + 3)
     job.wait_for_step(stopped_at + 3)
     assert job.events("restored")[0]["step"] == stopped_at
     job.process.kill()
@@ -47,7 +44,7 @@ def test_stopping_and_killing_the_launcher_or_its_agent_lose_nothing_and_leave_n
     killed_at = max(entry["step"] for entry in job.audit())
     assert job.status()["state"] == "controller dead"
 
-    job = start(settings)
+    job = start(settings, hold_after=killed_at + 2)
     job.wait_for_step(killed_at + 2)
     assert job.events("restored")[0]["step"] == killed_at
     [agent] = psutil.Process(job.process.pid).children()
@@ -56,20 +53,22 @@ def test_stopping_and_killing_the_launcher_or_its_agent_lose_nothing_and_leave_n
     wait_until(lambda: not job.processes(), "the trainers to save and exit")
     killed_at = max(entry["step"] for entry in job.audit())
 
-    job = start(settings | {"probe.step_seconds": 0}).wait()
+    job = start(settings).wait()
     assert job.events("restored")[0]["step"] == killed_at
-    assert job.states() == clean.wait().states()
+    assert job.states() == clean_run(DETERMINISTIC).states()
     status, launched = job.status(), next(read_raw_events(job.folder))["time"]
     assert status["lost_seconds"]["between launches"] > 0
     assert status["wall_seconds"] == pytest.approx(job.events("job_ended")[0]["time"] - launched)
-    assert scalars(job.folder, "loss_metrics/global_avg_loss")[-1][0] == 45
+    assert scalars(job.folder, "loss_metrics/global_avg_loss")[-1][0] == 30
 
 
 def test_a_live_folder_is_refused_and_sigterm_stops_the_job(start):
-    job = start(SLOW | {"training.steps": 10_000}, env={"LOG_RANK": "0"}, warm=False)
+    """This job does its own imports, as a user's does."""
+    endless = {"training.steps": 100_000, "probe.step_seconds": 0.1}
+    job = start(endless, env={"LOG_RANK": "0"}, warm=False)
     job.wait_for_step(1)
     wait_until(lambda: "[replica1_rank0] " in job.console, "LOG_RANK to show a rank's log")
-    second = start(SLOW)
+    second = start()
     assert "a job is running in" in second.wait(code=2).console
     with pytest.raises(ConfigError, match="would lose its progress"):
         requests.ask(job.folder, {"type": "stop", "without_checkpoint": False})
@@ -107,7 +106,7 @@ def wandb_records(file):
             at += -at % 32768
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_wandb_gets_one_run_with_every_step_whichever_replica_dies(start):
     kills = ["kill:step=3:replica=0", "kill:step=18:replica=1"]
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}

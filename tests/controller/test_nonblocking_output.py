@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import PATIENCE, python, wait_until
+from harness import TIMEOUT, python, wait_until
 
 PRINTING = """
 import sys
@@ -22,8 +22,8 @@ with nonblocking_output.outlets():
 
 def test_a_pipe_that_is_read_only_after_the_exit_has_the_last_lines(tmp_path):
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with python(PRINTING, PATIENCE, tmp_path / "printed", **streams) as process:
-        assert process.wait(PATIENCE) == 0
+    with python(PRINTING, TIMEOUT, tmp_path / "printed", **streams) as process:
+        assert process.wait(TIMEOUT) == 0
         text = process.stdout.read().decode()
     assert "left out" in text
     assert text.endswith(f"9999 {'.' * 1000}\nthe summary\n")
@@ -32,8 +32,8 @@ def test_a_pipe_that_is_read_only_after_the_exit_has_the_last_lines(tmp_path):
 @pytest.mark.parametrize("reader", ["late", "absent", "gone"])
 def test_a_terminal_is_waited_for_only_while_it_is_read(tmp_path, reader):
     screen, terminal = os.openpty()
-    patience = PATIENCE if reader != "absent" else 0.1
-    process = python(PRINTING, patience, tmp_path / "printed", stdout=terminal, stderr=terminal)
+    timeout = TIMEOUT if reader != "absent" else 0.1
+    process = python(PRINTING, timeout, tmp_path / "printed", stdout=terminal, stderr=terminal)
     os.close(terminal)
     with open(screen, "rb", buffering=0) as screen:
         wait_until((tmp_path / "printed").exists, "all to be printed")
@@ -45,7 +45,7 @@ def test_a_terminal_is_waited_for_only_while_it_is_read(tmp_path, reader):
                 while data := screen.read(100):
                     text = text[-100:] + data
             assert text.endswith(b"the summary\r\n")
-        assert process.wait(PATIENCE) == 0
+        assert process.wait(TIMEOUT) == 0
 
 
 def test_closed_standard_streams_are_not_handed_to_another_file(tmp_path):

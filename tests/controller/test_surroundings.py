@@ -29,7 +29,7 @@ ENDLESS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_job_in_a_littered_folder_heals_and_stops_with_a_full_disk_and_an_unread_console(
     start, small_disk, tmp_path
 ):
@@ -72,7 +72,7 @@ def test_a_job_in_a_littered_folder_heals_and_stops_with_a_full_disk_and_an_unre
     assert f"goodput {now['goodput']:.1%}\n" in text
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_job_outlives_a_pause_and_the_loss_of_its_folder(start, tmp_path):
     job = start(ENDLESS | {"checkpoint.interval": 10, "checkpoint.keep_latest_k": 0})
     job.wait_for_step(3)
@@ -96,11 +96,14 @@ def test_a_job_outlives_a_pause_and_the_loss_of_its_folder(start, tmp_path):
     job.wait_for("warning", lambda event: "written again from memory" in event["text"])
     assert [event["pid"] for event in job.events("job_started")] == [job.process.pid]
 
-    gone = job.events("step")[-1]["step"]
-    job.wait_for_step(job.wait_for("checkpoint", lambda event: event["step"] > gone)["step"] + 3)
+    wait_until(job.audit, "a step in the new folder")
+    job.hold_after(0)
+    past_a_checkpoint = (max(entry["step"] for entry in job.audit()) + 2) // 10 * 10 + 13
+    job.hold_after(past_a_checkpoint)
+    job.wait_for_step(past_a_checkpoint)
     for pid in job.pids(0) + job.pids(1):
         psutil.Process(pid).kill()
-    rewind = job.wait_for("rewind")
+    rewind = job.release().wait_for("rewind")
     job.wait_for("rejoined")
     assert "stopped at step" in operate(job, "stop")
     [run] = (job.wait().folder / "tb").glob("*-*")

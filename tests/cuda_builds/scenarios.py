@@ -14,10 +14,10 @@ import torch.distributed as dist
 from standin_library import CUDA_ERROR, REMOTE_ERROR
 from survivor import (
     DEVICE,
-    PATIENCE,
+    TIMEOUT,
     Survivor,
     new_plan,
-    patience,
+    or_exit_if_stuck,
     standin,
     start_trainer,
     train,
@@ -30,7 +30,7 @@ from titan_elastic.replica.comm.cross_replica import finish
 
 SHORT_TIMEOUT = 2
 # No test waits for this one, so a wait that ends was ended by something else.
-ENDLESS_TIMEOUT = 10 * PATIENCE
+ENDLESS_TIMEOUT = 10 * TIMEOUT
 
 
 def _outlast_the_monitor():
@@ -49,7 +49,7 @@ def survive(store, fault):
     survivor.regroup()
 
     _outlast_the_monitor()
-    with patience():
+    with or_exit_if_stuck():
         survivor.exchange()
     train()
     assert not standin.has_context(0), "a context was made on GPU 0"
@@ -87,7 +87,7 @@ def leak_nothing(store, fault, rounds):
 
 
 def use_every_collective(store):
-    survivor = Survivor(store, PATIENCE)
+    survivor = Survivor(store, TIMEOUT)
     survivor.regroup()
     peers, communicators = survivor.peers, standin.open_communicators()
     own, rows = torch.tensor([5.0, 6.0]).to(DEVICE), torch.empty(2, 2, device=DEVICE)
@@ -97,7 +97,7 @@ def use_every_collective(store):
         finish(group, group.send([own], 1, 0))
         yield
 
-    with patience():
+    with or_exit_if_stuck():
         survivor.trade_slices()
         peers.run(reduce._all_gather(own, rows))
         peers.in_background(send_as_a_donor)  # Over NCCL it must be complete on return.
@@ -119,11 +119,11 @@ def run_out_of_memory(store):
     for words in ("Cuda failure 2 'out of memory'", "Failed to CUDA calloc 10485760 bytes"):
         standin.set_last_error(words)
         standin.next_init(seconds=0.01, result=CUDA_ERROR)
-        with patience(), pytest.raises(torch.OutOfMemoryError, match=words):
+        with or_exit_if_stuck(), pytest.raises(torch.OutOfMemoryError, match=words):
             survivor.connect(new_plan())
         survivor.regroup()
         standin.next_collective(seconds=0.01, result=CUDA_ERROR)
-        with patience(), pytest.raises(torch.OutOfMemoryError, match=words):
+        with or_exit_if_stuck(), pytest.raises(torch.OutOfMemoryError, match=words):
             survivor.exchange()
 
 
@@ -132,7 +132,7 @@ def exchange_over_gloo(store):
 
     def replica(number):
         torch.cuda.set_device(DEVICE)
-        survivor = Survivor(store, PATIENCE, backend="gloo")
+        survivor = Survivor(store, TIMEOUT, backend="gloo")
         survivor.connect(plan, number)
         survivor.exchange()
 
@@ -145,9 +145,9 @@ def exchange_over_gloo(store):
         survivor.peers.in_background(send_from_the_device)()
         return survivor
 
-    with patience(), ThreadPoolExecutor() as pool:
+    with or_exit_if_stuck(), ThreadPoolExecutor() as pool:
         for survivor in list(pool.map(replica, (0, 1))):
-            survivor.peers.close(linger=PATIENCE)
+            survivor.peers.close(linger=TIMEOUT)
     assert standin.has_context(1)
     assert not standin.has_context(0), "a context was made on GPU 0"
 

@@ -18,7 +18,7 @@ from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup, PeersLos
 from titan_elastic.replica.heartbeat import HeartbeatSender
 
 # Only ever reached by a test that has failed. What must not be waited for lasts far longer.
-PATIENCE = 60
+TIMEOUT = 60
 # Not device 0, so that a thread which forgets to choose its device is seen.
 DEVICE = torch.device("cuda", 1)
 
@@ -27,9 +27,9 @@ _serials = itertools.count()
 
 
 @contextlib.contextmanager
-def patience():
+def or_exit_if_stuck():
     """Ends the process with every thread's stack if the block hangs, even holding the GIL."""
-    faulthandler.dump_traceback_later(PATIENCE, exit=True)
+    faulthandler.dump_traceback_later(TIMEOUT, exit=True)
     try:
         yield
     finally:
@@ -37,7 +37,7 @@ def patience():
 
 
 def wait_until(condition, describe):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, describe()
         time.sleep(0.01)
@@ -55,7 +55,7 @@ def start_trainer():
 
 def train():
     """Uses the trainer's own group and stream, and waits for the whole device."""
-    with patience():
+    with or_exit_if_stuck():
         dist.all_reduce(torch.empty(1, device=DEVICE))
         torch.cuda.synchronize()
 
@@ -88,7 +88,7 @@ class Survivor:
         assert arrived.tolist() == [[1.0, 2.0], [3.0, 4.0]]
 
     def regroup(self):
-        with patience():
+        with or_exit_if_stuck():
             self.connect(new_plan())
             self.exchange()
         train()
@@ -108,11 +108,11 @@ class Survivor:
         messenger = threading.Thread(target=tell, daemon=True)
         if told:
             messenger.start()
-        with patience(), pytest.raises(PeersLost) as lost:
+        with or_exit_if_stuck(), pytest.raises(PeersLost) as lost:
             FAULTS[fault](self, plan, struck)
         assert struck.is_set() or standin.faults() > faults, f"before the fault: {lost.value}"
         del lost  # Its traceback holds tensors.
-        with patience():
+        with or_exit_if_stuck():
             self.peers.close()
         if told:
             messenger.join()

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, ROOT
+from harness import ROOT, TIMEOUT
 from standin_library import compile_into
 
 pytestmark = pytest.mark.cuda_build
@@ -32,7 +32,7 @@ AS_TORCHTITAN_SETS = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
 }
 # By default torch's monitor takes over 8 minutes to end a process.
-HASTY_MONITOR = {
+SHORT_MONITOR = {
     "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "4",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500",
     "TORCH_NCCL_COORD_CHECK_MILSEC": "100",
@@ -64,20 +64,20 @@ def play(library, tmp_path):
             **variables,
         }
         command = [sys.executable, Path(__file__).with_name("scenarios.py"), *arguments]
-        return subprocess.run(command, env=environment, cwd=tmp_path, timeout=PATIENCE).returncode
+        return subprocess.run(command, env=environment, cwd=tmp_path, timeout=TIMEOUT).returncode
 
     return play
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_survivor_regroups_and_outlives_the_monitor(play, fault):
-    assert play("survive", fault, **HASTY_MONITOR) == 0
+    assert play("survive", fault, **SHORT_MONITOR) == 0
 
 
 def test_the_monitor_ends_a_survivor_that_has_only_torchft(play, capfd):
     """This shows that the test above waits long enough for the monitor."""
     status = play(
-        "survive_with_torchft_alone", **HASTY_MONITOR, TORCH_NCCL_ASYNC_ERROR_HANDLING="0"
+        "survive_with_torchft_alone", **SHORT_MONITOR, TORCH_NCCL_ASYNC_ERROR_HANDLING="0"
     )
     assert status == -signal.SIGABRT
     assert "Terminating the process after attempting to dump" in capfd.readouterr().err

@@ -29,6 +29,7 @@ def findings(capsys):
     return {(verdict, topic): text for verdict, topic, text in lines}
 
 
+@pytest.mark.processes
 def test_survivors_regroup_after_a_kill(capsys, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "not-for-the-doctor")
     monkeypatch.setattr(socket, "gethostname", lambda: "localhost")

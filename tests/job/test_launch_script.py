@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import JOBS, ROOT, scalars
+from harness import ROOT, USER_CODE, scalars
 
 from titan_elastic.config import ConfigError
 from titan_elastic.job import launch_script
@@ -36,10 +36,10 @@ def forget_scripts():
 def script(tmp_path):
     (tmp_path / "train.py").write_text("raise RuntimeError('This only has the same name.')")
     (tmp_path / "project").mkdir()
-    return shutil.copy(JOBS / "registering.py", tmp_path / "project" / "train.py")
+    return shutil.copy(USER_CODE / "registering.py", tmp_path / "project" / "train.py")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_its_model_data_and_config_train_through_a_kill(start, script):
     settings = SETTINGS | {"metrics.enable_tensorboard": True}
     job = start(settings, command=[sys.executable, script], **OPTIONS).wait()

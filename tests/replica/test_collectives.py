@@ -1,16 +1,15 @@
 """Real jobs on collectives that behave as NCCL's can: the cases of `user_code/unlike_hosts.py`."""
 
 import pytest
-from harness import DETERMINISTIC
+from harness import DETERMINISTIC, clean_run
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 UNLIKE_HOSTS = {"experimental.custom_import": "unlike_hosts", "process_group": "gloo"}
 
 
 def test_a_step_whose_collective_returned_garbage_does_not_commit(start):
     settings = DETERMINISTIC | {"training.steps": 8, "probe.dropout": 0.1}
-    clean = start(settings, name="clean")
     job = start(settings | UNLIKE_HOSTS).wait()
 
     regroups = sorted((e["replica"], e["step"], e["cause"]) for e in job.events("regroup"))
@@ -18,7 +17,7 @@ def test_a_step_whose_collective_returned_garbage_does_not_commit(start):
     assert regroups == [(0, 5, cause), (1, 5, cause)]
     assert job.faults() == job.events("corrupt") == []
     assert len(job.audit()) == 2 * 8
-    assert job.states() == clean.wait().states()
+    assert job.states() == clean_run(settings).states()
 
 
 def test_replicas_that_add_up_the_norm_in_different_orders_stay_identical(start):

@@ -1,18 +1,16 @@
 """Faults inside real NCCL or RCCL collectives. The cases of `test_features.py` add to these."""
 
 import subprocess
-import sys
 
 import pytest
 import torch
-from harness import DETERMINISTIC, PATIENCE, ROOT, needs_gpus
+from harness import COMMAND, DETERMINISTIC, ROOT, TIMEOUT, clean_run, needs_gpus
 
 pytestmark = needs_gpus(3)
-COMMAND = [sys.executable, "-m", "titan_elastic"]
 
 
 def test_the_doctor_regroups_on_the_gpus():
-    doctor = subprocess.run([*COMMAND, "doctor"], capture_output=True, text=True, timeout=PATIENCE)
+    doctor = subprocess.run([*COMMAND, "doctor"], capture_output=True, text=True, timeout=TIMEOUT)
     print(doctor.stdout, doctor.stderr)
 
     assert doctor.returncode == 0
@@ -39,7 +37,6 @@ def test_the_demo_shows_a_replica_die_and_return(start):
 )
 def test_a_peer_that_fails_while_the_others_wait_on_the_device_leaves_no_trace(start, faults):
     settings = DETERMINISTIC | {"group_size": 3, "training.steps": 36, "probe.ballast": True}
-    clean = start(settings, name="clean")
     job = start(settings | {"inject": faults}).wait()
 
     assert len(job.events("injected")) == len(faults)
@@ -47,4 +44,4 @@ def test_a_peer_that_fails_while_the_others_wait_on_the_device_leaves_no_trace(s
     assert victims == {0 if "kill" in faults[0] else 1}
     assert job.events("regroup")
     assert job.events("step")[-1]["replicas"] == [0, 1, 2]
-    assert job.states() == clean.wait().states()
+    assert job.states() == clean_run(settings).states()

@@ -27,7 +27,8 @@ def test_two_donors_stripes_make_the_whole_state(connect):
     heal.receive(peers[2], joiner, [0, 1], list)()
     for sent in sending:
         sent.result()()
-    assert all(map(torch.equal, joiner.tensors(), donor.tensors()))
+    assert len(donor.tensors()) >= 3 * len(SHAPES)  # Each weight, and its two moments.
+    torch.testing.assert_close(joiner.tensors(), donor.tensors(), atol=0, rtol=0)
 
 
 def test_what_a_donor_sent_after_giving_up_is_not_trusted(connect):

@@ -5,7 +5,7 @@ import signal
 from collections import defaultdict
 
 import pytest
-from harness import DETERMINISTIC, ROOT, SHARED, needs_shared, scalars
+from harness import DETERMINISTIC, ROOT, SHARED, clean_run, needs_shared, scalars
 
 LOSS = "loss_metrics/global_avg_loss"
 
@@ -15,7 +15,7 @@ def test_a_replica_killed_in_warm_up_rejoins_and_the_run_matches_plain_torchtita
     start, tmp_path, replicas, ranks
 ):
     """Promises 1, 3 and 4."""
-    common = {"model.flavor": "ledger", "metrics.enable_tensorboard": True}
+    common = {"model.flavor": "ledger", "metrics.enable_tensorboard": True, "training.steps": 20}
     if ranks == 1:
         # TorchTitan's DDP averages gradients that are already divided by the global token count.
         # Adam does not see that factor, as long as clipping and epsilon do not.
@@ -33,8 +33,8 @@ def test_a_replica_killed_in_warm_up_rejoins_and_the_run_matches_plain_torchtita
     }
     plain = start(common | degrees | {"enable": False}, name="plain")
     kill = f"kill:step=4:replica=0:rank={ranks - 1}"
-    job = start(common | {"group_size": replicas, "ranks_per_replica": ranks, "inject": [kill]})
-    job.wait()
+    shape = {"group_size": replicas, "ranks_per_replica": ranks}
+    job = start(common | shape | {"inject": [kill], "probe.late_replacement": True}).wait()
     plain.wait()
 
     assert job.faults() == [(0, "signal")]
@@ -42,14 +42,14 @@ def test_a_replica_killed_in_warm_up_rejoins_and_the_run_matches_plain_torchtita
     assert [e["replica"] for e in job.events("replica_started")] == [*range(replicas), 0]
     assert [event["replica"] for event in job.events("rejoined")] == [0]
     steps = job.events("step")
-    assert [event["step"] for event in steps] == list(range(1, 31))
+    assert [event["step"] for event in steps] == list(range(1, 21))
     assert steps[3]["replicas"] == list(range(1, replicas))
     assert steps[-1]["replicas"] == list(range(replicas))
-    assert set(job.states()) == {(step, rank) for step in range(1, 31) for rank in range(ranks)}
+    assert set(job.states()) == {(step, rank) for step in range(1, 21) for rank in range(ranks)}
 
     assert job.rows() == plain.rows()
     ours, theirs = scalars(job.folder, LOSS), scalars(plain.folder, LOSS)
-    assert [step for step, _ in ours] == list(range(1, 31))
+    assert [step for step, _ in ours] == list(range(1, 21))
     assert dict(ours) == pytest.approx(dict(theirs), abs=1e-4)
     assert scalars(job.folder, "n_tokens_seen") == scalars(plain.folder, "n_tokens_seen")
     assert job.processes() == []
@@ -64,12 +64,13 @@ def test_shrink_skips_and_repeats_no_sample_and_unseeded_replicas_start_alike(st
             "batch_policy": "shrink",
             "probe.ballast": True,
             "model.flavor": "ledger",
-            "training.steps": 50,
+            "probe.late_replacement": True,
+            "training.steps": 36,
             "inject": [*kills, *(f"kill:step=23:replica=2:phase={p}" for p in ("load", "heal"))],
         }
     ).wait()
 
-    assert len(job.states()) == 50
+    assert len(job.states()) == 36
     by_slot = defaultdict(list)
     for _, rows in sorted(job.rows().items()):
         for row in rows:
@@ -82,31 +83,28 @@ def test_shrink_skips_and_repeats_no_sample_and_unseeded_replicas_start_alike(st
 
 
 def test_deaths_during_a_heal_and_in_the_last_step_leave_no_trace(start):
-    settings = DETERMINISTIC | {"group_size": 3, "training.steps": 40, "probe.ballast": True}
-    clean = start(settings, name="clean")
+    settings = DETERMINISTIC | {"group_size": 3, "training.steps": 24, "probe.ballast": True}
     faults = [
         "kill:step=3:replica=2",
         "kill:step=3:replica=0:phase=donate",
         "kill:step=3:replica=2:phase=heal",
-        "kill:step=40:replica=1:phase=exchange",
+        "kill:step=24:replica=1:phase=exchange",
     ]
     job = start(settings | {"inject": faults}).wait()
 
     assert len(job.events("injected")) == 4
     assert any(heal["overlapped"] for heal in job.events("healed"))
     assert sorted(job.faults()) == [(0, "signal"), (1, "signal"), (2, "signal"), (2, "signal")]
-    assert job.states() == clean.wait().states()
-    assert job.events("job_ended")[0]["checksum"] == clean.events("job_ended")[0]["checksum"]
+    assert job.states() == clean_run(settings).states()
+    assert job.checksum() == clean_run(settings).checksum()
 
 
 @pytest.mark.long
 def test_below_min_replica_size_training_waits_and_says_so(start):
-    job = start({"min_replica_size": 2, "probe.first_batch_seconds": 2, "probe.step_seconds": 0.05})
-    job.wait_for_step(3)
-    os.kill(job.pids(1)[0], signal.SIGKILL)
-    job.wait()
+    kill = {"inject": ["kill:step=4:replica=1"], "probe.late_replacement": True}
+    job = start(kill | {"min_replica_size": 2, "training.steps": 8}).wait()
 
-    assert all(event["replicas"] == [0, 1] for event in job.events("step"))
+    assert [event["replicas"] for event in job.events("step")] == [[0, 1]] * 8
     assert "waiting: only 1 of the 2 replicas that min_replica_size asks for" in job.console
 
 
@@ -124,20 +122,19 @@ def test_torchtitans_debug_config_learns_real_text_through_a_kill(start, tmp_pat
     assert len(losses) == 10 and losses[-1] < losses[0] - 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_joiner_whose_donor_dies_goes_on_from_its_own_state(start):
     """Promise 7. With no checkpoints, that state is all that is left."""
-    settings = DETERMINISTIC | {"training.steps": 50, "probe.ballast": True}
+    settings = DETERMINISTIC | {"training.steps": 20, "probe.ballast": True}
     dying = {"inject": ["kill:step=3:replica=0:phase=donate"], "hang_timeout_seconds": 600}
-    job = start(settings | dying | {"probe.step_seconds": 0.2})
+    job = start(settings | dying, hold_after=3)
     job.wait_for_step(3)
     [pid] = job.pids(1)
     os.kill(pid, signal.SIGSTOP)
-    job.wait_for("step", lambda event: event["replicas"] == [0])
+    job.release().wait_for("step", lambda event: event["replicas"] == [0])
     os.kill(pid, signal.SIGCONT)
-    clean = start(settings, name="clean")
 
     assert job.wait().faults() == [(0, "signal")]
     [rewind] = job.events("rewind")
     assert 3 <= rewind["to_step"] < rewind["from_step"]
-    assert job.states() == clean.wait().states()
+    assert job.states() == clean_run(settings).states()

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import JOBS, saved_weights
+from harness import USER_CODE, saved_weights
 
 STREAMING = {
     "semi_sync_method": "diloco",
@@ -25,10 +25,10 @@ SAVING = {"checkpoint.enable": True, "checkpoint.interval": 1000}
     ],
     ids=["diloco", "local_sgd"],
 )
-@pytest.mark.slow
+@pytest.mark.long
 def test_without_faults_the_result_is_that_of_torchfts_own_algorithm(start, method):
     settings = method | {"debug.seed": 3, "training.steps": 24}
-    options = {"command": [sys.executable, JOBS / "stock_semi_sync.py"], "name": "stock"}
+    options = {"command": [sys.executable, USER_CODE / "stock_semi_sync.py"], "name": "stock"}
     options["env"] = {
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
@@ -46,7 +46,7 @@ def test_without_faults_the_result_is_that_of_torchfts_own_algorithm(start, meth
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_rejoining_in_mid_window_and_resuming_keep_one_outer_state(start):
     faults = [
         "kill:step=4:replica=1",

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import packaging
 import pytest
-from harness import PATIENCE, ROOT
+from harness import ROOT, TIMEOUT
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 PYPROJECT = """
 [build-system]
@@ -138,7 +138,7 @@ class Checkout:
         return self.finish(self.start(extra, **variables), code)
 
     def finish(self, process, code=0):
-        output, messages = process.communicate(timeout=PATIENCE)
+        output, messages = process.communicate(timeout=TIMEOUT)
         assert process.returncode == code, messages
         self.python = output.strip()
         return messages

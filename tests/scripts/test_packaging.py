@@ -24,7 +24,7 @@ def install(folder, requirement):
     return folder / "bin" / "titan-elastic"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_runs_from_a_wheel_and_from_a_git_url(start, tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "titan_elastic", source / "titan_elastic")

@@ -1,8 +1,11 @@
 """Starts real jobs, and reads what they leave behind."""
 
 import contextlib
+import fcntl
+import hashlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,13 +24,13 @@ from titan_elastic.report.history import read_history
 from titan_elastic.report.status import status_of
 
 ROOT = Path(__file__).parents[2]
-JOBS = ROOT / "tests" / "user_code"
+USER_CODE = ROOT / "tests" / "user_code"
 COMMAND = [sys.executable, "-m", "titan_elastic"]
 SHARED = ROOT.parent / "shared" / "torchtitan-0.2.2"
 # The variable that names a folder which all workers of this test run share.
 RUN_FOLDER = "TITAN_ELASTIC_TEST_FOLDER"
-# Only ever reached by a test that has failed; nothing is asserted about speed.
-PATIENCE = 240
+# Seconds. Only a test that has failed waits this long; nothing is asserted about speed.
+TIMEOUT = 240
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"{SHARED} is absent")
 
@@ -59,7 +62,7 @@ def flags(settings):
 
 
 def wait_until(condition, what):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
@@ -90,28 +93,95 @@ def job_environment():
     return environment
 
 
-class Job:
+class Run:
+    """What a job has left in its folder."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self._events_before = 0
+
+    def _all_events(self):
+        return (
+            list(read_raw_events(self.folder)) if (self.folder / "events.jsonl").is_file() else []
+        )
+
+    def events(self, type):
+        return [e for e in self._all_events()[self._events_before :] if e["type"] == type]
+
+    def faults(self):
+        return [(event["replica"], event["kind"]) for event in self.events("fault")]
+
+    def status(self):
+        return status_of(read_history(self.folder))
+
+    def incidents(self):
+        return [(each.kind, each.replicas) for each, _ in read_history(self.folder).incidents]
+
+    def audit(self):
+        """What the model itself recorded at each optimizer step, over all launches."""
+        files = (self.folder / "audit").glob("*.jsonl")
+        # A last line without its newline is still being written.
+        return [json.loads(line) for file in files for line in file.read_text().split("\n")[:-1]]
+
+    def states(self):
+        """Each rank's state at each step, having checked that all replicas agree on it."""
+        digests = defaultdict(set)
+        for entry in self.audit():
+            digests[entry["step"], entry["rank"]].add(entry["digest"])
+        assert digests, "the model recorded no step"
+        assert [key for key, seen in digests.items() if len(seen) > 1] == []
+        return {key: seen.pop() for key, seen in digests.items()}
+
+    def rows(self):
+        """The numbers of the rows in each step's gradient. It needs the flavor "ledger"."""
+        rows = {entry["step"]: entry["rows"] for entry in self.audit()}
+        assert rows and all(rows.values()), "the model recorded no rows"
+        return rows
+
+    def checksum(self):
+        """Returns the checksum of the final state, as the job itself logged it."""
+        [ended] = self.events("job_ended")
+        assert ended["checksum"]
+        return ended["checksum"]
+
+
+class Job(Run):
     """One launch. Its processes are known by a tag that only they have in their environment."""
 
     def __init__(
         self,
         folder,
         settings=None,
-        toml=JOBS / "probe.toml",
+        toml=USER_CODE / "probe.toml",
         command=None,
         env=None,
         arguments=None,
         warm=True,
+        hold_after=None,
+        paced=False,
     ):
-        self.folder = Path(folder)
+        """Starts `command TOML ARGUMENTS`, by default the probe with `settings` as its flags.
+
+        `warm=False` has the job do its own imports; see `warm_server.py`. `hold_after` is as the
+        method. A `paced` job steps slowly and does not finish until `release` is called, for tests
+        that need it to go on stepping while they act.
+        """
+        super().__init__(folder)
         self.folder.parent.mkdir(parents=True, exist_ok=True)
+        self._gates = Path(f"{self.folder}.gates")
+        self._gates.mkdir(exist_ok=True)
+        self.release()
+        if hold_after is not None:
+            self.hold_after(hold_after)
+        if paced:
+            (self._gates / "paced").touch()
         self._tag = uuid.uuid4().hex
         self._console = self.folder.parent / f"console-{self._tag}.txt"
         self._events_before = len(self._all_events())
-        command = command or [sys.executable, "-m", "titan_elastic", "run"]
+        command = command or [*COMMAND, "run"]
         if arguments is None:
             arguments = flags({"job.dump_folder": self.folder, **(settings or {})})
-        environment = {**job_environment(), "PYTHONPATH": str(JOBS), **(env or {})}
+        environment = {**job_environment(), "PYTHONPATH": str(USER_CODE), **(env or {})}
         environment[warm_server.TAG] = self._tag
         if warm and environment["PYTHONPATH"]:
             environment["PYTHONPATH"] += f"{os.pathsep}{warm_server.SITE}"
@@ -130,9 +200,19 @@ class Job:
     def console(self):
         return self._console.read_text()
 
+    def hold_after(self, step):
+        """Lets the job commit no later step, until it is released or asked to stop."""
+        (self._gates / "new").write_text(str(step))
+        (self._gates / "new").replace(self._gates / "hold_after")
+
+    def release(self):
+        for name in "hold_after", "paced":
+            (self._gates / name).unlink(missing_ok=True)
+        return self
+
     def wait(self, code=0):
         try:
-            self.process.wait(PATIENCE)
+            self.process.wait(TIMEOUT)
         finally:
             print(self.console)
         assert self.process.returncode == code
@@ -159,14 +239,6 @@ class Job:
                         process.send_signal(number)
         self.process.wait()
 
-    def _all_events(self):
-        return (
-            list(read_raw_events(self.folder)) if (self.folder / "events.jsonl").is_file() else []
-        )
-
-    def events(self, type):
-        return [e for e in self._all_events()[self._events_before :] if e["type"] == type]
-
     def wait_for(self, type, condition=lambda event: True):
         def found():
             running = self.process.poll() is None
@@ -182,35 +254,23 @@ class Job:
     def pids(self, replica):
         return [e["pids"] for e in self.events("replica_started") if e["replica"] == replica][-1]
 
-    def faults(self):
-        return [(event["replica"], event["kind"]) for event in self.events("fault")]
 
-    def status(self):
-        return status_of(read_history(self.folder))
-
-    def incidents(self):
-        return [(each.kind, each.replicas) for each, _ in read_history(self.folder).incidents]
-
-    def audit(self):
-        """What the model itself recorded at each optimizer step, over all launches."""
-        files = (self.folder / "audit").glob("*.jsonl")
-        return [json.loads(line) for file in files for line in file.read_text().splitlines()]
-
-    def states(self):
-        """Each rank's state at each step, having checked that all replicas agree on it."""
-        digests = defaultdict(set)
-        for entry in self.audit():
-            digests[entry["step"], entry["rank"]].add(entry["digest"])
-        assert [key for key, seen in digests.items() if len(seen) > 1] == []
-        return {key: seen.pop() for key, seen in digests.items()}
-
-    def final_state(self):
-        entries = self.audit()
-        last = max(entry["step"] for entry in entries)
-        return sorted({(last, e["rank"], e["digest"]) for e in entries if e["step"] == last})
-
-    def rows(self):
-        return {entry["step"]: entry["rows"] for entry in self.audit()}
+def clean_run(settings):
+    """Returns the run of the probe with these settings. All tests that ask for it share one."""
+    name = hashlib.sha256(repr(sorted(settings.items())).encode()).hexdigest()
+    folder = Path(os.environ[RUN_FOLDER], name)
+    folder.mkdir(exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "finished").exists():
+            shutil.rmtree(folder / "run", ignore_errors=True)
+            job = Job(folder / "run", settings)
+            try:
+                assert job.wait().faults() == []
+            finally:
+                job.kill_all()
+            (folder / "run").rename(folder / "finished")
+    return Run(folder / "finished")
 
 
 def scalars(folder, tag):
@@ -232,5 +292,6 @@ def saved_weights(folder):
 
     metadata = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     tensors = {name: torch.empty(entry.size) for name, entry in metadata.items()}
+    assert tensors
     dcp.load(tensors, checkpoint_id=folder, no_dist=True)
     return tensors

@@ -10,7 +10,7 @@ import ssl
 import subprocess
 import urllib.request
 
-from harness import PATIENCE, ROOT, wait_until
+from harness import ROOT, TIMEOUT, wait_until
 
 MANIFESTS = ROOT / "configs" / "kubernetes"
 ACCOUNT = "titan-elastic-controller"
@@ -125,7 +125,7 @@ class Cluster:
             ),
         )
         request = urllib.request.Request(self._server + path, data, headers, method=method)
-        with opener.open(request, timeout=PATIENCE) as response:
+        with opener.open(request, timeout=TIMEOUT) as response:
             is_json = response.headers.get_content_type() == "application/json"
             return json.load(response) if is_json else response.read()
 

@@ -12,7 +12,7 @@ class Network:
     """The controller's namespace has the bridge, so the machine's own network is not touched."""
 
     def __init__(self, start, folder, hosts):
-        self._start, self._folder = start, folder
+        self._start = start
         self._prefix = f"te{uuid.uuid4().hex[:6]}"
         self.environment = {"TITAN_ELASTIC_CREDENTIALS": str(folder / "credentials")}
         self.hosts = [f"10.213.0.{number + 2}" for number in range(hosts)]
@@ -47,11 +47,10 @@ class Network:
         self.workers[host] = self._start(name=f"worker-{host}", command=command, **options)
 
     def start_job(self, settings):
-        (self._folder / "run").mkdir(exist_ok=True)
-        (self._folder / "run" / "hold").touch()
+        """Starts a paced job on the hosts."""
         cluster = {"launcher": "hosts", "hosts": self.hosts, "interface": "fabric"}
         command = [*self.inside("hub"), *COMMAND, "run"]
-        return self._start(settings | cluster, command=command, env=self.environment)
+        return self._start(settings | cluster, command=command, env=self.environment, paced=True)
 
     @contextlib.contextmanager
     def cut_off(self, host):

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import gates
 import torch
 from datasets import Dataset
 from torch.distributed.tensor import DTensor
@@ -22,12 +23,13 @@ from torchtitan.hf_datasets.text_datasets import DATASETS, build_text_dataloader
 from torchtitan.models import llama3, llama4
 from torchtitan.models.moe import MoEArgs
 from torchtitan.protocols.train_spec import register_train_spec
+from torchtitan.train import Trainer
 
 from titan_elastic.adapters.titan_0_2.demo import ByteTokenizer, paragraphs
 
 DIGITS = 5
 DEAD_WEIGHT = 1 << 24
-job = SimpleNamespace(config=None, schedulers=None, pause=0.0)
+job = SimpleNamespace(config=None, schedulers=None)
 
 
 def row_numbers(tokens):
@@ -82,6 +84,8 @@ class CountingLoader(BaseDataLoader):
 
 def build_tokenizer(config):
     job.config = config
+    if config.probe.late_replacement:
+        gates.wait_until_missed(config)
     if config.debug.seed is None:
         torch.manual_seed(os.getpid() if torch.distributed.get_world_size() == 1 else 0)
     return ByteTokenizer()
@@ -185,12 +189,6 @@ def state_digest(parts, optimizers):
     return digest.hexdigest()
 
 
-def somebody_is_out(folder):
-    lines = (folder / "events.jsonl").read_bytes()[-8000:].splitlines()[1:-1]
-    steps = [json.loads(line) for line in lines if b'"type": "step"' in line]
-    return bool(steps) and len(steps[-1]["replicas"]) < job.config.fault_tolerance.group_size
-
-
 def audited(build_optimizers):
     def build(parts, *args):
         optimizers = build_optimizers(parts, *args)
@@ -212,18 +210,31 @@ def audited(build_optimizers):
             (folder / "audit").mkdir(parents=True, exist_ok=True)
             with open(folder / "audit" / f"{os.getpid()}.jsonl", "a") as file:
                 print(json.dumps(entry), file=file)
-            # Steps of a tiny model are so short that the job could end before a replica is back.
-            is_out = (folder / "events.jsonl").exists() and somebody_is_out(folder)
-            job.pause = min(2.0, 2 * job.pause + 0.02, job.pause + 0.25) if is_out else 0.0
-            # A test has more to do to this job, so it goes slowly, and slower near its end.
-            near_end = entry["step"] > job.config.training.steps - 35
-            held = (folder / "hold").exists() * (2.0 if near_end else 0.5)
-            time.sleep(max(job.pause, held, job.config.probe.step_seconds))
+            time.sleep(job.config.probe.step_seconds)
 
         optimizers.register_step_post_hook(record)
         return optimizers
 
     return build
+
+
+def train_with_gates(trainer, train=Trainer.train):
+    """Stands in for TorchTitan's `train`. Only jobs that have a controller get gates."""
+    config = trainer.job_config
+    if (
+        config is job.config
+        and config.fault_tolerance.enable
+        and "TORCHELASTIC_RUN_ID" not in os.environ
+    ):
+        own = gates.Gates(config, absent=set(map(int, config.probe.stuck_always)))
+        collect = trainer.gc_handler.run
+
+        def wait_and_collect(step):
+            own.wait_before(step)
+            collect(step)
+
+        trainer.gc_handler.run = wait_and_collect  # The loop's last call before `train_step`.
+    train(trainer)
 
 
 def register(name, spec, **changes):
@@ -242,6 +253,7 @@ def register(name, spec, **changes):
     register_train_spec(name, audited_spec)
 
 
+Trainer.train = train_with_gates
 SIZE = {"dim": 32, "n_layers": 2, "n_heads": 2, "vocab_size": 256, "multiple_of": 32}
 DATASETS["numbered"] = DatasetConfig("numbered", numbered_rows, checked_text)
 register(

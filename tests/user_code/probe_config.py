@@ -15,12 +15,15 @@ class Probe:
     # So much state for so little compute that heals are overlapped with steps.
     ballast: bool = False
     batch_norm: bool = False
+    # A replacement starts only once the others have stepped without it, or said that they wait.
+    late_replacement: bool = False
+    # Keeps a job that has no end from taking all of the CPU. No order of events may rest on it.
     step_seconds: float = 0.0
     first_batch_seconds: float = 0.0
     validation_seconds: float = 0.0
     poisoned_row: int = -1
     failing_row: int = -1
-    # Replicas that never get through their first forward pass: in one life, or in all.
+    # Replicas that stick in their first forward pass: once, or in every incarnation.
     stuck_once: list[str] = field(default_factory=list)
     stuck_always: list[str] = field(default_factory=list)
     # A row that only its own replica can read. Another waits for it for ever.

@@ -7,7 +7,7 @@ import tomllib
 from urllib.error import HTTPError
 
 import pytest
-from harness import DETERMINISTIC, ROOT, wait_until
+from harness import DETERMINISTIC, ROOT, clean_run, wait_until
 from kube_cluster import MANIFESTS, PROGRAMS, WORKERS, Cluster, Namespace, command_of, free_ports
 
 from titan_elastic.adapters.titan_0_2 import layout
@@ -254,8 +254,8 @@ def test_a_server_that_does_not_answer_is_waited_for(cluster, launcher, monkeypa
             ours.poll()
 
 
-@pytest.mark.slow
-def test_a_killed_worker_is_replaced_and_the_run_ends_as_a_clean_one(namespace, start, tmp_path):
+@pytest.mark.long
+def test_a_killed_worker_is_replaced_and_the_run_ends_as_a_clean_one(namespace, start):
     program = [sys.executable, "-m", "titan_elastic"]
     subprocess.run([*program, "credentials"], check=True)
     namespace.deploy(replicas=2, port=free_ports(1)[0])
@@ -267,17 +267,14 @@ def test_a_killed_worker_is_replaced_and_the_run_ends_as_a_clean_one(namespace, 
 
     # With both replicas needed, the job can only end if the replacement joins.
     settings = DETERMINISTIC | {"min_replica_size": 2}
-    hold = tmp_path / AWKWARD / "hold"
-    hold.parent.mkdir()
-    hold.touch()
-    job = start(settings | {"launcher": "kubernetes", "interface": "lo"}, name=AWKWARD)
+    job = start(
+        settings | {"launcher": "kubernetes", "interface": "lo"}, name=AWKWARD, hold_after=3
+    )
     run_pod("node-a", "127.0.0.2")
     doomed = run_pod("node-b", "127.0.0.3")
     job.wait_for_step(3)
     doomed.kill_all()
-    hold.unlink()
-    clean = start(settings, name="clean")
-    job.wait_for("host_lost")
+    job.release().wait_for("host_lost")
     run_pod("node-c", "127.0.0.4")
     job.wait()
 
@@ -286,5 +283,5 @@ def test_a_killed_worker_is_replaced_and_the_run_ends_as_a_clean_one(namespace, 
     assert sorted(e["host"] for e in job.events("host_joined")) == ["node-a", "node-b", "node-c"]
     assert job.events("replica_started")[-1]["hosts"] == ["node-c"]
     assert len(job.events("rejoined")) == 1
-    assert job.states() == clean.wait().states()
-    assert job.events("job_ended")[0]["checksum"] == clean.events("job_ended")[0]["checksum"]
+    assert job.states() == clean_run(DETERMINISTIC).states()
+    assert job.checksum() == clean_run(DETERMINISTIC).checksum()

@@ -9,7 +9,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from harness import DETERMINISTIC, JOBS, wait_until
+from harness import DETERMINISTIC, USER_CODE, clean_run, wait_until
 from slurm_cluster import Cluster, why_not
 
 from titan_elastic.config import ConfigError
@@ -17,8 +17,7 @@ from titan_elastic.controller.launchers.base import LauncherError, Request, Work
 from titan_elastic.controller.launchers.slurm import slurm_launcher
 
 ODD = """it's "$HOME" `id` 100%j"""
-# Held steps take half a second or more, so this leaves time to replace two hosts.
-SETTINGS = DETERMINISTIC | {"training.steps": 120}
+SETTINGS = DETERMINISTIC | {"training.steps": 100}
 ON_SLURM = SETTINGS | {"launcher": "slurm", "interface": "lo"}
 
 
@@ -52,12 +51,6 @@ def one_host(tmp_path):
     )
 
 
-def hold_back(job):
-    job.folder.mkdir(exist_ok=True)
-    (job.folder / "hold").touch()
-    return job.folder / "hold"
-
-
 def step_with_both(job, after=0):
     return job.wait_for("step", lambda e: e["step"] > after and e["replicas"] == [0, 1])["step"]
 
@@ -77,20 +70,25 @@ def wait_for_return(job, replica, starts):
     step_with_both(job, after=job.events("step")[-1]["step"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_job_survives_scancel_and_a_node_set_down_and_leaves_the_queue_empty(
     cluster, start, tmp_path
 ):
-    clean = start(SETTINGS, name="clean")
     toml = tmp_path / "job.toml"
     options = ["--exclude", "node1", f"--comment={ODD}, and so on"]
-    toml.write_text((JOBS / "probe.toml").read_text() + f"slurm_options = {json.dumps(options)}\n")
+    toml.write_text(
+        (USER_CODE / "probe.toml").read_text() + f"slurm_options = {json.dumps(options)}\n"
+    )
     command = [*cluster.enter, sys.executable, "-m", "titan_elastic", "run"]
     job = start(
-        ON_SLURM | {"job.description": ODD}, name=ODD, toml=toml, command=command, warm=False
+        ON_SLURM | {"job.description": ODD},
+        name=ODD,
+        toml=toml,
+        command=command,
+        warm=False,
+        paced=True,
     )
 
-    hold = hold_back(job)
     step_with_both(job)
     assert cluster.queue("%j|%k") == [f"{ODD}|{ODD}, and so on"] * 2
     cluster.run("scancel", cluster.job_on(host_of(job, 0)))
@@ -98,38 +96,34 @@ def test_a_job_survives_scancel_and_a_node_set_down_and_leaves_the_queue_empty(
     down = host_of(job, 1)
     cluster.set_down(down)
     wait_for_return(job, replica=1, starts=2)
-    hold.unlink()
-    job.wait()
+    job.release().wait()
 
     assert host_of(job, 1) != down
     hosts = [event["host"] for event in job.events("host_joined")]
     assert len(hosts) == 4 and "node1" not in hosts
     assert len(list((job.folder / "slurm").glob("*.log"))) == 4
-    assert job.states() == clean.wait().states()
-    assert job.events("job_ended")[0]["checksum"] == clean.events("job_ended")[0]["checksum"]
+    assert job.states() == clean_run(SETTINGS).states()
+    assert job.checksum() == clean_run(SETTINGS).checksum()
     assert cluster.queue(states="pending,running") == []
     wait_until(lambda: not cluster.queue(), "the cancelled jobs to end")
 
 
 @pytest.mark.long
 def test_inside_an_allocation_lost_steps_are_replaced_and_nothing_is_submitted(cluster, start):
-    clean = start(SETTINGS, name="clean")
     salloc = ["salloc", "--nodes=3", "--exclusive", "--no-kill"]
     command = [*cluster.enter, *salloc, sys.executable, "-m", "titan_elastic", "run"]
-    job = start(ON_SLURM, name=ODD, command=command, warm=False)
+    job = start(ON_SLURM, name=ODD, command=command, warm=False, paced=True)
 
-    hold = hold_back(job)
     step_with_both(job)
     steps = cluster.run("squeue", "--steps", "-h", "--format=%N %i").splitlines()
     cluster.run("scancel", "--signal=KILL", dict(map(str.split, steps))[host_of(job, 0)])
     wait_for_return(job, replica=0, starts=2)
     cluster.set_down(host_of(job, 1))
     wait_for_return(job, replica=1, starts=2)
-    hold.unlink()
-    job.wait()
+    job.release().wait()
 
     assert host_of(job, 1) == "node3"
-    assert job.states() == clean.wait().states()
+    assert job.states() == clean_run(SETTINGS).states()
     assert len(cluster.queue(states="all")) == 1
 
 
