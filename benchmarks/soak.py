@@ -17,8 +17,9 @@ from pathlib import Path
 
 import psutil
 
-from titan_elastic.job.event_file import RawEvent, read_raw_events
+from titan_elastic.job.event_file import read_raw_events
 from titan_elastic.job.faults import parse_schedule
+from titan_elastic.job.log_reserve import RawEvent
 
 JOB = Path(__file__).parents[1] / "configs" / "demo.toml"
 # The late part of the run may use this many times what the early part does.

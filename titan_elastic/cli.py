@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec import UNSET
+
 from titan_elastic.config import ConfigError, FaultTolerance
 from titan_elastic.controller.launchers.base import DEFAULT_PORT
 from titan_elastic.controller.nonblocking_output import outlets
@@ -182,7 +184,7 @@ def _report(run_dir: Path, output: Path | None = None, compare: Path | None = No
 
 
 def _await_end(run_dir: Path, sees_lock: bool, must_save: bool) -> int:
-    from titan_elastic.report.formatting import on_disk, printable
+    from titan_elastic.report.formatting import newest_checkpoint, printable
     from titan_elastic.report.history import read_history
     from titan_elastic.report.status import status_of
 
@@ -206,10 +208,10 @@ def _await_end(run_dir: Path, sees_lock: bool, must_save: bool) -> int:
                     print(printable(said := status["reason"]), flush=True)  # Such as a full disk.
         time.sleep(requests.POLL_INTERVAL)
     print(printable(f"{status['state']} at step {status['step']}. {status['reason']}".strip()))
-    if folder := story.current.started.get("checkpoint_dir"):
-        print(printable(on_disk(status["checkpoint_step"], folder)))
+    if folder := story.current.started.checkpoint_dir:
+        print(printable(newest_checkpoint(status["checkpoint_step"], folder)))
     # Without `saved_step` the log is an earlier release's, whose outcome ignores a failed save.
-    must_save &= "saved_step" not in (story.current.ended or {})
+    must_save &= not story.current.ended or story.current.ended.saved_step is UNSET
     if must_save and (status["checkpoint_step"] or 0) < status["step"]:
         return 1
     return 0 if status["state"] in ("stopped", "finished") else 1

@@ -32,7 +32,7 @@ def test_a_log_from_a_later_release_is_refused(tmp_path):
 
 def test_users_text_cannot_steer_the_terminal():
     shown = io.StringIO()
-    Console(shown, 1).show({"type": "warning", "time": 0, "text": "a\x1b[2Jb\rc"}, dict)
+    Console(shown, 1).show(events.Warning(time=0, text="a\x1b[2Jb\rc"), dict)
     assert shown.getvalue().endswith("WARNING a?[2Jb?c\n")
 
 

@@ -14,7 +14,7 @@ from rich.console import Console
 
 from benchmarks.long_log import write_log
 from titan_elastic.config import ConfigError
-from titan_elastic.job.event_file import read_raw_events
+from titan_elastic.job.event_file import read_events
 from titan_elastic.report.history import JobHistory, read_history
 from titan_elastic.report.page import write_page
 from titan_elastic.report.panel import panel
@@ -47,7 +47,7 @@ class Log:
         self.present = list(replicas)
         for self.step in range(self.step + 1, self.step + 1 + count):  # noqa: B020
             fields = {"term": self.term, "loss": 1.0, "tokens": 50 * len(slots), "slots": slots}
-            self.write("step", seconds, step=self.step, replicas=replicas, **fields)
+            self.write("step", seconds, step=self.step, lineage="", replicas=replicas, **fields)
 
     def fault(self, replica, kind, cause="why", after=0.0, **more):
         fields = {"process": "trainer", "host": f"h{replica}", "rank": 3, "detail": "", **more}
@@ -174,7 +174,8 @@ def test_a_checkpoint_that_was_saved_without_the_controller_shows(log, tmp_path)
     (tmp_path / "saved" / "step-13").mkdir(parents=True)
     (tmp_path / "saved" / "step-13" / ".metadata").write_text("metadata")
     assert log.status()["checkpoint_step"] == 13
-    log.write("job_ended", outcome="stopped", reason="", detail="", saved_step=14)
+    counts = {"step": 14, "faults": 0, "restarts": 0, "checksum": None}
+    log.write("job_ended", outcome="stopped", reason="", detail="", saved_step=14, **counts)
     assert log.status()["checkpoint_step"] == 14
 
 
@@ -242,7 +243,7 @@ def test_the_times_add_up_and_skimming_changes_none(tmp_path_factory, happenings
         log.steps(count, seconds=1 + count / 100)
 
     whole = JobHistory()
-    for event in read_raw_events(log.folder):
+    for event in read_events(log.folder):
         whole.add(event)
     status = log.status()
     parts = {"training": status["training_seconds"], **status["lost_seconds"]}

@@ -6,46 +6,75 @@ msgspec's own JSON refuses lone surrogates, which a path or a traceback may hold
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from titan_elastic.job import run_folder
-from titan_elastic.job.events import Event
-from titan_elastic.job.log_reserve import Overflow, read_overflow
+from titan_elastic.job.events import EVENT_TYPES, Event
+from titan_elastic.job.log_reserve import Overflow, RawEvent, read_overflow
 
 VERSION = 1
 FILE_NAME = "events.jsonl"
 # The year 5000. No date can be shown for a time far beyond.
 _LATEST_TIME = 1e11
 
-RawEvent = dict[str, Any]
-"""An event as the JSON object that the log holds."""
+
+def as_logged(event: Event, time: float) -> Event:
+    """Returns the event as the log holds it: with its time, and None for NaN and infinity."""
+    event = msgspec.structs.replace(event, time=round(time, 4))
+    not_finite = [
+        name
+        for name, value in msgspec.structs.asdict(event).items()
+        if isinstance(value, float) and not math.isfinite(value)
+    ]
+    return msgspec.structs.replace(event, **dict.fromkeys(not_finite))
 
 
 def to_raw(event: Event) -> RawEvent:
-    """Returns the JSON object for an event. JSON has no NaN or infinity, so they become null."""
-    fields = msgspec.to_builtins(event)
-    raw = {"v": VERSION, "time": fields.pop("time"), **fields}
-    return {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value
-        for key, value in raw.items()
-    }
+    """Returns the JSON object for an event from `as_logged` or from a log."""
+    return {"v": VERSION, "time": event.time, **msgspec.to_builtins(event)}
 
 
-def parse_event(line: bytes) -> RawEvent | None:
-    """Returns the line's event, or None if it is blank, was cut off or is something else."""
+def from_raw(raw: RawEvent) -> Event | None:
+    """Returns the event, or None if its type is unknown or a field is missing or malformed.
+
+    Unknown fields are left out.
+    """
     try:
-        event: RawEvent = json.loads(line)
-        version = event["v"] + 0
-        if version <= VERSION:
-            is_event = isinstance(event["type"], str) and 0 <= event["time"] < _LATEST_TIME
-            return event if is_event else None
-    except (ValueError, LookupError, TypeError, RecursionError):
+        return msgspec.convert(raw, EVENT_TYPES[raw["type"]])
+    except (KeyError, ValueError):
         return None
-    raise ValueError(f"the event log has format version {version}; upgrade titan-elastic")
+
+
+def known_events(raw_events: Iterable[RawEvent]) -> Iterator[Event]:
+    """Yields the events that `from_raw` can read, and passes over the others."""
+    return filter(None, map(from_raw, raw_events))
+
+
+def parse_line(line: bytes) -> Event | None:
+    """Returns the event on a line of the log, or None if there is none that `from_raw` can read.
+
+    Raises ValueError if the line is of a later format version.
+    """
+    raw = _parse_raw(line)
+    return from_raw(raw) if raw else None
+
+
+def read_events(run_dir: Path) -> Iterator[Event]:
+    """Yields every event of a run that this release knows, including those in the reserve.
+
+    Raises OSError if the log cannot be opened, and ValueError if it is of a later format version.
+    """
+    return known_events(read_raw_events(run_dir))
+
+
+def read_raw_events(run_dir: Path) -> Iterator[RawEvent]:
+    """Is like `read_events`, but yields plain dicts, whatever their types and fields."""
+    with run_folder.open_to_read(run_dir / FILE_NAME) as lines:
+        yield from filter(None, map(_parse_raw, lines))
+        yield from read_overflow(run_dir, lines.tell()).events
 
 
 def overflow_of(run_dir: Path) -> Overflow:
@@ -54,8 +83,13 @@ def overflow_of(run_dir: Path) -> Overflow:
     return read_overflow(run_dir, path.stat().st_size if path.is_file() else 0)
 
 
-def read_raw_events(run_dir: Path) -> Iterator[RawEvent]:
-    """Yields every event of a run as a plain dict, whatever its type and fields."""
-    with run_folder.open_to_read(run_dir / FILE_NAME) as lines:
-        yield from filter(None, map(parse_event, lines))
-        yield from read_overflow(run_dir, lines.tell()).events
+def _parse_raw(line: bytes) -> RawEvent | None:
+    """Returns the line's JSON object, or None if it is blank, was cut off or is no event."""
+    try:
+        raw: RawEvent = json.loads(line)
+        if (version := raw["v"]) <= VERSION:
+            is_event = isinstance(raw["type"], str) and 0 <= raw["time"] < _LATEST_TIME
+            return raw if is_event else None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+    raise ValueError(f"the event log has format version {version}; upgrade titan-elastic")

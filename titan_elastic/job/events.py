@@ -317,3 +317,7 @@ class JobEnded(Event, tag="job_ended", frozen=True, kw_only=True):
     """Why the job failed. Otherwise it is empty."""
     detail: str
     """The traceback or stack dump that goes with the reason. It may be empty."""
+
+
+EVENT_TYPES = {str(each.__struct_config__.tag): each for each in Event.__subclasses__()}
+"""Each class above, by its `type` in the log."""

@@ -1,4 +1,7 @@
 """Turns the event log into console lines, `status`, Prometheus metrics and the HTML report.
 
 A library for `controller` and the command line. It never imports torch.
+
+The data flows one way. `skim` reads the events, `history` builds a `JobHistory` from them, `status`
+sums that up, and `console`, `panel`, `prometheus` and `page` show it.
 """

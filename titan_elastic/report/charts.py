@@ -1,4 +1,6 @@
-"""The report's figures, as inline SVG. No text of the user's goes into them."""
+"""Draws the report's charts as inline SVG. The page does not escape them, so they must hold no
+text of the user's.
+"""
 
 import io
 from array import array
@@ -14,47 +16,49 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from titan_elastic.job.event_file import read_raw_events
-from titan_elastic.report.fields import is_readable
+from titan_elastic.job.event_file import read_events
+from titan_elastic.job.events import Step
 from titan_elastic.report.formatting import duration
 from titan_elastic.report.goodput import TRAINING
 from titan_elastic.report.history import JobHistory
-from titan_elastic.report.launch import State
+from titan_elastic.report.replica_history import ReplicaState
 
-_WIDTH = 10
-_POINTS = 1500
+_WIDTH_INCHES = 10
+_MOST_POINTS = 1500
 _BLUE, _ORANGE, _RED, _GREY = "#2a78d6", "#e08a00", "#d03b3b", "#8a8a85"
 # In the order of drawing, so that what is short and bad ends up on top.
 _STATE_COLOURS = {
-    State.TRAINING: "#bcd6f5",
-    State.STARTING: _ORANGE,
-    State.HEALING: "#1a8a5a",
-    State.DOWN: _RED,
+    ReplicaState.TRAINING: "#bcd6f5",
+    ReplicaState.STARTING: _ORANGE,
+    ReplicaState.HEALING: "#1a8a5a",
+    ReplicaState.DOWN: _RED,
 }
 _UNITS = ("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1)
 
 
 @dataclass
-class Curve:
+class LossCurve:
+    """The committed steps in rising order, and the loss of each, which may be NaN."""
+
     steps: np.ndarray
     losses: np.ndarray
 
 
-def read_curve(run_dir: Path) -> Curve:
-    """The history that survived: a step replaces earlier ones of its number and later."""
+def read_curve(run_dir: Path) -> LossCurve:
+    """Returns the loss of every step in a run's log, except the steps that were undone."""
     steps, losses = array("q"), array("d")
-    for event in read_raw_events(run_dir):
-        if event["type"] == "step" and is_readable(event):
-            if steps and steps[-1] >= event["step"]:
-                kept = bisect_left(steps, event["step"])
+    for event in read_events(run_dir):
+        if isinstance(event, Step):
+            if steps and steps[-1] >= event.step:  # The job has gone back.
+                kept = bisect_left(steps, event.step)
                 del steps[kept:], losses[kept:]
-            steps.append(event["step"])
-            losses.append(np.nan if event["loss"] is None else event["loss"])
-    return Curve(np.array(steps), np.array(losses))
+            steps.append(event.step)
+            losses.append(np.nan if event.loss is None else event.loss)
+    return LossCurve(np.array(steps), np.array(losses))
 
 
 def _axes(height: float) -> Axes:
-    axes = Figure(figsize=(_WIDTH, height), layout="constrained").subplots()
+    axes = Figure(figsize=(_WIDTH_INCHES, height), layout="constrained").subplots()
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 
@@ -69,19 +73,20 @@ def _svg(axes: Axes) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def _draw(axes: Axes, curve: Curve, label: str, colour: str, style: str) -> None:
-    """A long curve is drawn as each stretch's mean, with its range as a band."""
-    if len(curve.steps) <= _POINTS:
+def _draw(axes: Axes, curve: LossCurve, label: str, colour: str, style: str) -> None:
+    """Draws a curve. A long one is cut into stretches, each drawn as its mean and its range."""
+    if len(curve.steps) <= _MOST_POINTS:
         axes.plot(curve.steps, curve.losses, style, color=colour, label=label)
         return
-    starts = np.linspace(0, len(curve.steps), _POINTS, endpoint=False, dtype=int)
+    starts = np.linspace(0, len(curve.steps), _MOST_POINTS, endpoint=False, dtype=int)
     low, high = np.fmin.reduceat(curve.losses, starts), np.fmax.reduceat(curve.losses, starts)
     mean = np.add.reduceat(curve.losses, starts) / np.diff([*starts, len(curve.steps)])
     axes.fill_between(curve.steps[starts], low, high, color=colour, alpha=0.2, linewidth=0)
     axes.plot(curve.steps[starts], mean, style, color=colour, label=label)
 
 
-def loss_chart(curve: Curve, other: Curve | None, fault_steps: list[int]) -> str:
+def loss_chart(curve: LossCurve, other: LossCurve | None, fault_steps: list[int]) -> str:
+    """Returns the chart of the loss by step, with another run's if given, and the faults."""
     axes = _axes(3)
     _draw(axes, curve, "this run", _BLUE, "-")
     if other:
@@ -96,34 +101,37 @@ def loss_chart(curve: Curve, other: Curve | None, fault_steps: list[int]) -> str
     return _svg(axes)
 
 
-def timeline_chart(story: JobHistory, end: float) -> str:
-    start = story.launches[0].started["time"]
-    unit, size = next((u for u in _UNITS if end - start > 3 * u[1]), _UNITS[-1])
+def timeline_chart(history: JobHistory, end: float) -> str:
+    """Returns the chart of each replica's states, from the first launch until `end`."""
+    start = history.launches[0].started.time
+    unit, unit_seconds = next((u for u in _UNITS if end - start > 3 * u[1]), _UNITS[-1])
     boxes = defaultdict(list)
-    for launch in story.launches:
-        until = end if launch is story.current else launch.latest
+    for launch in history.launches:
+        until = end if launch is history.current else launch.last_event_at
         for row, replica in enumerate(launch.replicas):
             ends = [*(at for at, _ in replica.states[1:]), until]
             for (begin, state), finish in zip(replica.states, ends, strict=True):
-                left, right = (begin - start) / size, (finish - start) / size
+                left, right = (begin - start) / unit_seconds, (finish - start) / unit_seconds
                 top, bottom = row - 0.4, row + 0.4
-                if begin > launch.started["time"] or finish - begin > 1:
+                # Every replica is down for a moment at the launch, which is not worth a box.
+                if begin > launch.started.time or finish - begin > 1:
                     boxes[state].append(
                         [(left, top), (right, top), (right, bottom), (left, bottom)]
                     )
-    rows = max(len(launch.replicas) for launch in story.launches)
+    rows = max(len(launch.replicas) for launch in history.launches)
     axes = _axes(min(1.1 + 0.3 * rows, 2.5 + 0.07 * rows, 12))
     for state, colour in _STATE_COLOURS.items():
         # The edge keeps a second visible in a month.
-        edge = 0 if state is State.TRAINING else 0.7
+        edge = 0 if state is ReplicaState.TRAINING else 0.7
         axes.add_collection(PolyCollection(boxes[state], color=colour, linewidth=edge, label=state))
-    axes.set(xlim=(0, max(end - start, 1) / size), ylim=(rows - 0.5, -0.5))
+    axes.set(xlim=(0, max(end - start, 1) / unit_seconds), ylim=(rows - 0.5, -0.5))
     axes.set(xlabel=f"{unit} since the launch", ylabel="replica")
     axes.yaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
     return _svg(axes)
 
 
 def time_chart(seconds_by_cause: dict[str, float]) -> str:
+    """Returns the bar chart of where the time went."""
     wall = sum(seconds_by_cause.values()) or 1
     axes = _axes(0.3 + 0.28 * len(seconds_by_cause))
     colours = [_BLUE if cause == TRAINING else _GREY for cause in seconds_by_cause]

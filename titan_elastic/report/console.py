@@ -1,4 +1,4 @@
-"""Tells the story of a job: a line for each event that matters, and on a terminal a live panel."""
+"""The controller's output: a line for each event that matters, and on a terminal a live panel."""
 
 import contextlib
 import math
@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import TextIO
 
 import rich.console
+from msgspec import UNSET
 from rich.live import Live
 
 from titan_elastic.controller.nonblocking_output import Outlet
-from titan_elastic.job.event_file import RawEvent
-from titan_elastic.report.formatting import duration, on_disk, plural, printable
+from titan_elastic.job import events
+from titan_elastic.report.formatting import duration, newest_checkpoint, plural, printable
 from titan_elastic.report.panel import panel
 from titan_elastic.report.status import Status
 
@@ -20,140 +21,156 @@ _REDRAW_INTERVAL = 0.5
 
 
 class Console:
-    """A closed terminal must not end the job, so errors in writing are passed over."""
+    """Shows one launch as it runs. Errors in writing are passed over, so a closed terminal is safe.
+
+    The status takes time to compute, so the methods take a function that returns it.
+    """
 
     def __init__(self, stream: TextIO, log_interval: int) -> None:
+        """Without a live panel, a line of progress is printed every `log_interval` steps."""
         self._stream = stream
         self._log_interval = log_interval
-        self._job: RawEvent = {}
-        self._shown: RawEvent | None = None
-        self._tokens = 0
-        self._drawn = 0.0
+        self._started: events.JobStarted | None = None
+        self._last_printed_step: events.Step | None = None
+        self._tokens_since_printed = 0
+        # When the panel was last drawn, by `time.monotonic`. 0 forces the next drawing.
+        self._drawn_at = 0.0
         self._live = None
         terminal = rich.console.Console(file=stream)
         if stream.isatty() and terminal.is_interactive and "SLURM_JOB_ID" not in os.environ:
             self._live = Live(console=terminal, auto_refresh=False)
 
-    def show(self, event: RawEvent, status: Callable[[], Status]) -> None:
-        if event["type"] == "job_ended":
-            self._drawn = 0
+    def show(self, event: events.Event, status: Callable[[], Status]) -> None:
+        """Prints the event's line, if it has one. The launch's `JobStarted` must come first."""
+        if isinstance(event, events.JobStarted):
+            self._started = event
+        if isinstance(event, events.Step):
+            text = None if self._live else self._progress(event, status)
+        elif isinstance(event, events.JobEnded):
+            self._drawn_at = 0.0
             self.refresh(status)
             self.close()
-        if event["type"] == "step":
-            text = None if self._live else self._progress(event, status)
-        elif event["type"] == "job_ended":
             text = self._summary(event, status)
         else:
-            text = self._describe(event)
+            text = _describe(event)
         if text:
-            clock = time.strftime("%H:%M:%S", time.localtime(event["time"]))
-            line = f"{clock}  " + printable(text).replace("\n", "\n" + " " * 10)
-            with contextlib.suppress(OSError):
-                if self._live:
-                    self._live.console.out(line, highlight=False)
-                else:
-                    print(line, file=self._stream, flush=True)
+            self._print(event.time, text)
 
     def refresh(self, status: Callable[[], Status]) -> None:
-        if self._drawn and isinstance(self._stream, Outlet) and self._stream.is_behind:
-            return  # Old pictures would push out the lines that wait with them.
-        if self._live and time.monotonic() - self._drawn > _REDRAW_INTERVAL:
-            self._drawn = time.monotonic()
+        """Draws the live panel again, if there is one and it is due."""
+        if self._drawn_at and isinstance(self._stream, Outlet) and self._stream.is_behind:
+            return  # Outdated panels would push the waiting lines out of the stream's buffer.
+        if self._live and time.monotonic() - self._drawn_at > _REDRAW_INTERVAL:
+            self._drawn_at = time.monotonic()
             with contextlib.suppress(OSError):
                 self._live.start()
                 self._live.update(panel(status()), refresh=True)
 
     def close(self) -> None:
+        """Ends the live panel. Lines can still be printed."""
         live, self._live = self._live, None
         if live:
             with contextlib.suppress(OSError):
                 live.stop()
 
-    def _describe(self, event: RawEvent) -> str | None:
-        who = f"replica {event.get('replica')}"
-        match event["type"]:
-            case "job_started":
-                self._job = event
-                return "\n".join([*event["description"], f"logs and events: {event['run_dir']}"])
-            case "layout":
-                return "\n".join(event["description"])
-            case "host_joined":
-                return f"host {event['host']} has joined"
-            case "host_lost":
-                return f"host {event['host']} is lost: {event['cause']}"
-            case "host_released":
-                return f"host {event['host']} is free: {event['reason']}"
-            case "quarantined":
-                return f"WARNING host {event['host']} is quarantined: {event['reason']}"
-            case "slow":
-                return f"WARNING {who} takes {event['times']:.1f} times as long as its peers"
-            case "injected":
-                return f"drill: {event['kind']} at step {event['step']}"
-            case "fault" if event["replica"] is None:
-                return f"FAULT the {event['process']}: {event['cause']}"
-            case "fault":
-                after = f"after step {event['step']}" if event["step"] else "at start-up"
-                return f"FAULT {who}, rank {event['rank']}, {after}: {event['cause']}"
-            case "not_finite":
-                where = f"slot {event['slot']} of step {event['step']}"
-                return f"FAULT {who}: {where} is not finite and will be computed again"
-            case "corrupt":
-                return f"FAULT {who}: its state at step {event['step']} fails the checksum vote"
-            case "rejoined":
-                took = f"{event['seconds']:.1f} s after it went out"
-                return f"{who} is back at step {event['step']}, {took}"
-            case "restored" if event["finished"]:
-                return f"the checkpoint of step {event['step']} already finishes this job"
-            case "restored":
-                return f"loaded the checkpoint of step {event['step']}"
-            case "rewind":
-                return f"going back from step {event['from_step']} to step {event['to_step']}"
-            case "checkpoint":
-                return f"saved the checkpoint of step {event['step']}"
-            case "checkpoint_failed":
-                return f"WARNING no checkpoint of step {event['step']}: {event['cause']}"
-            case "waiting":
-                return f"waiting: {event['reason']}"
-            case "warning":
-                return f"WARNING {event['text']}"
-            case "stopping" if not event["signal"]:
-                return "stopping after this step, as asked"
-            case "stopping":
-                return f"{event['signal']}: stopping after this step; once more to stop at once"
-        return None
+    def _print(self, at: float, text: str) -> None:
+        prefix = time.strftime("%H:%M:%S  ", time.localtime(at))
+        line = prefix + printable(text).replace("\n", "\n" + " " * len(prefix))
+        with contextlib.suppress(OSError):
+            if self._live:
+                self._live.console.out(line, highlight=False)
+            else:
+                print(line, file=self._stream, flush=True)
 
-    def _progress(self, event: RawEvent, status: Callable[[], Status]) -> str | None:
-        step, steps, shown = event["step"], self._job["steps"], self._shown
-        self._tokens += event["tokens"]
+    def _progress(self, commit: events.Step, status: Callable[[], Status]) -> str | None:
+        """Returns a line for the first and last step, each interval and each change of replicas."""
+        assert self._started
+        step, steps, printed = commit.step, self._started.steps, self._last_printed_step
+        self._tokens_since_printed += commit.tokens
         if (
-            shown
-            and step // self._log_interval == shown["step"] // self._log_interval
+            printed
+            and step // self._log_interval == printed.step // self._log_interval
             and step != steps
-            and event["replicas"] == shown["replicas"]
+            and commit.replicas == printed.replicas
         ):
             return None
-        loss = math.nan if event["loss"] is None else event["loss"]
+        loss = math.nan if commit.loss is None else commit.loss
         line = (
             f"step {step:>{len(str(steps))}}/{steps}  loss {loss:7.4f}  "
-            f"replicas {len(event['replicas'])}/{self._job['group_size']}"
+            f"replicas {len(commit.replicas)}/{self._started.group_size}"
         )
-        if shown and event["time"] > shown["time"]:
-            line += f"  {self._tokens / (event['time'] - shown['time']):,.0f} tokens/s"
+        if printed and commit.time > printed.time:
+            line += f"  {self._tokens_since_printed / (commit.time - printed.time):,.0f} tokens/s"
             if step != steps:  # The summary has the job's goodput, which counts its shutdown.
                 now = status()
                 line += f"  goodput {now['goodput']:.1%}  ETA {duration(now['eta_seconds'])}"
-        self._shown, self._tokens = event, 0
+        self._last_printed_step, self._tokens_since_printed = commit, 0
         return line
 
-    def _summary(self, event: RawEvent, status: Callable[[], Status]) -> str:
+    def _summary(self, ended: events.JobEnded, status: Callable[[], Status]) -> str:
+        assert self._started
         line = (
-            f"{event['outcome']} at step {event['step']} of {self._job['steps']} after "
-            f"{event['time'] - self._job['time']:.0f} s, with {plural(event['faults'], 'fault')} "
-            f"and {plural(event['restarts'], 'restart')}"
+            f"{ended.outcome} at step {ended.step} of {self._started.steps} after "
+            f"{ended.time - self._started.time:.0f} s, with {plural(ended.faults, 'fault')} "
+            f"and {plural(ended.restarts, 'restart')}"
         )
-        with contextlib.suppress(Exception):  # The rest must be said whatever the status does.
+        with contextlib.suppress(Exception):  # The rest must be printed even if the status fails.
             line += f"; goodput {status()['goodput']:.1%}"
-        lines = [line, event["reason"], event["detail"].rstrip()]
-        if folder := self._job.get("checkpoint_dir"):
-            lines.append(on_disk(event["saved_step"], folder))
+        lines = [line, ended.reason, ended.detail.rstrip()]
+        if (folder := self._started.checkpoint_dir) and ended.saved_step is not UNSET:
+            lines.append(newest_checkpoint(ended.saved_step, folder))
         return "\n".join(filter(None, lines))
+
+
+def _describe(event: events.Event) -> str | None:
+    """Returns the text for an event, or None for one that is only logged."""
+    match event:
+        case events.JobStarted():
+            return "\n".join([*event.description, f"logs and events: {event.run_dir}"])
+        case events.Layout():
+            return "\n".join(event.description)
+        case events.HostJoined():
+            return f"host {event.host} has joined"
+        case events.HostLost():
+            return f"host {event.host} is lost: {event.cause}"
+        case events.HostReleased():
+            return f"host {event.host} is free: {event.reason}"
+        case events.Quarantined():
+            return f"WARNING host {event.host} is quarantined: {event.reason}"
+        case events.Slow(replica=replica):
+            return f"WARNING replica {replica} takes {event.times:.1f} times as long as its peers"
+        case events.Injected():
+            return f"drill: {event.kind} at step {event.step}"
+        case events.Fault(replica=None):
+            return f"FAULT the {event.process}: {event.cause}"
+        case events.Fault():
+            when = f"after step {event.step}" if event.step else "at start-up"
+            return f"FAULT replica {event.replica}, rank {event.rank}, {when}: {event.cause}"
+        case events.NotFinite():
+            slot = f"slot {event.slot} of step {event.step}"
+            return f"FAULT replica {event.replica}: {slot} is not finite and will be computed again"
+        case events.Corrupt():
+            state = f"its state at step {event.step}"
+            return f"FAULT replica {event.replica}: {state} fails the checksum vote"
+        case events.Rejoined():
+            when = f"{event.seconds:.1f} s after it went out"
+            return f"replica {event.replica} is back at step {event.step}, {when}"
+        case events.Restored(finished=True):
+            return f"the checkpoint of step {event.step} already finishes this job"
+        case events.Restored():
+            return f"loaded the checkpoint of step {event.step}"
+        case events.Rewind():
+            return f"going back from step {event.from_step} to step {event.to_step}"
+        case events.Checkpoint():
+            return f"saved the checkpoint of step {event.step}"
+        case events.CheckpointFailed():
+            return f"WARNING no checkpoint of step {event.step}: {event.cause}"
+        case events.Waiting():
+            return f"waiting: {event.reason}"
+        case events.Warning():
+            return f"WARNING {event.text}"
+        case events.Stopping(signal=None):
+            return "stopping after this step, as asked"
+        case events.Stopping():
+            return f"{event.signal}: stopping after this step; once more to stop at once"
+    return None

@@ -1,4 +1,4 @@
-"""Numbers and names as every view spells them."""
+"""Formats numbers and names, so that every view of a job spells them alike."""
 
 import re
 import time
@@ -10,18 +10,22 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
+    """Returns the text with "?" for each control character, except tabs and newlines."""
     return _UNPRINTABLE.sub("?", text)
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Returns a count with its noun, such as "1 fault" or "1,200 faults"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def progress(status: dict[str, Any]) -> str:
+    """Returns a status's step as "21 of 1,000", or as "21" if the last step is unknown."""
     return f"{status['step']:,}" + (f" of {status['steps']:,}" if status["steps"] else "")
 
 
 def duration(seconds: float | None) -> str:
+    """Returns a length of time in at most two units, such as "0.25 s" or "3 h 20 min"."""
     if seconds is None:
         return "-"
     if seconds < 100:
@@ -35,17 +39,20 @@ def duration(seconds: float | None) -> str:
 
 
 def moment(at: float) -> str:
+    """Returns a Unix time as a local date and time, without the year."""
     return time.strftime("%b %d %H:%M:%S", time.localtime(at))
 
 
-def culprit(fault: dict[str, Any]) -> str:
-    """Where a fault of `status.describe` began."""
-    place = [f"replica {number}" for number in fault["replicas"][:1]]
-    place += [f"rank {fault['rank']}"] * (fault["rank"] is not None)
-    return " on ".join(filter(None, [", ".join(place), fault["host"]]))
+def origin(fault: dict[str, Any]) -> str:
+    """Returns where a fault of the status began, such as "replica 1, rank 3 on node7"."""
+    parts = [f"replica {number}" for number in fault["replicas"][:1]]
+    if fault["rank"] is not None:
+        parts.append(f"rank {fault['rank']}")
+    return " on ".join(filter(None, [", ".join(parts), fault["host"]]))
 
 
-def on_disk(step: int | None, folder: str) -> str:
+def newest_checkpoint(step: int | None, folder: str) -> str:
+    """Returns the sentence that tells the user which checkpoint a job has left."""
     if step is None:
         return f"there is no checkpoint in {folder}"
     return f"the newest checkpoint is of step {step}, in {folder}"

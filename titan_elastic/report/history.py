@@ -1,152 +1,190 @@
-"""A job over all its launches."""
+"""The history of a job over all its launches, from which every view of the job is made."""
 
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, pairwise, takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
+
+from msgspec import UNSET
 
 from titan_elastic.config import ConfigError
 from titan_elastic.job import checkpoint_index, run_folder, run_lock
-from titan_elastic.job.event_file import FILE_NAME, RawEvent, overflow_of
+from titan_elastic.job.event_file import FILE_NAME, overflow_of
+from titan_elastic.job.events import Event, JobEnded, JobStarted, ReplicaStarted, Restored, Step
 from titan_elastic.report.goodput import BETWEEN_LAUNCHES, TRAINING
 from titan_elastic.report.incidents import Incident
-from titan_elastic.report.launch import Launch
+from titan_elastic.report.launch_history import LaunchHistory
 from titan_elastic.report.skim import skim
 
+# A higher replica number in a log is junk.
 _MOST_REPLICAS = 1 << 16
-_FULL = "the run folder's disk is full"
+_DISK_IS_FULL = "the run folder's disk is full"
 
 
 class JobHistory:
-    """A launch that trains from step 0 begins a new job, and what came before is left out."""
+    """The launches of the job in a run folder.
+
+    A launch that trains from step 0 begins a new job, and the launches before it are dropped.
+    """
 
     def __init__(self) -> None:
-        self.launches: list[Launch] = []
+        self.launches: list[LaunchHistory] = []
         self.is_live = True
-        # What is wrong with the run folder.
-        self.trouble = ""
-        # The newest checkpoint, by each witness that is better than the `checkpoint` events.
-        self.on_disk: list[int | None] = []
-        self._hearing: Launch | None = None
+        """Whether a controller is running in the run folder."""
+        self.folder_problem = ""
+        """What is wrong with the run folder, such as a full disk. Usually it is empty."""
+        self.newest_checkpoints: list[int | None] = []
+        """The newest checkpoint's step according to the checkpoint folder and to the launch's
+        ending, as far as these are known. Either is more reliable than the `Checkpoint` events."""
+        # The launch that new events belong to. It may have been dropped from `launches`.
+        self._open_launch: LaunchHistory | None = None
 
     @property
-    def current(self) -> Launch:
+    def current(self) -> LaunchHistory:
+        """The latest launch. Raises IndexError if there is none yet."""
         return self.launches[-1]
 
     @property
     def end(self) -> float:
+        """The time up to which the history is known: now if the job runs, else its last event."""
         launch = self.current
-        return (
-            max(launch.latest, time.time()) if self.is_live and not launch.ended else launch.latest
-        )
+        if self.is_live and not launch.ended:
+            return max(launch.last_event_at, time.time())
+        return launch.last_event_at
 
     @property
     def incidents(self) -> list[tuple[Incident, float]]:
-        """Each with the seconds of training that it has cost."""
+        """Every incident, from old to new, with the seconds of training that it has cost."""
         return [
-            (incident, launch.accounts.lost(incident.account))
+            (incident, launch.accounts.lost_seconds(incident.account))
             for launch in self.launches
             for incident in launch.incidents.all
         ]
 
-    def add(self, event: RawEvent) -> None:
-        if event["type"] == "job_started":
-            self._hearing = Launch(event)
-            self.launches.append(self._hearing)
-        elif launch := self._hearing:
-            if not launch.recent and launch is self.current:
-                self._before_first_step(launch, event)
+    def add(self, event: Event) -> None:
+        """Takes the log's next event. Raises LookupError if it names a replica that is not one."""
+        if isinstance(event, JobStarted):
+            self.begin(LaunchHistory(event))
+        elif launch := self._open_launch:
+            if not launch.recent_steps and launch is self.current:
+                self._relate_to_earlier_launches(launch, event)
             launch.add(event)
 
+    def begin(self, launch: LaunchHistory) -> None:
+        """Adds a launch, to which the following events belong."""
+        self._open_launch = launch
+        self.launches.append(launch)
+
     def seconds_by_cause(self, end: float) -> dict[str, float]:
-        """Training first, and then the losses from the largest down."""
+        """Returns the job's time until `end`: `TRAINING`, then the losses from the largest down."""
         parts: dict[str, float] = defaultdict(float)
         for launch in self.launches:
-            until = end if launch is self.current else launch.latest
+            until = end if launch is self.current else launch.last_event_at
             for cause, seconds in launch.seconds_by_cause(until).items():
                 parts[cause] += seconds
         for earlier, later in pairwise(self.launches):
-            parts[BETWEEN_LAUNCHES] += max(0.0, later.started["time"] - earlier.latest)
+            parts[BETWEEN_LAUNCHES] += max(0.0, later.started.time - earlier.last_event_at)
         training = parts.pop(TRAINING)
         lost = sorted(parts.items(), key=lambda part: -part[1])
         return {TRAINING: training} | {cause: seconds for cause, seconds in lost if seconds > 0}
 
-    def _before_first_step(self, launch: Launch, event: RawEvent) -> None:
-        earlier = [each for each in self.launches[:-1] if each.recent]
-        if event["type"] == "step" and not launch.resumed:
+    def _relate_to_earlier_launches(self, launch: LaunchHistory, event: Event) -> None:
+        """Learns from an event up to the first commit whether `launch` continues the job."""
+        have_trained = [each for each in self.launches[:-1] if each.recent_steps]
+        if isinstance(event, Step) and not launch.has_resumed:
             self.launches = [launch]
-        elif event["type"] == "restored" and earlier:
-            last = earlier[-1]
-            if event["finished"] and last.ended:  # It has nothing to do, and so nothing to add.
+        elif isinstance(event, Restored) and have_trained:
+            previous = have_trained[-1]
+            if event.finished and previous.ended:  # The launch has nothing left to do.
                 self.launches.pop()
-            elif event["step"] < last.step:
-                last.accounts.steps_undone += last.step - event["step"]
-                last.step = event["step"]
+            elif event.step < previous.step:
+                previous.accounts.steps_undone += previous.step - event.step
+                previous.step = event.step
 
 
-def history_of(events: list[RawEvent], run_dir: Path = Path()) -> JobHistory:
-    """Tells the story of a log's events, and passes over those that make no sense in it."""
-    story = JobHistory()
-    headless = list(takewhile(lambda event: event["type"] != "job_started", events))
-    for event in chain(_lost_start(headless, run_dir), events):
-        with suppress(LookupError, TypeError, ValueError, ArithmeticError):
-            story.add(event)
-    return story
-
-
-def _lost_start(events: list[RawEvent], run_dir: Path) -> Iterator[RawEvent]:
-    """Yields a `job_started` for a log whose beginning is gone, from what the rest tells."""
-    steps = [event for event in events if event["type"] == "step"]
-    replicas = [event["replica"] for event in events if event["type"] == "replica_started"]
-    replicas += (number for step in steps for number in step["replicas"] + step["slots"])
-    if not (replicas := [number for number in replicas if number in range(_MOST_REPLICAS)]):
-        return
-    stride = max(1, steps[1]["step"] - steps[0]["step"]) if len(steps) > 1 else 1
-    has_finished = steps and events[-1].get("outcome") == "finished"
-    yield {
-        "type": "job_started",
-        "time": events[0]["time"],
-        "run_dir": str(run_dir),
-        "group_size": max(replicas) + 1,
-        "steps": steps[-1]["step"] if has_finished else None,
-        "from_step": steps[0]["step"] - stride if steps else 0,
-    }
+def history_of(events: list[Event], run_dir: Path = Path()) -> JobHistory:
+    """Returns the history that these events tell, passing over those that make no sense in it."""
+    history = JobHistory()
+    before_any_start = list(takewhile(lambda event: not isinstance(event, JobStarted), events))
+    if launch := _infer_launch(before_any_start, run_dir):
+        history.begin(launch)
+    for event in events:
+        with suppress(LookupError, ArithmeticError):
+            history.add(event)
+    return history
 
 
 def read_history(run_dir: Path) -> JobHistory:
-    # Before the log is read, or a job that ends in between would seem to have died.
+    """Returns the history of the job in a run folder, running or not. It has at least one launch.
+
+    Raises `ConfigError` if the event log cannot be read or holds no launch.
+    """
+    # Ask before reading the log, or a job that ends in between would seem to have died.
     is_live = run_lock.is_held(run_dir)
     path = run_dir / FILE_NAME
     try:
-        events, cause = list(skim(run_dir)), overflow_of(run_dir).error
+        events, write_error = list(skim(run_dir)), overflow_of(run_dir).error
     except OSError as error:
-        advice = _FULL if run_folder.is_full(run_dir) else "Name the job's dump_folder"
+        advice = _DISK_IS_FULL if run_folder.is_full(run_dir) else "Name the job's dump_folder"
         raise ConfigError(f"{path}: {error.strerror}. {advice}") from None
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
-    story = history_of(events, run_dir)
-    story.is_live = is_live
-    if cause:
-        story.trouble = f"the event log cannot be written: {cause}"
-    elif run_folder.is_full(run_dir) and not (story.launches and story.current.ended):
-        story.trouble = f"{_FULL}, so this may be out of date"
-    if not story.launches:
-        is_foreign = not events and not story.trouble and path.stat().st_size
+    history = history_of(events, run_dir)
+    history.is_live = is_live
+    if write_error:
+        history.folder_problem = f"the event log cannot be written: {write_error}"
+    elif run_folder.is_full(run_dir) and not (history.launches and history.current.ended):
+        history.folder_problem = f"{_DISK_IS_FULL}, so this may be out of date"
+    if not history.launches:
+        is_foreign = not events and not history.folder_problem and path.stat().st_size
         what = "is not an event log of titan-elastic" if is_foreign else "tells of no job yet"
-        raise ConfigError(". ".join(filter(None, [f"{path} {what}", story.trouble])))
-    _look_at_the_disk(story)
-    return story
+        raise ConfigError(". ".join(filter(None, [f"{path} {what}", history.folder_problem])))
+    history.newest_checkpoints = _newest_checkpoints(history.current)
+    return history
 
 
-def _look_at_the_disk(story: JobHistory) -> None:
-    """Trainers save without a controller too, and a checkpoint may have been deleted."""
-    started, ended = story.current.started, story.current.ended or {}
-    # A log may be read on a host that does not see the job's folders.
-    if (folder := started.get("checkpoint_dir")) and os.path.isdir(os.path.dirname(folder)):
+def _infer_launch(events: list[Event], run_dir: Path) -> LaunchHistory | None:
+    """Returns an empty launch that fits events whose `JobStarted` is lost, if one can be told."""
+    steps = [event for event in events if isinstance(event, Step)]
+    numbers = [event.replica for event in events if isinstance(event, ReplicaStarted)]
+    numbers += (number for step in steps for number in step.replicas + step.slots)
+    numbers = [number for number in numbers if number in range(_MOST_REPLICAS)]
+    if not numbers:
+        return None
+    started = JobStarted(
+        time=events[0].time,
+        pid=0,
+        ranks=None,
+        run_dir=str(run_dir),
+        group_size=max(numbers) + 1,
+        steps=0,
+        description=[],
+    )
+    launch = LaunchHistory(started)
+    launch.total_steps = None
+    if steps:
+        steps_per_commit = max(1, steps[1].step - steps[0].step) if len(steps) > 1 else 1
+        launch.step = steps[0].step - steps_per_commit
+        if isinstance(last := events[-1], JobEnded) and last.outcome == "finished":
+            launch.total_steps = steps[-1].step
+    return launch
+
+
+def _newest_checkpoints(launch: LaunchHistory) -> list[int | None]:
+    """Returns the newest checkpoint's step by the folder and by the ending, where those tell.
+
+    The `Checkpoint` events may be wrong: trainers also save after they have lost the controller,
+    and a checkpoint may have been deleted.
+    """
+    if not (folder := launch.started.checkpoint_dir):
+        return []
+    steps = []
+    # The log may be read on a host that does not see the job's folders.
+    if os.path.isdir(os.path.dirname(folder)):
         with suppress(OSError):
-            story.on_disk = [checkpoint_index.newest_step(Path(folder))]
-    if folder and "saved_step" in ended:  # A network disk may lag.
-        story.on_disk.append(ended["saved_step"])
+            steps.append(checkpoint_index.newest_step(Path(folder)))
+    if launch.ended and launch.ended.saved_step is not UNSET:  # A network disk may lag.
+        steps.append(launch.ended.saved_step)
+    return steps

@@ -1,4 +1,7 @@
-"""A job's status on a terminal. All text goes through `Text`, so none is read as markup."""
+"""Draws a job's status on a terminal, for the controller and for `titan-elastic status`.
+
+All text goes through rich's `Text`, so that none of the user's is read as markup.
+"""
 
 import json
 import time
@@ -13,18 +16,18 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from titan_elastic.report.formatting import culprit, duration, moment, plural, printable, progress
+from titan_elastic.report.formatting import duration, moment, origin, plural, printable, progress
 from titan_elastic.report.history import read_history
-from titan_elastic.report.status import DEAD, Status, status_of
+from titan_elastic.report.status import CONTROLLER_DEAD, Status, status_of
 
 _WATCH_INTERVAL = 2.0
-# With more replicas than this a live panel draws a mark for each, and lists the troubled ones.
-_ROWS = 4
-_MARKS = {"training": "●", "down": "✕", "starting": "○", "healing": "◐"}
+# With more replicas than this a live panel draws a symbol for each, and lists the troubled ones.
+_MOST_ROWS = 4
+_SYMBOLS = {"training": "●", "down": "✕", "starting": "○", "healing": "◐"}
 _STYLES = {
     **dict.fromkeys(["training", "finished"], "green"),
     **dict.fromkeys(["starting", "healing", "degraded", "waiting", "stopping"], "yellow"),
-    **dict.fromkeys(["down", "failed", DEAD], "red"),
+    **dict.fromkeys(["down", "failed", CONTROLLER_DEAD], "red"),
 }
 
 
@@ -43,10 +46,10 @@ def _table(*headers: str) -> Table:
 def _figures(status: Status) -> Iterator[RenderableType]:
     loss, rate, last = status["loss"], status["tokens_per_second"], status["last_step_time"]
     saved = status["checkpoint_step"]
-    news = [f"  step {progress(status)}"]
+    headline = [f"  step {progress(status)}"]
     if last:
-        news.append(f"{duration(max(0, time.time() - last))} ago")
-    yield Text.assemble(_state(status["state"]), ", ".join(news))
+        headline.append(f"{duration(max(0, time.time() - last))} ago")
+    yield Text.assemble(_state(status["state"]), ", ".join(headline))
     figures = {
         "loss": "-" if loss is None else f"{loss:.4f}",
         "tokens/s": "-" if rate is None else f"{rate:,.0f}",
@@ -63,26 +66,26 @@ def _figures(status: Status) -> Iterator[RenderableType]:
         yield _text(status["reason"], "yellow")
     if status["checkpoint_error"]:
         yield _text(f"the last checkpoint failed: {status['checkpoint_error']}", "red")
-    if status["state"] == DEAD:
+    if status["state"] == CONTROLLER_DEAD:
         yield Text("The log ends without an ending. Launch the same command to resume.", "red")
     if lost := list(status["lost_seconds"].items())[:3]:
         yield _text("lost: " + ", ".join(f"{cause} {duration(s)}" for cause, s in lost), "dim")
 
 
-def _replicas(status: Status, every: bool) -> Iterator[RenderableType]:
+def _replicas(status: Status, in_full: bool) -> Iterator[RenderableType]:
     replicas = status["replicas"]
     alive = f"{status['replicas_alive']} of {plural(len(replicas), 'replica')} training"
     yield Text(f"\n{alive}, {plural(status['restarts'], 'restart')}", "bold")
-    if len(replicas) > _ROWS and not every:
-        marks = Text()
+    if len(replicas) > _MOST_ROWS and not in_full:
+        symbols = Text()
         for replica in replicas:
-            marks.append(_MARKS.get(replica["state"], "·"), _STYLES.get(replica["state"]))
-            marks.append(" " * (replica["replica"] % 8 == 7))
-        yield marks
+            symbols.append(_SYMBOLS.get(replica["state"], "·"), _STYLES.get(replica["state"]))
+            if replica["replica"] % 8 == 7:
+                symbols.append(" ")
+        yield symbols
         troubled = [r for r in replicas if r["restarts"] or r["state"] != "training"]
-        replicas = sorted(troubled, key=lambda r: (r["state"] == "training", -r["restarts"]))[
-            :_ROWS
-        ]
+        troubled.sort(key=lambda r: (r["state"] == "training", -r["restarts"]))
+        replicas = troubled[:_MOST_ROWS]
     table = _table("replica", "state", "restarts", "hosts")
     for replica in replicas:
         number, restarts, hosts = replica["replica"], replica["restarts"], replica["hosts"]
@@ -92,34 +95,41 @@ def _replicas(status: Status, every: bool) -> Iterator[RenderableType]:
     if status["spare_hosts"]:
         yield _text(f"spare hosts: {' '.join(status['spare_hosts'])}")
     quarantined = list(status["quarantined"].items())
-    for host, reason in quarantined if every else quarantined[-3:]:
+    for host, reason in quarantined if in_full else quarantined[-3:]:
         yield _text(f"quarantined: {host}: {reason}", "yellow")
 
 
-def _faults(status: Status, every: bool) -> Iterator[RenderableType]:
+def _faults(status: Status, in_full: bool) -> Iterator[RenderableType]:
     yield Text(f"\n{plural(status['faults'], 'fault')}", "bold")
-    for fault in status["latest_faults"][0 if every else -3 :]:
-        line = _text(f"{moment(fault['time'])}  ", "dim")
-        line = Text.assemble(line, _text(fault["kind"] + " (drill)" * fault["drill"], "red"))
-        line.append_text(_text(f"  {culprit(fault)}  cost {duration(fault['lost_seconds'])}"))
-        yield line
+    for fault in status["latest_faults"][0 if in_full else -3 :]:
+        kind = f"{fault['kind']} (drill)" if fault["drill"] else fault["kind"]
+        yield Text.assemble(
+            _text(f"{moment(fault['time'])}  ", "dim"),
+            _text(kind, "red"),
+            _text(f"  {origin(fault)}  cost {duration(fault['lost_seconds'])}"),
+        )
         cause = _text(f"  {fault['cause']}")
-        cause.no_wrap, cause.overflow = not every, "ellipsis"
+        cause.no_wrap, cause.overflow = not in_full, "ellipsis"
         yield cause
 
 
-def panel(status: Status, every: bool = False) -> Panel:
-    """Without `every`, it is cut down to fit on one screen."""
-    parts = Group(*_figures(status), *_replicas(status, every), *_faults(status, every))
+def panel(status: Status, in_full: bool = False) -> Panel:
+    """Returns the status as a panel. Unless `in_full`, it is cut down to fit on one screen."""
+    parts = Group(*_figures(status), *_replicas(status, in_full), *_faults(status, in_full))
     return Panel(parts, title=_text(status["name"], "bold"), title_align="left")
 
 
 def show(run_dir: Path, as_json: bool, watch: bool) -> None:
+    """Prints a job's status once, or with `watch` again and again until its controller is gone.
+
+    Raises `ConfigError` if the event log cannot be read.
+    """
+
     def statuses() -> Iterator[Status]:
         while True:
-            story = read_history(run_dir)
-            yield status_of(story)
-            if not (watch and story.is_live):
+            history = read_history(run_dir)
+            yield status_of(history)
+            if not (watch and history.is_live):
                 return
             time.sleep(_WATCH_INTERVAL)
 
@@ -133,4 +143,4 @@ def show(run_dir: Path, as_json: bool, watch: bool) -> None:
                 live.update(panel(status), refresh=True)
     else:
         for status in statuses():
-            console.print(panel(status, every=True))
+            console.print(panel(status, in_full=True))

@@ -10,7 +10,7 @@ from titan_elastic.config import ConfigError
 from titan_elastic.report.status import Status
 
 _PREFIX = "titan_elastic_"
-# By the key in the status.
+# The help text of each metric, by its key in the status. Users' dashboards rely on the names.
 _GAUGES = {
     "step": "The last committed step",
     "steps": "The step at which the job ends",
@@ -25,9 +25,13 @@ _COUNTERS = {"faults": "Incidents, echoes not counted", "restarts": "Restarts of
 
 
 class Exporter(Collector):
-    """Scrapes run on the server's threads, and see only the last status that was handed over."""
+    """Serves the metrics over HTTP from the controller, until it is closed.
+
+    Scrapes run on the server's threads. They read only `status`, which the controller replaces.
+    """
 
     def __init__(self, address: str, port: int) -> None:
+        """Starts the server. Raises `ConfigError` if it cannot listen."""
         self.status: Status | None = None
         registry = CollectorRegistry()
         registry.register(self)
@@ -44,6 +48,7 @@ class Exporter(Collector):
         self._server.server_close()
 
     def collect(self) -> Iterator[Metric]:
+        """Yields the metrics for one scrape. There are none before the first status."""
         if (status := self.status) is None:
             return
         for key, meaning in _GAUGES.items():

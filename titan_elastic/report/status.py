@@ -1,66 +1,71 @@
-"""How a job stands. This dict is what `status --json` prints; docs/operating.md describes it."""
+"""Sums up how a job stands, for the panel, Prometheus, the report and `status --json`."""
 
 from typing import Any
 
 from titan_elastic.report.goodput import TRAINING
 from titan_elastic.report.history import JobHistory
 from titan_elastic.report.incidents import Incident
-from titan_elastic.report.launch import Launch, State
+from titan_elastic.report.launch_history import LaunchHistory
+from titan_elastic.report.replica_history import ReplicaHistory, ReplicaState
 
 Status = dict[str, Any]
+"""The object that `status --json` prints. Users read its keys; docs/operating.md lists them."""
 
-DEAD = "controller dead"
+CONTROLLER_DEAD = "controller dead"
 _LATEST_FAULTS = 5
 
 
-def status_of(story: JobHistory) -> Status:
-    launch, end, incidents = story.current, story.end, story.incidents
-    lost = story.seconds_by_cause(end)
+def status_of(history: JobHistory) -> Status:
+    """Returns the status of a job, whose history must have a launch."""
+    launch, end, incidents = history.current, history.end, history.incidents
+    lost = history.seconds_by_cause(end)
     wall = sum(lost.values())
     training = lost.pop(TRAINING)
-    runs = story.is_live and not launch.ended
-    steps_a_second, tokens_a_second = _rates(launch, end if runs else launch.committed_at)
+    is_running = history.is_live and not launch.ended
+    steps_a_second, tokens_a_second = _rates(launch, end if is_running else launch.last_commit_at)
     # A launch that has not yet loaded or trained says nothing of how far the job is.
-    known = next((each for each in reversed(story.launches) if each.step), launch)
-    steps = launch.started["steps"]
+    progressed = next((each for each in reversed(history.launches) if each.step), launch)
+    steps = launch.total_steps
     eta = (steps - launch.step) / steps_a_second if steps and steps_a_second else None
-    reason = launch.ended["reason"] if launch.ended else launch.waiting
-    saved = [step for step in story.on_disk or [known.checkpoint_step] if step is not None]
+    reason = launch.ended.reason if launch.ended else launch.waiting_reason
+    saved = history.newest_checkpoints or [progressed.checkpoint_step]
+    alive = sum(replica.state is ReplicaState.TRAINING for replica in launch.replicas)
     return {
-        "name": launch.started.get("name") or launch.started["run_dir"],
-        "state": _state(launch, story.is_live),
-        "reason": "\n".join(filter(None, [reason, story.trouble])),
-        "step": known.step,
+        "name": launch.started.name or launch.started.run_dir,
+        "state": _job_state(launch, history.is_live),
+        "reason": "\n".join(filter(None, [reason, history.folder_problem])),
+        "step": progressed.step,
         "steps": steps,
-        "loss": known.recent[-1]["loss"] if known.recent else None,
+        "loss": progressed.recent_steps[-1].loss if progressed.recent_steps else None,
         "tokens_per_second": tokens_a_second,
-        "eta_seconds": eta if runs else None,
-        "last_step_time": known.committed_at if known.recent else None,
-        "checkpoint_step": max(saved, default=None),
+        "eta_seconds": eta if is_running else None,
+        "last_step_time": progressed.last_commit_at if progressed.recent_steps else None,
+        "checkpoint_step": max((step for step in saved if step is not None), default=None),
         "checkpoint_error": launch.checkpoint_error,
         "goodput": training / wall if wall else 0.0,
         "wall_seconds": wall,
         "training_seconds": training,
         "lost_seconds": lost,
-        "replicas_alive": sum(r.state is State.TRAINING for r in launch.replicas) * runs,
-        "restarts": sum(max(0, r.starts - 1) for each in story.launches for r in each.replicas),
+        "replicas_alive": alive if is_running else 0,
+        "restarts": sum(replica.restarts for each in history.launches for replica in each.replicas),
         "replicas": [
             {
                 "replica": number,
-                "state": str(replica.state if runs else "ended" if launch.ended else "unknown"),
+                "state": _replica_state(replica, launch, history.is_live),
                 "hosts": replica.hosts,
-                "restarts": max(0, replica.starts - 1),
+                "restarts": replica.restarts,
             }
             for number, replica in enumerate(launch.replicas)
         ],
-        "spare_hosts": launch.spare_hosts if runs else [],
+        "spare_hosts": launch.spare_hosts if is_running else [],
         "quarantined": launch.quarantined,
         "faults": len(incidents),
-        "latest_faults": [describe(*entry) for entry in incidents[-_LATEST_FAULTS:]],
+        "latest_faults": [describe_incident(*entry) for entry in incidents[-_LATEST_FAULTS:]],
     }
 
 
-def describe(incident: Incident, lost_seconds: float) -> dict[str, Any]:
+def describe_incident(incident: Incident, lost_seconds: float) -> dict[str, Any]:
+    """Returns an incident as an entry of the status's `latest_faults`."""
     return {
         "time": incident.time,
         "step": incident.step,
@@ -71,36 +76,48 @@ def describe(incident: Incident, lost_seconds: float) -> dict[str, Any]:
         "host": incident.host,
         "drill": incident.is_drill,
         "echoes": incident.echoes,
-        "detect_seconds": incident.detect,
-        "regroup_seconds": incident.regroup,
-        "rejoin_seconds": incident.rejoin,
+        "detect_seconds": incident.detect_seconds,
+        "regroup_seconds": incident.regroup_seconds,
+        "rejoin_seconds": incident.rejoin_seconds,
         "lost_seconds": lost_seconds,
     }
 
 
-def _state(launch: Launch, is_live: bool) -> str:
+def _job_state(launch: LaunchHistory, is_live: bool) -> str:
     if launch.ended:
-        return str(launch.ended["outcome"])
+        return launch.ended.outcome
     if not is_live:
-        return DEAD
-    if launch.stopping:
+        return CONTROLLER_DEAD
+    if launch.is_stopping:
         return "stopping"
-    if launch.waiting:
+    if launch.waiting_reason:
         return "waiting"
-    if not launch.recent:
+    if not launch.recent_steps:
         return "starting"
-    trains = [replica.state is State.TRAINING for replica in launch.replicas]
-    return "training" if all(trains) else "degraded" if any(trains) else "down"
+    trains = [replica.state is ReplicaState.TRAINING for replica in launch.replicas]
+    if all(trains):
+        return "training"
+    return "degraded" if any(trains) else "down"
 
 
-def _rates(launch: Launch, now: float) -> tuple[float | None, float | None]:
-    """Steps and tokens a second over the latest commits, falling once the next is overdue."""
-    if len(launch.recent) < 2:
+def _replica_state(replica: ReplicaHistory, launch: LaunchHistory, is_live: bool) -> str:
+    if launch.ended:
+        return "ended"
+    return str(replica.state) if is_live else "unknown"
+
+
+def _rates(launch: LaunchHistory, now: float) -> tuple[float | None, float | None]:
+    """Returns steps and tokens a second over the latest commits, or None if there are too few.
+
+    Once the next commit is overdue, the delay counts too, so the rates of a stuck job fall.
+    """
+    if len(launch.recent_steps) < 2:
         return None, None
-    first, *later = launch.recent
-    seconds, steps = later[-1]["time"] - first["time"], later[-1]["step"] - first["step"]
-    if seconds <= 0 or steps <= 0 or not launch.stride:
+    first, *later = launch.recent_steps
+    seconds, steps = later[-1].time - first.time, later[-1].step - first.step
+    if seconds <= 0 or steps <= 0 or not launch.steps_per_commit:
         return None, None
-    seconds += max(0.0, now - launch.committed_at - launch.stride * seconds / steps)
-    tokens_a_step = sum(event["tokens"] for event in later) / len(later) / launch.stride
+    seconds_a_commit = launch.steps_per_commit * seconds / steps
+    seconds += max(0.0, now - launch.last_commit_at - seconds_a_commit)
+    tokens_a_step = sum(commit.tokens for commit in later) / len(later) / launch.steps_per_commit
     return steps / seconds, steps * tokens_a_step / seconds

@@ -1,0 +1,220 @@
+"""Follows the events of one launch, to tell how it stands and where its time went."""
+
+from collections import deque
+
+from msgspec.structs import replace
+
+from titan_elastic.job import events
+from titan_elastic.report.goodput import NO_PROGRESS, SHUTTING_DOWN, TRAINING, TimeAccounts
+from titan_elastic.report.incidents import Incidents
+from titan_elastic.report.replica_history import ReplicaHistory, ReplicaState
+from titan_elastic.report.skim import LATEST_STEPS
+
+
+class LaunchHistory:
+    """What is known of one launch from the events that have been added, in the log's order."""
+
+    def __init__(self, started: events.JobStarted) -> None:
+        self.started = started
+        self.ended: events.JobEnded | None = None
+        self.total_steps: int | None = started.steps
+        """The step at which the job ends. None if the log's beginning is lost."""
+        self.ranks = started.ranks
+        """The ranks of one replica. None on a cluster until its first host has joined."""
+        self.step = 0
+        """The step that the launch is at."""
+        self.steps_per_commit = 0
+        """More than 1 only in semi-synchronous training, and 0 before the first commit."""
+        self.recent_steps: deque[events.Step] = deque(maxlen=LATEST_STEPS)
+        """The latest commits. It is empty only before the first."""
+        self.last_event_at = started.time
+        self.last_commit_at = started.time
+        """The time of the last commit, or of the launch's start before the first."""
+        self.has_resumed = False
+        """Whether the launch began from a checkpoint."""
+        self.is_stopping = False
+        self.waiting_reason = ""
+        """What the launch is waiting for. It is empty if it is not waiting."""
+        self.checkpoint_step: int | None = None
+        """The step of the last checkpoint that the launch wrote or loaded."""
+        self.checkpoint_error = ""
+        """Why the last save failed. It is empty if that save worked."""
+        self.replicas = [
+            ReplicaHistory([(started.time, ReplicaState.DOWN)]) for _ in range(started.group_size)
+        ]
+        self.hosts: set[str] = set()
+        """The cluster hosts that the launch has now."""
+        self.quarantined: dict[str, str] = {}
+        """The reason for each quarantined host."""
+        self.accounts = TimeAccounts()
+        self.incidents = Incidents(self.accounts)
+        # Follows the events' times, but never goes back.
+        self._clock = started.time
+        self._saved_since_commit = self._waited_since_commit = False
+        self._mentioned_since_commit: set[int] = set()
+        self._in_last_commit: set[int] = set()
+        self._never_committed = set(range(started.group_size))
+
+    @property
+    def spare_hosts(self) -> list[str]:
+        """The hosts that are neither in use nor quarantined."""
+        used = (replica.hosts for replica in self.replicas if replica.occupies_hosts)
+        return sorted(self.hosts.difference(self.quarantined, *used))
+
+    def add(self, event: events.Event) -> None:
+        """Takes the next event. Raises LookupError if it names a replica that the job lacks."""
+        number: int | None = getattr(event, "replica", None)
+        numbers = event.replicas if isinstance(event, events.Step) else [number or 0]
+        if not all(each in range(len(self.replicas)) for each in numbers):
+            raise LookupError(f"no such replica: {numbers}")
+        time = self._advance_clock(event)
+        if isinstance(event, events.Waiting | events.ReplicaStarted | events.Healed):
+            self._waited_since_commit = True
+        if number is not None:
+            self._mentioned_since_commit.add(number)
+            self._update_replica(number, event, time)
+        match event:
+            case events.Step():
+                self._commit(replace(event, time=time))
+            case events.Fault():
+                self.incidents.on_fault(event)
+            case events.Corrupt():
+                self.incidents.on_corrupt(event)
+            case events.NotFinite():
+                self.incidents.on_not_finite(event)
+            case events.Regroup():
+                self.incidents.on_regroup(event)
+            case events.Injected():
+                self.incidents.on_injected(event)
+            case events.ReplicaStarted():
+                self.incidents.on_replica_started(event.replica)
+            case events.Restored():
+                self.checkpoint_step = event.step
+                if not self.recent_steps:  # Later on, a `Rewind` sets the step.
+                    self.has_resumed |= event.step > 0
+                    self.step = event.step
+            case events.Rewind():
+                self.accounts.steps_undone += event.from_step - event.to_step
+                self.step = event.to_step
+                self.recent_steps = deque(list(self.recent_steps)[-1:], LATEST_STEPS)
+            case events.Checkpoint():
+                self._saved_since_commit = True
+                self.checkpoint_step, self.checkpoint_error = event.step, ""
+            case events.CheckpointFailed():
+                self._saved_since_commit, self.checkpoint_error = True, event.cause
+            case events.HostJoined():
+                self.hosts.add(event.host)
+            case events.HostLost():
+                if event.host in self.spare_hosts:
+                    self.incidents.on_spare_lost(event, self.step)
+                self.hosts.discard(event.host)
+            case events.HostReleased():
+                self._release_host(event.host, time)
+            case events.Quarantined():
+                self.quarantined[event.host] = event.reason
+            case events.Layout():
+                self.ranks = event.ranks
+            case events.Waiting():
+                self.waiting_reason = event.reason
+            case events.Stopping():
+                self.is_stopping = True
+            case events.JobEnded():
+                self.ended = event
+
+    def seconds_by_cause(self, until: float) -> dict[str, float]:
+        """Returns the time from the launch's start to `until`, as `TRAINING` and the losses."""
+        parts = self.accounts.seconds_by_cause()
+        since_commit = until - self.last_commit_at
+        if accounts := self.incidents.open_accounts:
+            parts[accounts[0].cause] += since_commit
+        elif not self.recent_steps:
+            parts[self.accounts.start_up.cause] += since_commit
+        elif self.ended or self.is_stopping:
+            parts[SHUTTING_DOWN] += since_commit
+        elif self.waiting_reason:
+            parts[self.accounts.waiting.cause] += since_commit
+        else:  # The step under way is presumed to commit, until it has taken twice its usual time.
+            usual = self.steps_per_commit * self.accounts.usual_step_seconds
+            under_way = min(since_commit, 2 * usual)
+            parts[TRAINING] += under_way
+            parts[NO_PROGRESS] += since_commit - under_way
+        return parts
+
+    def _advance_clock(self, event: events.Event) -> float:
+        """Returns the event's time, raised if need be so that no duration comes out negative.
+
+        Times in the log may be out of order, and the controller's clock may be set back.
+        """
+        self.last_event_at = max(self.last_event_at, event.time)
+        time = max(self._clock, event.time)
+        # A controller that was paused may log these ahead of steps that it has yet to hear of.
+        if not isinstance(event, events.Warning | events.Stopping):
+            self._clock = time
+        return time
+
+    def _update_replica(self, number: int, event: events.Event, time: float) -> None:
+        replica = self.replicas[number]
+        match event:
+            case events.ReplicaStarted():
+                replica.hosts, replica.occupies_hosts = event.hosts, True
+                replica.starts += 1
+                replica.enter(ReplicaState.STARTING, time)
+            case events.Healed():
+                replica.has_lost_state = False
+                replica.enter(ReplicaState.HEALING, time - event.seconds)
+            case events.Restored():
+                replica.has_lost_state = False
+            case events.Fault():
+                replica.has_lost_state = number not in self._never_committed
+                replica.occupies_hosts = False
+                replica.enter(ReplicaState.DOWN, time - (event.detect_seconds or 0))
+            case events.Corrupt():
+                replica.enter(ReplicaState.DOWN, time)
+
+    def _release_host(self, host: str, time: float) -> None:
+        self.hosts.discard(host)
+        for replica in self.replicas:
+            if replica.occupies_hosts and host in replica.hosts:
+                replica.occupies_hosts = False
+                replica.enter(ReplicaState.DOWN, time)
+
+    def _commit(self, commit: events.Step) -> None:
+        """Charges the time since the last commit to whatever disturbed it."""
+        accounts = self.accounts
+        is_first, was_starting = not self.recent_steps, bool(self._never_committed)
+        left, back = self._update_members(set(commit.replicas), commit.time)
+        missing = set() if self.is_stopping else left
+        charged = self.incidents.on_commit(commit.time, self.last_commit_at, self.step, missing)
+        for replica in back:
+            self.incidents.on_replica_back(replica, commit.time)
+        if is_first or (was_starting and not charged):
+            charged = [accounts.start_up]
+        elif self._waited_since_commit and not charged:
+            charged = [accounts.waiting]
+        elif self._saved_since_commit:
+            charged = [*charged, accounts.checkpoints]
+        steps, seconds = commit.step - self.step, commit.time - self.last_commit_at
+        # More steps than one commit has are steps that `skim` left out, and it keeps every stall.
+        if not charged and steps <= self.steps_per_commit and accounts.is_stall(seconds, steps):
+            charged = [accounts.stalls]
+        accounts.charge(charged, seconds, work=steps * len(commit.slots) / len(self.replicas))
+        self.steps_per_commit = self.steps_per_commit or steps
+        self.step, self.last_commit_at, self.waiting_reason = commit.step, commit.time, ""
+        self._saved_since_commit = self._waited_since_commit = False
+        self.recent_steps.append(commit)
+
+    def _update_members(self, present: set[int], time: float) -> tuple[set[int], set[int]]:
+        """Takes the replicas of a commit. Returns those that have left, and those that are back."""
+        left = self._in_last_commit - present
+        for number in left:
+            if self.replicas[number].state is ReplicaState.TRAINING:
+                self.replicas[number].enter(ReplicaState.DOWN, self.last_commit_at)
+        # A replica may also have failed and returned between two commits.
+        candidates = (present - self._in_last_commit) | (present & self._mentioned_since_commit)
+        # One without the state died after it had done its part of this step.
+        back = {number for number in candidates if not self.replicas[number].has_lost_state}
+        for number in back:
+            self.replicas[number].enter(ReplicaState.TRAINING, time)
+        self._in_last_commit, self._mentioned_since_commit = present, set()
+        self._never_committed -= present
+        return left, back
