@@ -1,13 +1,14 @@
 """The format of the event log, `events.jsonl` in the run folder: one JSON object a line.
 
-The standard library handles the JSON text, and msgspec only converts between dicts and events.
-msgspec's own JSON refuses lone surrogates, which a path or a traceback may hold.
+An event goes to and from the text by way of a dict, the raw event. That lets the standard library's
+`json` handle lone surrogates, which a path or a traceback may hold and msgspec's JSON refuses.
 """
 
 import json
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -86,10 +87,17 @@ def overflow_of(run_dir: Path) -> Overflow:
 def _parse_raw(line: bytes) -> RawEvent | None:
     """Returns the line's JSON object, or None if it is blank, was cut off or is no event."""
     try:
-        raw: RawEvent = json.loads(line)
+        raw: RawEvent = _decode_json(line)
         if (version := raw["v"]) <= VERSION:
             is_event = isinstance(raw["type"], str) and 0 <= raw["time"] < _LATEST_TIME
             return raw if is_event else None
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
     raise ValueError(f"the event log has format version {version}; upgrade titan-elastic")
+
+
+def _decode_json(line: bytes) -> Any:
+    try:
+        return msgspec.json.decode(line)  # It is several times faster.
+    except ValueError:
+        return json.loads(line)
