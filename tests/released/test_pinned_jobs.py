@@ -8,6 +8,8 @@ import pinned_runs
 import pytest
 from pinned_runs import PINS, ROOT, STEPS, TOML, Workspace, read_lines
 
+pytestmark = pytest.mark.processes
+
 # With every replica in every step, a drill needs no slow steps to see a replica come back.
 ALL_REPLICAS = "--fault_tolerance.min_replica_size", 3
 FAULT_KINDS = "kill segfault exception freeze gil_hang hang slow abort nan bit_flip lighthouse_kill"
@@ -108,7 +110,7 @@ def test_a_later_checkpoint_resumes_in_a_job_that_sets_every_released_key(space,
     assert "[replica0_rank0] " in space.console
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_log_of_a_cluster_is_as_released(space):
     pinned_runs.cluster(space)
     assert_logs_as_released(space.events(), "cluster")

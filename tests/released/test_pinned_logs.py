@@ -8,7 +8,7 @@ import sys
 import pytest
 from pinned_runs import PINS, read_lines
 
-from titan_elastic.report.skim import skim
+from titan_elastic.job.event_file import read_events
 
 LOGS = [pin / scenario for pin in PINS for scenario in ("local", "cluster")]
 each_log = pytest.mark.parametrize("log", LOGS, ids=lambda log: f"{log.parent.name} {log.name}")
@@ -48,10 +48,7 @@ def assert_includes(new, old, where):
 def test_no_event_is_passed_over(log):
     """The reader drops what it cannot decode in silence, and no command shows that."""
     written = read_lines(log / "events.jsonl")
-    read = {event["time"] for event in skim(log)}
-    # It leaves out on purpose the steps in which nothing changes.
-    assert [e for e in written if e["time"] not in read and e["type"] != "step"] == []
-    assert [e["time"] for e in written if e["type"] == "step"][-1] in read
+    assert [event.time for event in read_events(log)] == [event["time"] for event in written]
 
 
 @each_log
