@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import json
 import os
 import shutil
@@ -7,7 +8,6 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 import warm_server
 from harness import RUN_FOLDER, Job, job_environment
 from namespaces import Network
@@ -27,10 +27,18 @@ def pytest_configure(config):
     config.add_cleanup(stack.close)
     # Not pytest's folder, whose path may be too long for a Unix socket.
     folder = os.environ[RUN_FOLDER] = stack.enter_context(tempfile.TemporaryDirectory())
-    # With a GPU, importing TorchTitan touches it, and a process forked after that cannot use it.
-    if not torch.cuda.is_available():
-        address = os.environ[warm_server.ADDRESS] = os.path.join(folder, "warm")
-        stack.enter_context(warm_server.running(address, job_environment()))
+    address = os.environ[warm_server.ADDRESS] = os.path.join(folder, "warm")
+    stack.enter_context(warm_server.running(address, job_environment()))
+
+
+def pytest_xdist_auto_num_workers(config):
+    cores = min(len(os.sched_getaffinity(0)), 3)
+    # One more where there are jobs, since those spend part of their time waiting.
+    return cores if config.option.markexpr == "quick" else cores + 1
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all that torch has imported, for half a second.
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
@@ -70,6 +78,8 @@ def small_disk(tmp_path):
 @pytest.fixture
 def connect(monkeypatch):
     """Joins replicas in a real gloo group. Returns each one's end of it, and threads to use."""
+    import torch
+
     from titan_elastic.protocol.messages import Action, Plan, Report
     from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
     from titan_elastic.replica.comm.store import open_store

@@ -279,6 +279,7 @@ def test_a_changed_weight_decay_is_said_to_have_no_effect(life, folder):
     assert "optimizer.weight_decay is 0.5 in the config, but the checkpoint's 0.1 stays" in warnings
 
 
+@pytest.mark.processes
 def test_another_number_of_loader_workers_is_refused_by_name(life):
     life({"training.dataloader.num_workers": 1}).train(10)
     assert life({"training.dataloader.num_workers": 1}).resume().step == 10

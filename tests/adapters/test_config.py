@@ -3,10 +3,9 @@
 import dataclasses
 import re
 import subprocess
-import sys
 
 import pytest
-from harness import ROOT, USER_CODE
+from harness import COMMAND, ROOT, USER_CODE
 
 from titan_elastic import FaultTolerance
 from titan_elastic.adapters.titan_0_2 import layout
@@ -25,7 +24,7 @@ def read(text, *flags):
 
 
 def command(*arguments):
-    line = [sys.executable, "-m", "titan_elastic", *map(str, arguments)]
+    line = [*COMMAND, *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True)
 
 
@@ -163,12 +162,11 @@ def test_the_shipped_8b_config_is_valid():
     assert (config.model.flavor, found.ranks, found.data_ranks) == ("8B", 4, 4)
 
 
-def test_the_command_shows_an_error_with_the_file_and_no_traceback(tmp_path):
+def test_the_command_shows_an_error_with_the_file_and_no_traceback(start, tmp_path):
     path = tmp_path / "job.toml"
     path.write_text("[fault_tolerance]\ngroupsize = 2")
-    result = command("run", path)
-    assert result.returncode == 2
-    assert result.stderr.splitlines() == [
+    stderr_only = ["sh", "-c", 'exec "$@" >/dev/null', "sh", *COMMAND, "run"]
+    assert start(toml=path, command=stderr_only).wait(code=2).console.splitlines() == [
         f"titan-elastic: {path}: fault_tolerance.groupsize is not a known key. "
         "Did you mean group_size?"
     ]

@@ -34,12 +34,12 @@ OVERLAPPED_HEAL = {"probe.ballast": True, "validation.freq": 10}
 BF16 = {"training.dtype": "bfloat16", "training.mixed_precision_param": "bfloat16"}
 
 # Features that do not interact share a case, to keep the suite short.
-ANYWHERE = {
-    "FP8 all-gather, validation": FSDP | FP8 | FP8_ALL_GATHER | VALIDATION | OVERLAPPED_HEAL,
-}
-SLOW = {
-    "TP, own loader": TENSOR | {"probe.own_loader": True},
+MAIN = {
     "PP, streaming": PIPELINE | {"probe.streaming": True, "probe.rows": 12},
+}
+LONG = {
+    "FP8 all-gather, validation": FSDP | FP8 | FP8_ALL_GATHER | VALIDATION | OVERLAPPED_HEAL,
+    "TP, own loader": TENSOR | {"probe.own_loader": True},
     "DDP, tied and frozen weights": REPLICATE | {"probe.tie_and_freeze": True},
     "accumulation, loader workers, recomputation, rowwise FP8": FP8
     | {
@@ -51,8 +51,6 @@ SLOW = {
     "bf16, compile, profiling": BF16
     | {"compile.enable": True, "compile.backend": "aot_eager", "profiling.enable_profiling": True},
     "Llama 4 MoE": FSDP | {"model.name": "probe_moe"},
-}
-LARGE = {
     "HSDP": REPLICATE | {"ranks_per_replica": 4},
     "FSDP with TP": TENSOR | {"ranks_per_replica": 4},
     "FSDP with PP": PIPELINE | {"ranks_per_replica": 4},
@@ -74,9 +72,8 @@ ON_GPUS = {
 @pytest.mark.parametrize(
     "features",
     [
-        *(pytest.param(case, id=name) for name, case in ANYWHERE.items()),
-        *(pytest.param(case, id=name, marks=pytest.mark.long) for name, case in SLOW.items()),
-        *(pytest.param(case, id=name, marks=pytest.mark.long) for name, case in LARGE.items()),
+        *(pytest.param(case, id=name) for name, case in MAIN.items()),
+        *(pytest.param(case, id=name, marks=pytest.mark.long) for name, case in LONG.items()),
         *(pytest.param(case, id=name, marks=needs_gpus(n)) for name, (n, case) in ON_GPUS.items()),
     ],
 )

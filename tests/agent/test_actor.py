@@ -3,6 +3,7 @@
 import asyncio
 import os
 
+import pytest
 from harness import TIMEOUT
 
 from titan_elastic.agent.actor import _trainer_environment
@@ -15,6 +16,7 @@ def test_nccl_is_given_the_interfaces_exact_name_unless_the_user_chose():
     assert _trainer_environment(chosen, "ib1", remote=False)["NCCL_SOCKET_IFNAME"] == "eth"
 
 
+@pytest.mark.processes
 def test_a_process_sends_pulses_while_it_imports(tmp_path):
     """With GPUs, TorchTitan is imported after the fork, and a cold disk makes that slow."""
     (tmp_path / "never_imported.py").write_text("import threading; threading.Event().wait()")

@@ -33,7 +33,7 @@ class Cluster:
             for r in range(replicas)
         ]
         lives = {life.token: life for life in self.lives}
-        record = SimpleNamespace(write=lambda type, text: self.warnings.append(text))
+        record = SimpleNamespace(write=lambda event: self.warnings.append(event.text))
         job = SimpleNamespace(lives=lives, policy=RestartPolicy(replicas))
         self.watch = hang_monitor.HangMonitor(0, job, record)
 

@@ -1,4 +1,7 @@
-"""Starts real jobs, and reads what they leave behind."""
+"""Starts real jobs, and reads what they leave behind.
+
+torch is imported only where it is used, so that pytest's main process starts its workers sooner.
+"""
 
 import contextlib
 import fcntl
@@ -16,7 +19,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 import warm_server
 
 from titan_elastic.job.event_file import read_raw_events
@@ -39,6 +41,8 @@ DETERMINISTIC = {"debug.deterministic": True, "debug.seed": 7}
 
 def needs_gpus(ranks):
     """Marks for a test whose ranks have a GPU each, or share the only one where they can."""
+    import torch
+
     count = torch.cuda.device_count()
     can_share = count == 1 and (ranks <= 2 or not torch.version.hip)
     reason = f"needs one GPU, or {ranks}"
@@ -62,10 +66,13 @@ def flags(settings):
 
 
 def wait_until(condition, what):
-    deadline = time.monotonic() + TIMEOUT
+    """Returns the first true result of `condition`."""
+    deadline, cpu = time.monotonic() + TIMEOUT, time.thread_time()
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        # A costly condition is checked less often, which leaves the CPU to the job.
+        time.sleep(min(0.5, 0.02 + 20 * (time.thread_time() - cpu)))
+        cpu = time.thread_time()
     return result
 
 
@@ -288,6 +295,7 @@ def python(code, *arguments, **options):
 
 def saved_weights(folder):
     """Returns the tensors of a checkpoint by name."""
+    import torch
     import torch.distributed.checkpoint as dcp
 
     metadata = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata

@@ -79,8 +79,11 @@ def _import_libraries():
 
 def _can_serve(request):
     theirs = request["environment"]
-    return request["python"] == sys.executable and all(
-        theirs.get(name) == os.environ.get(name) for name in READ_AT_IMPORT
+    return (
+        request["python"] == sys.executable
+        and all(theirs.get(name) == os.environ.get(name) for name in READ_AT_IMPORT)
+        # Importing TorchTitan touches a GPU, and a process forked after that cannot use it.
+        and not importlib.import_module("torch").cuda.is_available()
     )
 
 
