@@ -1,6 +1,7 @@
-"""Continues training SmolLM2-135M from its Hugging Face weights. See docs/hugging-face.md.
+"""Continues training SmolLM2-135M from its Hugging Face weights.
 
-Every trainer imports this script, so what it registers at the top level is known to them all.
+docs/how-to/hugging-face.md has the commands. Every trainer imports this script, so what it
+registers at the top level is known to them all.
 """
 
 import sys
@@ -31,10 +32,11 @@ class TiedArgs(llama3.TransformerModelArgs):
 
 
 class TiedLlama(llama3.Transformer):
-    """One matrix is both the embedding and the output layer.
+    """Uses one matrix as both the embedding and the output layer of a Llama.
 
-    TorchTitan shards `tok_embeddings` and `output` apart, so they cannot share a weight. It skips
-    them if they are None, and FSDP then keeps ours gathered for the whole forward pass.
+    TorchTitan shards `tok_embeddings` and `output` separately, so they cannot share a weight. It
+    skips them if they are None, and FSDP then keeps `embedding` gathered for the whole forward
+    pass.
     """
 
     def __init__(self, model_args: TiedArgs) -> None:
@@ -52,14 +54,17 @@ class TiedLlama(llama3.Transformer):
 
 
 class TiedAdapter(llama3.Llama3StateDictAdapter):
-    """Llama's adapter renames the tensors, and reorders the rows that RoPE rotates."""
+    """Converts between TiedLlama's tensors and Hugging Face's.
+
+    Llama's adapter does most of it: it renames the tensors and reorders the rows that RoPE rotates.
+    """
 
     def __init__(self, model_args: TiedArgs, hf_assets_path: str | None) -> None:
         super().__init__(model_args, hf_assets_path)
         self.from_hf_map["model.embed_tokens.weight"] = "embedding.weight"
 
     def _permute(self, weight: torch.Tensor, *sizes: int) -> torch.Tensor:
-        # It reorders head by head, and the shards of 9 or 3 heads end in the middle of one.
+        # Rows are reordered head by head. With 9 or 3 heads, a shard may end inside a head.
         if isinstance(weight, DTensor):
             weight = weight.redistribute(placements=[Replicate()] * weight.device_mesh.ndim)
         return super()._permute(weight, *sizes)

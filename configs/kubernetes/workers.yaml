@@ -25,7 +25,7 @@ spec:
       shareProcessNamespace: true
       # After SIGTERM, the replica leaves at the end of its step.
       terminationGracePeriodSeconds: 120
-      # A worker goes by its node's name, so two must not share a node.
+      # The controller knows a worker by its node's name, so two must not share a node.
       affinity:
         podAntiAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -55,7 +55,7 @@ spec:
             - name: TITAN_ELASTIC_CREDENTIALS
               value: /etc/titan-elastic/credentials
           ports:
-            # The launcher looks for this name.
+            # The controller finds a worker's port by this name.
             - name: door
               containerPort: 29610
           resources:
