@@ -83,6 +83,7 @@ done
 # The test that is left out starts its job with run_elastic.sh, which would use the torch in .venv.
 (($#)) || check "recovery on torch $oldest" \
   "$scratch/$oldest/bin/python" -m pytest tests/replica/test_recovery.py tests/replica/test_heal.py \
+  tests/adapters/test_against_torchtitan.py \
   --deselect tests/replica/test_recovery.py::test_torchtitans_debug_config_learns_real_text_through_a_kill
 
 if ((${#failed[@]})); then

@@ -5,54 +5,7 @@ import signal
 from collections import defaultdict
 
 import pytest
-from harness import DETERMINISTIC, ROOT, SHARED, clean_run, needs_shared, scalars
-
-LOSS = "loss_metrics/global_avg_loss"
-
-
-@pytest.mark.parametrize(("replicas", "ranks"), [(3, 1), (2, 2)], ids=["3x1", "2x2 FSDP"])
-def test_a_replica_killed_in_warm_up_rejoins_and_the_run_matches_plain_torchtitan(
-    start, tmp_path, replicas, ranks
-):
-    """Promises 1, 3 and 4."""
-    common = {"model.flavor": "ledger", "metrics.enable_tensorboard": True, "training.steps": 20}
-    if ranks == 1:
-        # TorchTitan's DDP averages gradients that are already divided by the global token count.
-        # Adam does not see that factor, as long as clipping and epsilon do not.
-        common |= {"training.max_norm": 1e9, "optimizer.eps": 1e-20}
-    seed = {"checkpoint.enable": True, "checkpoint.create_seed_checkpoint": True}
-    start(common | seed, name="seed").wait()
-    common |= {
-        "checkpoint.enable": True,
-        "checkpoint.load_only": True,
-        "checkpoint.initial_load_path": tmp_path / "seed" / "checkpoint" / "step-0",
-    }
-    degrees = {
-        "parallelism.data_parallel_replicate_degree": replicas,
-        "parallelism.data_parallel_shard_degree": ranks,
-    }
-    plain = start(common | degrees | {"enable": False}, name="plain")
-    kill = f"kill:step=4:replica=0:rank={ranks - 1}"
-    shape = {"group_size": replicas, "ranks_per_replica": ranks}
-    job = start(common | shape | {"inject": [kill], "probe.late_replacement": True}).wait()
-    plain.wait()
-
-    assert job.faults() == [(0, "signal")]
-    assert job.events("fault")[0]["rank"] == ranks - 1
-    assert [e["replica"] for e in job.events("replica_started")] == [*range(replicas), 0]
-    assert [event["replica"] for event in job.events("rejoined")] == [0]
-    steps = job.events("step")
-    assert [event["step"] for event in steps] == list(range(1, 21))
-    assert steps[3]["replicas"] == list(range(1, replicas))
-    assert steps[-1]["replicas"] == list(range(replicas))
-    assert set(job.states()) == {(step, rank) for step in range(1, 21) for rank in range(ranks)}
-
-    assert job.rows() == plain.rows()
-    ours, theirs = scalars(job.folder, LOSS), scalars(plain.folder, LOSS)
-    assert [step for step, _ in ours] == list(range(1, 21))
-    assert dict(ours) == pytest.approx(dict(theirs), abs=1e-4)
-    assert scalars(job.folder, "n_tokens_seen") == scalars(plain.folder, "n_tokens_seen")
-    assert job.processes() == []
+from harness import DETERMINISTIC, ROOT, SHARED, clean_run, needs_shared
 
 
 def test_shrink_skips_and_repeats_no_sample_and_unseeded_replicas_start_alike(start):
