@@ -16,7 +16,8 @@ from torchft.checkpointing import HTTPTransport
 from benchmarks.faults import step_times
 from benchmarks.systems import CONSTANT, GPUS, SHRINK, Job, Run
 from titan_elastic.devices.sharing import pose_as_own_host
-from titan_elastic.protocol.messages import Action, Plan, Report
+from titan_elastic.protocol.messages import Report
+from titan_elastic.protocol.plans import Quorum
 from titan_elastic.replica.comm import heal
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 from titan_elastic.replica.comm.store import open_store
@@ -43,11 +44,11 @@ def ours(pipe, is_donor, state, device):
         store = open_store("127.0.0.1")
         pipe.send(store.port)
     port = store.port if is_donor else pipe.recv()
-    plan = Plan(Action.HEAL, members=(Report(0, "a", 1), Report(1, "b", 1)), group="heal")
+    members = Report(0, "a", 1, f"127.0.0.1:{port}"), Report(1, "b", 1)
     peers = CrossReplicaGroup("nccl" if GPUS else "gloo", device, TIMEOUT, HeartbeatSender(None))
-    peers.connect(plan, int(not is_donor), 0, f"127.0.0.1:{port}")
+    peers.connect(Quorum(members, group_name="heal"), int(not is_donor), 0)
     if not is_donor:  # As the warm-up of a replacement leaves it.
-        state.spare.update(state.optimizers[0].state)
+        state.reusable_moments.update(state.optimizers[0].state)
     yield
     if is_donor:
         heal.donate(peers, state, 1, [0], lambda: None)()

@@ -80,7 +80,8 @@ def connect(monkeypatch):
     """Joins replicas in a real gloo group. Returns each one's end of it, and threads to use."""
     import torch
 
-    from titan_elastic.protocol.messages import Action, Plan, Report
+    from titan_elastic.protocol.messages import Report
+    from titan_elastic.protocol.plans import Quorum
     from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
     from titan_elastic.replica.comm.store import open_store
     from titan_elastic.replica.heartbeat import HeartbeatSender
@@ -89,13 +90,14 @@ def connect(monkeypatch):
     store, peers = open_store("127.0.0.1"), []
 
     def connect(size):
-        members = tuple(Report(replica, str(replica), 1) for replica in range(size))
-        plan, address = Plan(Action.HEAL, members=members, group="g"), f"127.0.0.1:{store.port}"
+        address = f"127.0.0.1:{store.port}"
+        members = tuple(Report(replica, str(replica), 1, address) for replica in range(size))
+        quorum = Quorum(members, group_name="g")
         peers.extend(
             CrossReplicaGroup("gloo", torch.device("cpu"), 60, HeartbeatSender(None))
             for _ in members
         )
-        list(threads.map(lambda r: peers[r].connect(plan, r, 0, address), range(size)))
+        list(threads.map(lambda r: peers[r].connect(quorum, r, 0), range(size)))
         return peers, threads
 
     with ThreadPoolExecutor(8) as threads:

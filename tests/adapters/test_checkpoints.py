@@ -24,7 +24,7 @@ from titan_elastic.adapters.titan_0_2 import tasks, torchrun
 from titan_elastic.config import ConfigError
 from titan_elastic.job.checkpoint_index import newest_step
 from titan_elastic.job.source import JobSource
-from titan_elastic.protocol.messages import Action
+from titan_elastic.protocol.messages import Ending
 
 NOTE = "titan_elastic.json"
 FASTER = {"optimizer.lr": 8e-3}
@@ -171,7 +171,7 @@ def test_a_job_that_only_loads_renames_nothing(life, folder):
 def test_a_checkpoint_that_appears_after_the_decision_is_not_loaded_in_its_place(life, folder):
     (folder / "step-30").rename(folder / "unpublished")
     trainer = life()
-    step = trainer.storage.newest()
+    step = trainer.storage.loadable_step()
     (folder / "unpublished").rename(folder / "step-30")
     assert (step, trainer.storage.load(step), trainer.step) == (20, None, 0)
     assert trainer.resume().step == 30
@@ -185,14 +185,14 @@ def test_strays_in_the_folder_stop_neither_a_resume_nor_a_save(life, folder, cle
     (folder / "step-37" / NOTE).write_text("42")
     assert newest_step(folder) == 30
     trainer = life().resume().train()
-    assert (trainer.storage.saved, trainer.digest()) == (40, clean.digest())
+    assert (trainer.storage.saved_step, trainer.digest()) == (40, clean.digest())
     assert (folder / "damaged-40").read_text() == "a file"
 
 
 def test_asking_for_the_newest_never_raises(life, folder):
     (folder / "step-30" / NOTE).write_text('{"version": 99}')
     trainer = life()
-    assert trainer.storage.newest() == 0
+    assert trainer.storage.loadable_step() == 0
     with pytest.raises(ConfigError, match="Upgrade"):
         trainer.storage.load(0)
     assert newest_step(folder / "step-30" / NOTE) is None
@@ -332,7 +332,7 @@ def test_a_hugging_face_export_is_verified_and_can_start_a_job(life, tmp_path):
 def test_a_fenced_save_is_used_only_if_nothing_later_exists(life, folder, clean):
     for trainer, step in (life(token="a1").resume(), 33), (life(token="1.b2").resume(), 35):
         trainer.storage.before_publishing = lambda step: pytest.fail("it has no lighthouse")
-        assert trainer.train(step).save(Action.STOP, fenced=True).storage.saved == step
+        assert trainer.train(step).save(Ending.STOP, fenced=True).storage.saved_step == step
     assert trainer.names()[:2] == ["fenced-33-a1", "fenced-35-1.b2"]
     assert (newest_step(folder), trainer.manager._find_load_step(str(folder))) == (35, 30)
 
@@ -343,8 +343,8 @@ def test_a_fenced_save_is_used_only_if_nothing_later_exists(life, folder, clean)
 
 
 def test_a_fenced_replica_that_is_behind_the_disk_writes_nothing(life, folder):
-    trainer = life().train(5).save(Action.STOP, fenced=True)
-    assert (trainer.storage.saved, trainer.names()) == (5, ["step-10", "step-20", "step-30"])
+    trainer = life().train(5).save(Ending.STOP, fenced=True)
+    assert (trainer.storage.saved_step, trainer.names()) == (5, ["step-10", "step-20", "step-30"])
 
 
 def test_without_a_lighthouse_only_an_ending_is_published(life):
@@ -354,7 +354,7 @@ def test_without_a_lighthouse_only_an_ending_is_published(life):
     trainer = life()
     trainer.storage.before_publishing = cut_off
     assert (trainer.train(12).storage.error, trainer.names()) == ("no lighthouse", [])
-    assert (trainer.save(Action.STOP).storage.error, trainer.names()) == ("", ["fenced-12-a1"])
+    assert (trainer.save(Ending.STOP).storage.error, trainer.names()) == ("", ["fenced-12-a1"])
     assert trainer.told("checkpoint")[0]["fenced"]
 
 
@@ -376,9 +376,9 @@ def test_a_save_that_the_disk_refuses_names_the_disk_and_can_be_repeated(life, m
     with no_room():
         trainer.save()
     assert "File too large" in storage.error and "unexpected pos" not in storage.error
-    assert (storage.failures, storage.error_is_the_disks, trainer.names()) == (1, True, [])
+    assert (storage.failures, storage.is_disk_error, trainer.names()) == (1, True, [])
     trainer.save()
-    assert (storage.saved, storage.saving, storage.error) == (5, 0, "")
+    assert (storage.saved_step, storage.saving_step, storage.error) == (5, 0, "")
     assert life().resume().digest() == trainer.digest()
 
 
@@ -389,9 +389,9 @@ def test_a_bug_in_a_save_is_recorded_and_not_taken_for_the_error_in_hand(life, m
     try:
         raise FileNotFoundError("the data is gone")
     except OSError:
-        storage = trainer.save(Action.CRASH).storage
+        storage = trainer.save(Ending.CRASH).storage
     assert storage.error == "ZeroDivisionError: division by zero"
-    assert (storage.failures, storage.error_is_the_disks, storage.saving) == (1, False, 0)
+    assert (storage.failures, storage.is_disk_error, storage.saving_step) == (1, False, 0)
 
 
 @ASYNC_MODES
@@ -402,7 +402,7 @@ def test_a_full_checkpoint_stands_in_for_an_export_that_fails(life, mode, clean,
         first = life(settings).train()
     [failure] = first.told("checkpoint_failed")
     assert "ModuleNotFoundError: import of safetensors.torch" in failure["cause"]
-    assert (first.storage.error_is_the_disks, newest_step(first.folder)) == (False, 40)
+    assert (first.storage.is_disk_error, newest_step(first.folder)) == (False, 40)
 
     second = life(settings).resume()
     assert (second.finished, second.digest()) == (False, clean.digest())
@@ -412,7 +412,7 @@ def test_a_full_checkpoint_stands_in_for_an_export_that_fails(life, mode, clean,
 
 
 def test_only_finishing_writes_the_export(life, clean):
-    life().train(40).save(Action.STOP)
+    life().train(40).save(Ending.STOP)
     assert life().resume().digest() == clean.digest()
 
 

@@ -10,7 +10,7 @@ from harness import COMMAND, ROOT, USER_CODE
 from titan_elastic import FaultTolerance
 from titan_elastic.adapters.titan_0_2 import layout
 from titan_elastic.adapters.titan_0_2.config import parse
-from titan_elastic.adapters.titan_0_2.settings import shared_settings
+from titan_elastic.adapters.titan_0_2.config_summary import summarize_config
 from titan_elastic.config import ConfigError
 from titan_elastic.job.faults import KINDS, parse_schedule
 from titan_elastic.job.source import JobSource
@@ -95,7 +95,7 @@ def test_what_needs_a_gpu_to_mean_anything_is_dropped_with_a_warning(monkeypatch
 def test_gpus_are_shared_evenly_among_replicas(monkeypatch):
     monkeypatch.setattr(layout, "gpu_count", lambda: 8)
     _, found = read("parallelism.tensor_parallel_degree = 2")
-    assert (found.rules.group_size, found.ranks, found.data_ranks) == (2, 4, 2)
+    assert (found.settings.group_size, found.ranks, found.data_ranks) == (2, 4, 2)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_a_joiner_must_have_the_same_fp8_type_but_not_the_same_paths(monkeypatch
     def settings(float8, *flags):
         monkeypatch.setattr(layout, "float8_dtype", lambda device: float8)
         config, found = read('model.converters = ["quantize.linear.float8"]', *flags)
-        return shared_settings(config, found, parameters=[], first_batch=None)
+        return summarize_config(config, found, parameters=[], first_batch=None)
 
     ours, other = settings("e4m3fn"), settings("e4m3fnuz", "--training.dataset_path=/elsewhere")
     assert [key for key in ours if ours[key] != other[key]] == ["the device's FP8 type"]

@@ -16,7 +16,7 @@ from survivor import (
     DEVICE,
     TIMEOUT,
     Survivor,
-    new_plan,
+    new_quorum,
     or_exit_if_stuck,
     standin,
     start_trainer,
@@ -25,8 +25,8 @@ from survivor import (
 )
 from torchft.process_group import ProcessGroupNCCL
 
-from titan_elastic.replica.comm import reduce
-from titan_elastic.replica.comm.cross_replica import finish
+from titan_elastic.replica.comm import collectives
+from titan_elastic.replica.comm.group_thread import wait_for_work
 
 SHORT_TIMEOUT = 2
 # No test waits for this one, so a wait that ends was ended by something else.
@@ -94,12 +94,12 @@ def use_every_collective(store):
     echo = torch.empty(2, device=DEVICE)
 
     def send_as_a_donor(group):
-        finish(group, group.send([own], 1, 0))
+        wait_for_work(group, group.send([own], 1, 0))
         yield
 
     with or_exit_if_stuck():
         survivor.trade_slices()
-        peers.run(reduce._all_gather(own, rows))
+        peers.run(collectives.all_gather(own, rows))
         peers.in_background(send_as_a_donor)  # Over NCCL it must be complete on return.
         peers.wait(peers.start(lambda group: group.recv([echo], 1, 0)))
     assert rows.tolist() == [[5.0, 6.0]] * 2
@@ -120,7 +120,7 @@ def run_out_of_memory(store):
         standin.set_last_error(words)
         standin.next_init(seconds=0.01, result=CUDA_ERROR)
         with or_exit_if_stuck(), pytest.raises(torch.OutOfMemoryError, match=words):
-            survivor.connect(new_plan())
+            survivor.connect(new_quorum())
         survivor.regroup()
         standin.next_collective(seconds=0.01, result=CUDA_ERROR)
         with or_exit_if_stuck(), pytest.raises(torch.OutOfMemoryError, match=words):
@@ -128,12 +128,12 @@ def run_out_of_memory(store):
 
 
 def exchange_over_gloo(store):
-    plan = new_plan()
+    quorum = new_quorum()
 
     def replica(number):
         torch.cuda.set_device(DEVICE)
         survivor = Survivor(store, TIMEOUT, backend="gloo")
-        survivor.connect(plan, number)
+        survivor.connect(quorum, number)
         survivor.exchange()
 
         def send_from_the_device(group):

@@ -9,12 +9,15 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 from standin_library import FOREVER, REMOTE_ERROR, StandIn
 
 from titan_elastic.compat.nccl import set_process_defaults
-from titan_elastic.protocol.messages import Action, Plan, Report
-from titan_elastic.replica.comm import reduce
-from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup, PeersLost
+from titan_elastic.protocol.messages import Report
+from titan_elastic.protocol.plans import Quorum
+from titan_elastic.replica.comm import collectives
+from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
+from titan_elastic.replica.comm.group_thread import PeersLost
 from titan_elastic.replica.heartbeat import HeartbeatSender
 
 # Only ever reached by a test that has failed. What must not be waited for lasts far longer.
@@ -60,10 +63,10 @@ def train():
         torch.cuda.synchronize()
 
 
-def new_plan():
+def new_quorum():
     serial = next(_serials)
-    members = tuple(Report(replica, f"{replica}-{serial}", round=serial) for replica in (0, 1))
-    return Plan(Action.COMPUTE, members=members, group=f"group-{serial}")
+    members = tuple(Report(replica, f"{replica}-{serial}", serial) for replica in (0, 1))
+    return Quorum(members, group_name=f"group-{serial}")
 
 
 class Survivor:
@@ -71,8 +74,9 @@ class Survivor:
         self.peers = CrossReplicaGroup(backend, DEVICE, timeout, HeartbeatSender(None))
         self._address = f"127.0.0.1:{store.port}"
 
-    def connect(self, plan, replica=0):
-        self.peers.connect(plan, replica, 0, self._address)
+    def connect(self, quorum, replica=0):
+        members = tuple(replace(each, store_address=self._address) for each in quorum.members)
+        self.peers.connect(replace(quorum, members=members), replica, 0)
 
     def exchange(self):
         """Sums a tensor with the peer's, which holds the same numbers."""
@@ -84,32 +88,32 @@ class Survivor:
         """Runs a deterministic exchange's all-to-all. The peer sends back what it gets."""
         outgoing = torch.tensor([1.0, 2.0, 3.0, 4.0]).to(self.peers.device)
         arrived = torch.empty(2, 2, device=self.peers.device)
-        self.peers.run(reduce._all_to_all(outgoing, [True, True], arrived))
+        self.peers.run(collectives.all_to_all(outgoing, [True, True], arrived))
         assert arrived.tolist() == [[1.0, 2.0], [3.0, 4.0]]
 
     def regroup(self):
         with or_exit_if_stuck():
-            self.connect(new_plan())
+            self.connect(new_quorum())
             self.exchange()
         train()
 
     def suffer(self, fault, *, told):
         """Loses its peer and leaves the group. If `told`, word of the death comes meanwhile."""
-        plan = new_plan()
+        quorum = new_quorum()
         struck = threading.Event()
         faults = standin.faults()
 
         def tell():
             wait_until(lambda: struck.is_set() or standin.faults() > faults, lambda: "no fault")
             time.sleep(0.05)  # Lets torch get as far as it will.
-            for member in plan.members:
-                self.peers.lose(member.token)
+            for member in quorum.members:
+                self.peers.lose_peer(member.incarnation_id)
 
         messenger = threading.Thread(target=tell, daemon=True)
         if told:
             messenger.start()
         with or_exit_if_stuck(), pytest.raises(PeersLost) as lost:
-            FAULTS[fault](self, plan, struck)
+            FAULTS[fault](self, quorum, struck)
         assert struck.is_set() or standin.faults() > faults, f"before the fault: {lost.value}"
         del lost  # Its traceback holds tensors.
         with or_exit_if_stuck():
@@ -119,8 +123,8 @@ class Survivor:
 
 
 def _in_a_collective(collective=Survivor.exchange, **fate):
-    def fault(survivor, plan, struck):
-        survivor.connect(plan)
+    def fault(survivor, quorum, struck):
+        survivor.connect(quorum)
         survivor.exchange()
         standin.next_collective(**fate)
         collective(survivor)
@@ -128,9 +132,9 @@ def _in_a_collective(collective=Survivor.exchange, **fate):
     return fault
 
 
-def _trainer_behind_the_kernel(survivor, plan, struck):
+def _trainer_behind_the_kernel(survivor, quorum, struck):
     """The trainer waits for the device, so it cannot see that a transfer is overdue."""
-    survivor.connect(plan)
+    survivor.connect(quorum)
     survivor.exchange()
     standin.next_collective(stuck=True)
     tensors = [torch.empty(1, device=DEVICE)]
@@ -139,16 +143,16 @@ def _trainer_behind_the_kernel(survivor, plan, struck):
     survivor.peers.wait(work)
 
 
-def _endless_init(survivor, plan, struck):
+def _endless_init(survivor, quorum, struck):
     standin.next_init(seconds=FOREVER)
-    survivor.connect(plan)
+    survivor.connect(quorum)
     survivor.exchange()
 
 
-def _no_unique_id(survivor, plan, struck):
+def _no_unique_id(survivor, quorum, struck):
     """Rank 0 dies before it has put NCCL's unique id in the store, so NCCL is never reached."""
     struck.set()
-    survivor.connect(plan, replica=1)
+    survivor.connect(quorum, replica=1)
     survivor.exchange()
 
 

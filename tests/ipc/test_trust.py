@@ -16,10 +16,11 @@ from titan_elastic.config import ConfigError
 from titan_elastic.ipc import tls
 from titan_elastic.ipc.channel import encode
 from titan_elastic.protocol.messages import Report
-from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup, PeersLost
+from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
+from titan_elastic.replica.comm.group_thread import PeersLost
 from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.identity import ReplicaIdentity
-from titan_elastic.replica.quorum_client import QuorumClient, read_round
+from titan_elastic.replica.quorum_client import QuorumClient
 
 
 @pytest.fixture
@@ -102,7 +103,7 @@ def meet():
 
 
 def members(answer):
-    return [report.replica for report in read_round(answer.result()).reports]
+    return [report.replica for report in answer.result().round.reports]
 
 
 def test_a_process_without_the_secret_is_no_member_of_the_quorum(meet):

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from hypothesis.stateful import run_state_machine_as_test as explore
 
-from titan_elastic.protocol import decide, history
-from titan_elastic.protocol import member as member_module
+from titan_elastic.protocol import admission, history, saving
+from titan_elastic.protocol import plans as kinds
 from titan_elastic.protocol.member import Member
-from titan_elastic.protocol.messages import Action, Contribution, DeathNotice, Round, SharedSettings
+from titan_elastic.protocol.messages import Contribution, DeathNotice, Ending, Round, SharedSettings
 
 SETTINGS = settings(
     max_examples=200, stateful_step_count=40, derandomize=True, database=None, deadline=None
@@ -47,7 +47,7 @@ class Process:
 
     @property
     def is_stranger(self):
-        return bool(self.member.settings)
+        return bool(self.member.config_digest)
 
 
 class Job(RuleBasedStateMachine):
@@ -79,7 +79,7 @@ class Job(RuleBasedStateMachine):
     @rule(number=st.integers(0, 7))
     def restart_with_other_settings(self, number):
         [replica] = self.among([number])
-        stranger = Member(self.rules, replica, f"p{next(self.serial)}", settings="other")
+        stranger = Member(self.rules, replica, f"p{next(self.serial)}", config_digest="other")
         self.alive[replica] = Process(stranger, self.lighthouse)
         self.meet(set())
 
@@ -139,11 +139,11 @@ class Job(RuleBasedStateMachine):
             self.quorum_id,
             tuple(
                 p.member.report(
-                    stored=None if p.member.witness else stored,
-                    heals_behind=self.heals_behind,
-                    leaving=p.leaving,
-                    failing=p.failing,
-                    pauses_saving=p.pauses_saving,
+                    loadable_step=None if p.member.saw_every_quorum else stored,
+                    prefers_background_heal=self.heals_behind,
+                    is_leaving=p.leaving,
+                    is_crashing=p.failing,
+                    is_backing_off=p.pauses_saving,
                 )
                 for p in present.values()
             ),
@@ -152,12 +152,12 @@ class Job(RuleBasedStateMachine):
         plans = {}
         for replica, process in present.items():
             if replica not in deaf:
-                before = process.member.mark
+                before = process.member.state_version
                 plans[replica] = process.member.observe(
                     round_, process.lighthouse == self.lighthouse
                 )
                 process.lighthouse = self.lighthouse
-                assert process.member.mark in (before, None), "promise 2"
+                assert process.member.state_version in (before, None), "promise 2"
                 process.pauses_saving = False
         if any(process.is_stranger for process in present.values()):
             plans, present = self.without_strangers(plans, present)
@@ -171,44 +171,57 @@ class Job(RuleBasedStateMachine):
     def without_strangers(self, plans, present):
         """With no state in the round, nobody can tell whose settings are the job's."""
         ours = {replica: p for replica, p in present.items() if not p.is_stranger}
-        refused = {replica for replica, plan in plans.items() if plan.action is Action.REFUSE}
-        if any(process.member.mark for process in ours.values()):
+        refused = {replica for replica, plan in plans.items() if isinstance(plan, kinds.Refuse)}
+        if any(process.member.state_version for process in ours.values()):
             assert refused == set(plans) - set(ours), "promise 8"
         for replica in refused | (set(present) - set(ours)):
             del self.alive[replica]
         admitted = {r: p for r, p in plans.items() if r in ours and r not in refused}
-        return {r: plan for r, plan in admitted.items() if "differ" not in plan.reason}, ours
+        return {
+            r: plan for r, plan in admitted.items() if "differ" not in getattr(plan, "reason", "")
+        }, ours
 
     def save(self, plan, process):
         member = process.member
         if member.replica in self.broken_disks:
-            member.save_failed("the disk is full")
+            member.record_failed_save("the disk is full")
             process.pauses_saving = member.failed_saves == 2
-            if plan.ending and member.failed_saves > 2:  # Its time has run out.
-                member.closed, self.gave_up_saving = plan.ending, True
+            if (
+                isinstance(plan, kinds.FinalSave) and member.failed_saves > 2
+            ):  # Its time has run out.
+                member.final_save_done, self.gave_up_saving = plan.ending, True
             return
-        if plan.term or plan.mark.step not in self.disk:  # A fenced save displaces nothing.
-            self.disk[plan.mark.step] = process.state
-        member.note_saved(plan.mark.step)
-        if plan.ending:
-            member.close(plan.ending)
+        if (
+            plan.quorum.term or plan.quorum.state_version.step not in self.disk
+        ):  # A fenced save displaces nothing.
+            self.disk[plan.quorum.state_version.step] = process.state
+        member.record_saved(plan.quorum.state_version.step)
+        if isinstance(plan, kinds.FinalSave):
+            member.record_final_save(plan.ending)
 
     def let_go(self, plan, actors):
         """Ends the processes that the plan lets go, and checks that they take nothing with them."""
         goes = {
-            Action.WAIT: lambda process: process.leaving or process.failing,
-            Action.CRASH: lambda process: process.failing,
-            Action.COMMIT: lambda process: process.leaving and process.member.mark == plan.outcome,
-            Action.STOP: lambda process: True,
-            Action.FAIL: lambda process: True,
-        }.get(plan.action, lambda process: False)
+            kinds.Wait: lambda process: process.leaving or process.failing,
+            Ending.CRASH: lambda process: process.failing,
+            kinds.Commit: lambda process: (
+                process.leaving and process.member.state_version == plan.outcome
+            ),
+            Ending.STOP: lambda process: True,
+            Ending.FAIL: lambda process: True,
+        }.get(plan.ending if isinstance(plan, kinds.End) else type(plan), lambda process: False)
         gone = [self.alive.pop(replica) for replica, process in actors.items() if goes(process)]
-        if not (gone and plan.mark and self.rules.checkpoint_interval):
+        if not (gone and plan.quorum.state_version and self.rules.checkpoint_interval):
             return
         stayers = [p for p in self.alive.values() if not (p.leaving or p.failing)]
-        kept = [*self.disk, *(p.member.mark.step for p in stayers if p.member.mark)]
-        assert max(kept, default=-1) >= plan.mark.step or self.gave_up_saving, "promise 7"
-        if not stayers and plan.mark.step > max(self.disk, default=-1):
+        kept = [
+            *self.disk,
+            *(p.member.state_version.step for p in stayers if p.member.state_version),
+        ]
+        assert max(kept, default=-1) >= plan.quorum.state_version.step or self.gave_up_saving, (
+            "promise 7"
+        )
+        if not stayers and plan.quorum.state_version.step > max(self.disk, default=-1):
             assert plan.save_error, "promise 7: an unsaved stop must be known as one"
 
     def act(self, plan, actors, succeeds):
@@ -216,70 +229,76 @@ class Job(RuleBasedStateMachine):
         self.let_go(plan, actors)
 
     def carry_out(self, plan, actors, succeeds):
-        if plan.action is Action.FAIL and not plan.mark:
-            assert not self.disk and all(p.member.mark is None for p in self.alive.values())
+        if (
+            isinstance(plan, kinds.End)
+            and plan.ending is Ending.FAIL
+            and not plan.quorum.state_version
+        ):
+            assert not self.disk and all(
+                p.member.state_version is None for p in self.alive.values()
+            )
             self.failed = True
-        if plan.action is Action.COMMIT and succeeds & set(plan.holders):
+        if isinstance(plan, kinds.Commit) and succeeds & set(plan.quorum.holders):
             outcome = self.check_commit(plan)
         for replica, process in actors.items():
             member = process.member
-            if plan.action is Action.RESTORE and plan.actor == replica:
-                assert plan.stored is not None or not self.commits, "promise 6"
-                process.state = self.disk.get(plan.stored) or (next(self.serial),)
+            if isinstance(plan, kinds.Restore) and plan.replica == replica:
+                assert plan.checkpoint_step is not None or not self.commits, "promise 6"
+                process.state = self.disk.get(plan.checkpoint_step) or (next(self.serial),)
                 positions = tuple(position(process.state, s) for s in range(self.rules.group_size))
-                member.originate(plan, len(process.state) - 1, positions)
-            elif plan.action is Action.SAVE and plan.actor == replica:
+                member.start_history(plan.quorum, len(process.state) - 1, positions)
+            elif isinstance(plan, kinds.Save | kinds.FinalSave) and plan.checkpointer == replica:
                 self.save(plan, process)
-            elif plan.action is Action.HEAL and replica in plan.donors:
+            elif isinstance(plan, kinds.Heal) and replica in plan.donors:
                 if replica in succeeds:  # Otherwise it puts its old state back.
                     [process.state] = {self.alive[donor].state for donor in plan.donors[replica]}
-                    member.adopt(plan.mark)
-            elif plan.action is Action.COMMIT and replica in succeeds - set(plan.holders):
+                    member.adopt(plan.quorum.state_version)
+            elif isinstance(plan, kinds.Commit) and replica in succeeds - set(plan.quorum.holders):
                 # Only a donor that has committed sends, and then it sends the outcome.
                 if replica not in plan.donors or not succeeds.issuperset(plan.donors[replica]):
-                    member.group = None
+                    member.group_name = None
                     continue
                 process.state = outcome
                 member.adopt(plan.outcome)
-            elif plan.action is Action.COMMIT and replica in succeeds:
+            elif isinstance(plan, kinds.Commit) and replica in succeeds:
                 process.state = outcome
                 member.commit(plan)
-            if plan.action in (Action.HEAL, Action.COMMIT) and replica not in succeeds:
+            if isinstance(plan, kinds.Heal | kinds.Commit) and replica not in succeeds:
                 # The exchange may have got far enough to spoil this replica's gradients.
-                if plan.action is Action.COMMIT and (replica + member.round) % 2:
-                    member.drop_shares()
-                member.group = None
+                if isinstance(plan, kinds.Commit) and (replica + member.round_number) % 2:
+                    member.drop_contributions()
+                member.group_name = None
                 continue
-            for slot in plan.slots.get(replica, ()):
+            for slot in getattr(plan, "slots", {}).get(replica, ()):
                 if self.is_poisoned and slot == 0:
-                    member.spoiled.append(slot)
+                    member.non_finite_slots.append(slot)
                     continue
                 process.gradients[slot] = process.state
-                member.finish_slot(Contribution((slot,)), self.merge)
+                member.add_contribution(Contribution((slot,)), self.merge)
 
     def check_commit(self, plan):
-        states = {self.alive[holder].state for holder in plan.holders}
+        states = {self.alive[holder].state for holder in plan.quorum.holders}
         assert len(states) == 1, "promise 1"
         [state] = states
         slots = []
-        for replica, shares in plan.shares.items():
+        for replica, shares in plan.contributions.items():
             for slot in (slot for share in shares for slot in share.slots):
                 assert self.alive[replica].gradients[slot] == state, "promise 1"
                 slots.append(slot)
         assert slots and len(set(slots)) == len(slots), "promise 3"
         assert self.rules.shrink or len(slots) == self.rules.group_size, "promise 4"
         for other in self.alive.values():
-            if other.member.mark:
+            if other.member.state_version:
                 # A commit that only some completed is the one step that may be done over.
                 assert state[: len(other.state) - 1] == other.state[:-1], "promise 6"
         self.commits += 1
-        self.committed_term = max(self.committed_term, plan.term)
+        self.committed_term = max(self.committed_term, plan.quorum.term)
         return (*state, (next(self.serial), tuple((s, position(state, s)) for s in sorted(slots))))
 
     @invariant()
     def marks_tell_the_truth(self):
         for process in self.alive.values():
-            if mark := process.member.mark:
+            if mark := process.member.state_version:
                 state = process.state
                 assert self.by_lineage.setdefault(mark.lineage, state) == state, "promise 1"
                 assert mark.step == len(state) - 1, "promise 2"
@@ -323,10 +342,15 @@ def same_step(held, wanted):
 @pytest.mark.parametrize(
     ("module", "check", "replacement", "promises"),
     [
-        (history, "holds", same_step, "1"),
-        (history, "unaccounted", lambda rules, round_: [], "16"),
-        (decide, "_after_last_save", lambda rules, plan, ending: plan, "7"),
-        (member_module, "admitted", tuple, "8"),
+        (history, "is_same_state", same_step, "1"),
+        (history, "unaccounted_replicas", lambda rules, round_: [], "16"),
+        (
+            saving,
+            "save_if_no_holder_stays",
+            lambda _, quorum, ending: kinds.End(quorum, ending),
+            "7",
+        ),
+        (admission, "admitted", tuple, "8"),
     ],
     ids=["lineage", "absent replicas", "the last holder saves", "settings"],
 )

@@ -1,64 +1,70 @@
 """Single decisions of the protocol."""
 
-from dataclasses import replace
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from titan_elastic.protocol import history
+from titan_elastic.protocol import history, plans
 from titan_elastic.protocol.assignment import CATCH_UP_BLOCK, assign_slots, wanted_slots
 from titan_elastic.protocol.decide import decide
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import (
-    Action,
     Contribution,
     DeathNotice,
+    Ending,
     Report,
     Round,
     SharedSettings,
     StateVersion,
 )
 
-RULES = SharedSettings(group_size=3, steps=100)
-MARK = StateVersion(term=1, step=10, lineage="a", positions=(10, 10, 10))
+SETTINGS = SharedSettings(group_size=3, steps=100)
+STATE = StateVersion(term=1, step=10, lineage="a", positions=(10, 10, 10))
 
 
 def holder(replica, **changes):
-    fields = {"term": 1, "cohort": ("0", "1", "2"), "committed_term": 1, "mark": MARK}
-    done = {"shares": (Contribution((replica,)),)}
-    return Report(replica, str(replica), round=1, **(fields | done | changes))
+    fields = {
+        "term": 1,
+        "term_members": ("0", "1", "2"),
+        "committed_term": 1,
+        "state_version": STATE,
+    }
+    done = {"contributions": (Contribution((replica,)),)}
+    return Report(replica, str(replica), round_number=1, **(fields | done | changes))
 
 
-def plan_for(*reports, rules=RULES, vacant=()):
-    return decide(rules, Round(1, reports, tuple(DeathNotice(replica, 1) for replica in vacant)))
+def plan_for(*reports, shared=SETTINGS, dead=()):
+    return decide(shared, Round(1, reports, tuple(DeathNotice(replica, 1) for replica in dead)))
 
 
 def test_survivors_keep_their_gradients_and_compute_only_the_lost_slot():
-    plan = plan_for(holder(0), holder(2), vacant=[1])
-    assert (plan.action, plan.slots, list(plan.shares)) == (Action.COMPUTE, {0: (1,)}, [0, 2])
+    plan = plan_for(holder(0), holder(2), dead=[1])
+    assert (type(plan), plan.slots, list(plan.contributions)) == (plans.Compute, {0: (1,)}, [0, 2])
 
 
 def test_shrink_commits_what_the_survivors_have():
-    plan = plan_for(holder(0), holder(2), vacant=[1], rules=replace(RULES, shrink=True))
-    assert (plan.action, plan.outcome.positions) == (Action.COMMIT, (11, 10, 11))
+    plan = plan_for(holder(0), holder(2), dead=[1], shared=replace(SETTINGS, shrink=True))
+    assert (type(plan), plan.outcome.positions) == (plans.Commit, (11, 10, 11))
 
 
 def test_fresh_replicas_wait_for_one_that_may_hold_the_state():
     plan = plan_for(Report(0, "x", 1), Report(1, "y", 1))
-    assert plan.action is Action.WAIT and "replica 2" in plan.reason
+    assert type(plan) is plans.Wait and "replica 2" in plan.reason
 
 
 def test_a_leaver_takes_part_in_its_last_step_and_gets_no_slot_of_the_next():
-    plan = plan_for(holder(0), holder(1, leaving=True), holder(2))
-    assert (plan.action, plan.slots) == (Action.COMMIT, {0: (0, 1), 2: (2,)})
+    plan = plan_for(holder(0), holder(1, is_leaving=True), holder(2))
+    assert (type(plan), plan.slots) == (plans.Commit, {0: (0, 1), 2: (2,)})
 
 
 def test_a_checkpoint_whose_writer_is_gone_is_written_by_another():
-    rules = replace(RULES, checkpoint_interval=4)
-    assert plan_for(holder(0, saving=8), holder(1), holder(2), rules=rules).action is Action.COMMIT
-    plan = plan_for(holder(1), holder(2), vacant=[0], rules=rules)
-    assert (plan.action, plan.actor) == (Action.SAVE, 1)
+    shared = replace(SETTINGS, checkpoint_interval=4)
+    assert (
+        plan_for(holder(0, saving_step=8), holder(1), holder(2), shared=shared).outcome.step == 11
+    )
+    plan = plan_for(holder(1), holder(2), dead=[0], shared=shared)
+    assert (type(plan), plan.checkpointer) == (plans.Save, 1)
 
 
 @pytest.mark.parametrize(
@@ -66,34 +72,36 @@ def test_a_checkpoint_whose_writer_is_gone_is_written_by_another():
     [((1, 1, 1), ()), ((1, 2, 1), (1,)), ((1, 2, 3), (0, 1, 2)), ((1, None, 1), ())],
 )
 def test_checksums_need_a_strict_majority(sums, corrupt):
-    assert plan_for(*(holder(r, checksum=s) for r, s in enumerate(sums))).corrupt == corrupt
+    assert plan_for(*(holder(r, checksum=s) for r, s in enumerate(sums))).quorum.corrupt == corrupt
 
 
-SAVING = replace(RULES, steps=MARK.step, checkpoint_interval=100)
-GAVE_UP = {"failed_saves": 1, "save_error": "out of memory", "closed": Action.FINISH}
+SAVING = replace(SETTINGS, steps=STATE.step, checkpoint_interval=100)
+GAVE_UP = {"failed_saves": 1, "save_error": "out of memory", "final_save_done": Ending.FINISH}
 
 
 def test_an_ending_gives_up_on_its_save_only_when_the_other_holders_have_tried():
-    plan = plan_for(holder(0, **GAVE_UP), holder(1), vacant=[2], rules=SAVING)
-    assert (plan.action, plan.actor) == (Action.SAVE, 1)
-    plan = plan_for(holder(0, **GAVE_UP), holder(1, failed_saves=1), vacant=[2], rules=SAVING)
-    assert (plan.action, plan.save_error) == (Action.FINISH, "out of memory")
+    plan = plan_for(holder(0, **GAVE_UP), holder(1), dead=[2], shared=SAVING)
+    assert (type(plan), plan.checkpointer) == (plans.FinalSave, 1)
+    plan = plan_for(holder(0, **GAVE_UP), holder(1, failed_saves=1), dead=[2], shared=SAVING)
+    assert (type(plan), plan.ending, plan.save_error) == (plans.End, Ending.FINISH, "out of memory")
 
 
 def test_a_last_holder_that_cannot_save_hands_its_state_to_a_joiner():
-    plan = plan_for(holder(0, failed_saves=1), Report(1, "new", 1), vacant=[2], rules=SAVING)
-    assert (plan.action, plan.donors) == (Action.HEAL, {1: (0,)})
+    plan = plan_for(holder(0, failed_saves=1), Report(1, "new", 1), dead=[2], shared=SAVING)
+    assert (type(plan), plan.donors) == (plans.Heal, {1: (0,)})
 
 
 def test_at_a_launch_one_odd_replica_cannot_have_the_majority_refused():
-    odd, *usual = (Member(RULES, r, str(r), settings="odd" * (r == 0)) for r in range(3))
+    odd, *usual = (
+        Member(SETTINGS, r, str(r), config_digest="usual" if r else "odd") for r in range(3)
+    )
 
     def actions(*members):
         round_ = Round(1, tuple(member.report() for member in members))
-        return [member.observe(round_, same_lighthouse=True).action for member in members]
+        return [type(member.observe(round_, is_same_lighthouse=True)) for member in members]
 
-    assert actions(odd, usual[0]) == [Action.WAIT, Action.WAIT]
-    assert actions(odd, *usual) == [Action.REFUSE, Action.WAIT, Action.WAIT]
+    assert actions(odd, usual[0]) == [plans.Wait, plans.Wait]
+    assert actions(odd, *usual) == [plans.Refuse, plans.Wait, plans.Wait]
 
 
 def test_donors_serve_one_joiner_each_and_share_the_work():
@@ -104,20 +112,22 @@ def test_donors_serve_one_joiner_each_and_share_the_work():
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.sets(st.integers(0, 7), min_size=1))
 def test_under_shrink_no_stream_falls_far_behind(alive):
-    rules, workers, positions = SharedSettings(8, 1000, shrink=True), sorted(alive), [0] * 8
+    shared, replicas, positions = SharedSettings(8, 1000, shrink=True), sorted(alive), [0] * 8
     for _ in range(100):
-        assigned = assign_slots(wanted_slots(rules, workers, positions), workers)
-        assert [len(assigned[worker]) for worker in workers] == [1] * len(workers)
+        assigned = assign_slots(wanted_slots(shared, replicas, positions), replicas)
+        assert [len(assigned[replica]) for replica in replicas] == [1] * len(replicas)
         for (slot,) in assigned.values():
             positions[slot] += 1
         assert max(positions) - min(positions) <= 2 * CATCH_UP_BLOCK
 
 
 def test_when_transfers_keep_failing_the_joiner_gives_up_before_the_holder():
-    plan = plan_for(Report(0, "new", 1), holder(1), vacant=[2])
+    plan = plan_for(Report(0, "new", 1), holder(1), dead=[2])
 
     def tries(replica):
-        member = Member(RULES, replica, "token")
-        return next(n for n in range(1, 100) if not member.transfer_failed(plan))
+        member = Member(SETTINGS, replica, "id")
+        while not member.should_exit_after_failed_transfers(plan.quorum):
+            member.record_failed_transfer(plan.quorum)
+        return member.failed_transfers
 
     assert 1 < tries(0) < tries(1)

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torchft.process_group import ProcessGroupGloo
 
-from titan_elastic.protocol.messages import Action, Contribution, Plan
+from titan_elastic.protocol.messages import Contribution
 from titan_elastic.replica.comm import buckets, reduce
-from titan_elastic.replica.comm.cross_replica import PeersLost
+from titan_elastic.replica.comm.group_thread import PeersLost
 from titan_elastic.replica.finished_slots import FinishedSlots
 from titan_elastic.replica.heartbeat import HeartbeatSender
 
@@ -41,20 +41,20 @@ def added_in_order(slots):
 
 
 def sum_in_slot_order(peers, slots_by_replica):
-    shares = {
+    contributions = {
         r: tuple(Contribution((slot,)) for slot in own) for r, own in enumerate(slots_by_replica)
     }
     own = {(slot,): gradient(slot) for slot in slots_by_replica[peers.index]}
-    return reduce.sum_in_slot_order(peers, Plan(Action.COMMIT, shares=shares), TEMPLATES, own)
+    return reduce.sum_in_slot_order(peers, contributions, TEMPLATES, own)
 
 
-def sum_shares(peers, slots_by_replica):
+def sum_in_any_order(peers, slots_by_replica):
     finished = FinishedSlots(HeartbeatSender(None))
     slots = slots_by_replica[peers.index]
     for count, slot in enumerate(slots, 1):
-        finished.make_room()
+        finished.move_to_host()
         finished.add(Contribution(tuple(slots[:count])), gradient(slot))
-    return reduce.sum_shares(peers, TEMPLATES, finished.tensors)
+    return reduce.sum_in_any_order(peers, TEMPLATES, finished.tensors)
 
 
 DEALS = [[[0], [1], [2, 3]], [[3, 0, 2], [], [1]], [[2, 1], [3, 0]], [[1, 3, 0, 2]]]
@@ -70,7 +70,7 @@ def test_slot_order_gives_the_same_bits_whoever_computed_which_slot(connect, dea
 @pytest.mark.parametrize("deal", DEALS, ids=str)
 def test_an_all_reduce_gives_every_replica_the_sum(connect, deal):
     peers, threads = connect(len(deal))
-    first, *others = threads.map(sum_shares, peers, itertools.repeat(deal))
+    first, *others = threads.map(sum_in_any_order, peers, itertools.repeat(deal))
     for sums in others:
         torch.testing.assert_close(sums, first, atol=0, rtol=0)
     expected = added_in_order(range(4))
@@ -78,11 +78,11 @@ def test_an_all_reduce_gives_every_replica_the_sum(connect, deal):
     torch.testing.assert_close(first, expected)
 
 
-def test_the_sum_takes_the_memory_of_the_newest_share(connect):
+def test_the_sum_takes_the_memory_of_the_newest_contribution(connect):
     [peers], _ = connect(1)
     own = {(0,): gradient(0), (1,): gradient(1)}
-    plan = Plan(Action.COMMIT, shares={0: (Contribution((0,)), Contribution((1,)))})
-    sums = reduce.sum_in_slot_order(peers, plan, TEMPLATES, own)
+    contributions = {0: (Contribution((0,)), Contribution((1,)))}
+    sums = reduce.sum_in_slot_order(peers, contributions, TEMPLATES, own)
     assert [id(tensor) for tensor in sums] == [id(tensor) for tensor in own[1,]]
 
 
@@ -103,7 +103,7 @@ def fail_on_replica_1(monkeypatch, collective, fault):
 @pytest.mark.parametrize(
     ("add_up", "collective", "garble"),
     [
-        (sum_shares, "allreduce", lambda outputs: outputs[0][7].add_(1)),
+        (sum_in_any_order, "allreduce", lambda outputs: outputs[0][7].add_(1)),
         (sum_in_slot_order, "allgather", lambda outputs: outputs[0][2].zero_()),
     ],
     ids=["all-reduce", "slot order"],
@@ -121,7 +121,7 @@ def test_garbage_on_one_replica_fails_the_exchange_on_all(
 def test_running_out_of_memory_is_not_blamed_on_the_peers(connect, monkeypatch):
     peers, threads = connect(2)
     fail_on_replica_1(monkeypatch, "allreduce", lambda outputs: torch.empty(1 << 60))
-    results = [threads.submit(sum_shares, each, [[0], [1]]) for each in peers]
+    results = [threads.submit(sum_in_any_order, each, [[0], [1]]) for each in peers]
     with pytest.raises(torch.OutOfMemoryError, match="in a transfer between replicas"):
         results[1].result()
     peers[1].close()
@@ -131,5 +131,5 @@ def test_running_out_of_memory_is_not_blamed_on_the_peers(connect, monkeypatch):
 
 def test_a_pipeline_stage_with_nothing_to_sync_sums_nothing(connect):
     peers, threads = connect(2)
-    sums = threads.map(lambda each: reduce.sum_shares(each, [], {(each.index,): []}), peers)
+    sums = threads.map(lambda each: reduce.sum_in_any_order(each, [], {(each.index,): []}), peers)
     assert list(sums) == [[], []]

@@ -5,7 +5,7 @@ import random
 import numpy
 import torch
 
-from titan_elastic.replica.engine import seed_generators
+from titan_elastic.replica.seeds import seed_generators
 
 
 def test_numpys_and_pythons_generators_are_seeded_with_torchs():

@@ -71,7 +71,7 @@ def test_a_standby_that_reads_otherwise_than_the_owner_is_given_up():
 
 
 def test_a_standby_that_sticks_is_given_up_and_its_slot_can_still_be_taken_over(monkeypatch):
-    monkeypatch.setattr(streams_module, "_LEAST_STANDBY_SECONDS", 0.05)
+    monkeypatch.setattr(streams_module, "_MIN_STANDBY_TIMEOUT", 0.05)
     is_stuck, woken = True, []
 
     class Sticky(Counter):

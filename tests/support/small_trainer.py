@@ -12,13 +12,13 @@ from torchtitan.components.optimizer import OptimizersContainer
 from torchtitan.protocols.state_dict_adapter import StateDictAdapter
 
 from titan_elastic.adapters.titan_0_2.checkpoints.cursors import SlotCursors
-from titan_elastic.adapters.titan_0_2.checkpoints.storage import Checkpoints
+from titan_elastic.adapters.titan_0_2.checkpoints.storage import TitanStorage
 from titan_elastic.adapters.titan_0_2.config import ElasticJobConfig
-from titan_elastic.protocol.messages import Action
+from titan_elastic.protocol.messages import Ending
 from titan_elastic.replica.agent_link import AgentLink
-from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
 from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.identity import ReplicaIdentity
+from titan_elastic.replica.main import connect_ranks
 from titan_elastic.replica.state import TrainingState
 from titan_elastic.replica.streams import SlotStreams
 
@@ -75,13 +75,12 @@ class SmallTrainer:
             str(folder),
         )
         channel = SimpleNamespace(send=lambda type, **fields: self.events.append((type, fields)))
-        cursors = SlotCursors(self.streams, [0], 1, usual_form=True)
-        self.storage = Checkpoints(
+        identity = ReplicaIdentity(0, token, "", "", launch_id=run)
+        cursors = SlotCursors(self.streams, [0], 1, has_usual_form=True)
+        self.storage = TitanStorage(
             config,
             self.manager,
-            ReplicaIdentity(0, token, "", "", launch_id=run),
-            AgentLink(channel),
-            IntraReplicaGroup(HeartbeatSender(None)),
+            connect_ranks(identity, AgentLink(channel), HeartbeatSender(None)),
             self.state,
             cursors,
             {},
@@ -96,11 +95,11 @@ class SmallTrainer:
     def resume(self):
         """Asks for checkpoints as a session does, until one loads or there is none."""
         for _ in range(10):
-            if (step := self.storage.newest()) is None:
+            if (step := self.storage.loadable_step()) is None:
                 return self
             before = self.digest()
             if restored := self.storage.load(step):
-                self.step, self.finished = restored.step, restored.finished
+                self.step, self.finished = restored.step, restored.is_final
                 return self
             assert self.digest() == before
         raise AssertionError("it never settles on a checkpoint")
@@ -118,7 +117,7 @@ class SmallTrainer:
             self.step += 1
             if self.step < steps and self.step % self.config.checkpoint.interval == 0:
                 self.save()
-        return self if until or self.finished else self.save(Action.FINISH)
+        return self if until or self.finished else self.save(Ending.FINISH)
 
     def save(self, ending=None, fenced=False):
         if not self.config.checkpoint.load_only:

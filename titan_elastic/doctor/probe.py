@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from titan_elastic.devices import detect, sharing
-from titan_elastic.protocol.messages import Action, Plan, Report
-from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup, PeersLost
-from titan_elastic.replica.comm.reduce import sum_shares
+from titan_elastic.protocol.messages import Report
+from titan_elastic.protocol.plans import Quorum
+from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
+from titan_elastic.replica.comm.group_thread import PeersLost
+from titan_elastic.replica.comm.reduce import sum_in_any_order
 from titan_elastic.replica.comm.store import open_store
 from titan_elastic.replica.heartbeat import HeartbeatSender
 
@@ -38,7 +40,7 @@ class Probe:
             while True:
                 command = self._connection.recv()
                 if command[0] == "lose":  # The main thread is inside the collective.
-                    self._peers.lose(str(command[1]))
+                    self._group.lose_peer(str(command[1]))
                 else:
                     self._commands.put(command)
         os._exit(1)  # The doctor was killed.
@@ -74,14 +76,14 @@ class Probe:
                 index = 0
             torch.cuda.set_device(device := torch.device("cuda", index))
         self._replica = replica
-        self._peers = CrossReplicaGroup(backend, device, timeout, HeartbeatSender(None))
+        self._group = CrossReplicaGroup(backend, device, timeout, HeartbeatSender(None))
         # Whole numbers that float32 adds exactly.
         self._values = (torch.arange(_ELEMENTS, device=device) % 1000 + 1).float()
 
     def reduce(self, store: str, group: str, replicas: list[int]) -> bool:
-        members = tuple(Report(replica, token=str(replica), round=0) for replica in replicas)
-        plan = Plan(Action.COMMIT, members=members, group=group)
-        self._peers.connect(plan, self._replica, 0, store)
+        """Joins a group of these replicas, and returns whether a sum over them comes out right."""
+        members = tuple(Report(replica, str(replica), 0, store) for replica in replicas)
+        self._group.connect(Quorum(members, group_name=group), self._replica, rank=0)
         # Powers of two, so that no other set of replicas has the same sum.
         return bool(self._sum().equal(self._values * sum(2**replica for replica in replicas)))
 
@@ -92,11 +94,11 @@ class Probe:
         with contextlib.suppress(PeersLost):
             while True:
                 self._sum()
-        self._peers.close()
+        self._group.close()
 
     def _sum(self) -> Any:
-        share = self._values * 2**self._replica
-        return sum_shares(self._peers, [share], {(self._replica,): [share]})[0]
+        own = self._values * 2**self._replica
+        return sum_in_any_order(self._group, [own], {(self._replica,): [own]})[0]
 
 
 if __name__ == "__main__":

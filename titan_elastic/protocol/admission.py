@@ -1,30 +1,31 @@
-"""Which replicas of a round belong to the job (promise 8)."""
+"""Decides which replicas of a round belong to the job, by their configs (promise 8)."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
-from titan_elastic.protocol.history import unaccounted
+from titan_elastic.protocol.history import unaccounted_replicas
 from titan_elastic.protocol.messages import Report, Round, SharedSettings
 
 
 def admitted(reports: Sequence[Report]) -> tuple[Report, ...]:
-    """Returns the reports that have the job's settings.
+    """Returns the reports that have the job's config.
 
-    Those are the settings of the replicas that hold a state. If several kinds do, or none, they
-    are those of the largest such group, and then those of the lowest replica.
+    That is the config with which the most replicas hold a state. A tie goes to the config with the
+    latest step, then to the one with the most replicas, and then to that of the lowest replica.
     """
-    by_settings: dict[str, list[Report]] = defaultdict(list)
+    by_config: dict[str, list[Report]] = defaultdict(list)
     for report in reports:
-        by_settings[report.settings].append(report)
+        by_config[report.config_digest].append(report)
 
-    def claim(group: list[Report]) -> tuple[int, int, int, int]:
-        steps = [report.mark.step for report in group if report.mark]
+    def precedence(group: list[Report]) -> tuple[int, int, int, int]:
+        steps = [report.state_version.step for report in group if report.state_version]
         return len(steps), max(steps, default=0), len(group), -group[0].replica
 
-    return tuple(max(by_settings.values(), key=claim))
+    return tuple(max(by_config.values(), key=precedence))
 
 
-def is_settled(rules: SharedSettings, round_: Round, members: Sequence[Report]) -> bool:
-    """Returns whether the settings of `members` are the job's, whoever may yet come."""
-    has_begun = any(member.mark for member in members)
-    return has_begun or 2 * len(members) > rules.group_size or not unaccounted(rules, round_)
+def is_settled(settings: SharedSettings, round_: Round, members: Sequence[Report]) -> bool:
+    """Returns whether the config of `members` stays the job's, whichever replicas come later."""
+    has_begun = any(member.state_version for member in members)
+    is_majority = 2 * len(members) > settings.group_size
+    return has_begun or is_majority or not unaccounted_replicas(settings, round_)

@@ -1,60 +1,70 @@
-"""Which finished work counts, and who computes the rest (promises 3 and 4)."""
+"""Decides which finished gradients count, and who computes the other slots (promises 3 and 4)."""
 
 from collections.abc import Collection, Mapping, Sequence
 
 from titan_elastic.protocol.messages import Contribution, Report, SharedSettings
 
-# Under `shrink` a stream is picked up once it lags by a block of this many batches. Every switch
-# of streams costs a seek, so switching at each step would be dear.
+# Under `shrink`, a stream that was left out gets a turn once it lags by this many batches. Every
+# switch of streams costs a seek, so switching at each step would be slow.
 CATCH_UP_BLOCK = 8
 
 
-def accept_shares(holders: Sequence[Report]) -> dict[int, tuple[Contribution, ...]]:
-    """Picks finished shares so that no slot counts twice."""
+def accept_contributions(holders: Sequence[Report]) -> dict[int, tuple[Contribution, ...]]:
+    """Returns, by replica, the contributions that count. No slot is in two of them."""
     taken: set[int] = set()
     accepted: dict[int, tuple[Contribution, ...]] = {}
     for holder in holders:
-        for share in holder.shares:
-            if taken.isdisjoint(share.slots):
-                taken.update(share.slots)
-                accepted[holder.replica] = (*accepted.get(holder.replica, ()), share)
+        for contribution in holder.contributions:
+            if taken.isdisjoint(contribution.slots):
+                taken.update(contribution.slots)
+                accepted[holder.replica] = (*accepted.get(holder.replica, ()), contribution)
     return accepted
 
 
 def wanted_slots(
-    rules: SharedSettings, workers: Sequence[int], positions: Sequence[int]
+    settings: SharedSettings, replicas: Sequence[int], positions: Sequence[int]
 ) -> list[int]:
-    """The slots of a step that `workers` begin."""
-    if rules.own_slot_only:
-        return list(workers)
-    slots = range(rules.group_size)
-    if not rules.shrink:
+    """Returns the slots that make up a step if these replicas begin it.
+
+    Under `constant` they are all slots. Under `shrink` there is one for each replica, and the
+    streams that lag furthest go first.
+    """
+    if settings.own_slot_only:
+        return list(replicas)
+    slots = range(settings.group_size)
+    if not settings.shrink:
         return list(slots)
-    by_lag = sorted(slots, key=lambda s: (positions[s] // CATCH_UP_BLOCK, s not in workers))
-    return sorted(by_lag[: len(workers)])
+    by_lag = sorted(
+        slots, key=lambda slot: (positions[slot] // CATCH_UP_BLOCK, slot not in replicas)
+    )
+    return sorted(by_lag[: len(replicas)])
 
 
-def standby_slot(rules: SharedSettings, replica: int) -> int | None:
-    """The slot that this replica is first in line to take over."""
-    if rules.shrink or rules.own_slot_only or rules.group_size == 1:
+def standby_slot(settings: SharedSettings, replica: int) -> int | None:
+    """Returns the slot that this replica is first in line to take over, if slots are taken over."""
+    if settings.shrink or settings.own_slot_only or settings.group_size == 1:
         return None
-    return (replica + 1) % rules.group_size
+    return (replica + 1) % settings.group_size
 
 
 def assign_slots(
     slots: Collection[int],
-    workers: Sequence[int],
+    replicas: Sequence[int],
     avoid: Mapping[int, Collection[int]] | None = None,
 ) -> dict[int, tuple[int, ...]]:
-    """Gives each slot to its own replica, or else to the least busy one, its standby if it can.
+    """Returns, by replica, the slots that it is to compute.
 
-    `avoid` lists, by replica, slots that should go to another if there is one.
+    A slot goes to the replica of the same number if that is present. Otherwise it goes to the least
+    busy replica, and among those to the nearest one below it, which has it as its standby slot.
+    `avoid` lists, by replica, slots that should go to another replica if there is one.
     """
     avoid = avoid or {}
-    assigned: dict[int, list[int]] = {worker: [] for worker in workers}
-    for slot in sorted(slots, key=lambda s: (s not in assigned, s)):
-        able = [w for w in workers if slot not in avoid.get(w, ())] or workers
-        nearest = sorted(able, key=lambda w: (w > slot, -w))
-        worker = slot if slot in able else min(nearest, key=lambda w: len(assigned[w]))
-        assigned[worker].append(slot)
-    return {worker: tuple(own) for worker, own in assigned.items() if own}
+    assigned: dict[int, list[int]] = {replica: [] for replica in replicas}
+    for slot in sorted(slots, key=lambda slot: (slot not in assigned, slot)):
+        able = [replica for replica in replicas if slot not in avoid.get(replica, ())] or replicas
+        if slot in able:
+            assigned[slot].append(slot)
+            continue
+        nearest_first = sorted(able, key=lambda replica: (replica > slot, -replica))
+        assigned[min(nearest_first, key=lambda replica: len(assigned[replica]))].append(slot)
+    return {replica: tuple(own) for replica, own in assigned.items() if own}

@@ -1,207 +1,208 @@
-"""The one function that turns a round into a plan. Every replica runs it on the same input."""
+"""Turns a round into a plan. All replicas run this on the same round, and get the same plan."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
-from titan_elastic.protocol import history
-from titan_elastic.protocol.assignment import accept_shares, assign_slots, wanted_slots
-from titan_elastic.protocol.messages import (
-    Action,
+from msgspec.structs import replace
+
+from titan_elastic.protocol import history, saving
+from titan_elastic.protocol.assignment import accept_contributions, assign_slots, wanted_slots
+from titan_elastic.protocol.digest import digest
+from titan_elastic.protocol.messages import Ending, Report, Round, SharedSettings
+from titan_elastic.protocol.plans import (
+    Commit,
+    Compute,
+    Discard,
+    Donors,
+    End,
+    Heal,
     Plan,
-    Report,
-    Round,
-    SharedSettings,
-    StateVersion,
+    Quorum,
+    Restore,
+    Save,
+    Wait,
 )
 
-# An ending gives up on its save only once this many holders have failed at it, or all have.
-_WRITERS_TO_TRY = 3
 
-
-def decide(rules: SharedSettings, round_: Round) -> Plan:
+def decide(settings: SharedSettings, round_: Round) -> Plan:
+    """Returns what the replicas of the round do next. The first case that applies wins."""
     reports = round_.reports
-    plan = _with_state(Plan(Action.WAIT, members=reports), history.newest_mark(reports))
-    all_leaving = all(report.leaving for report in reports)
-    unbroken = history.cohort_is_present(reports)
-    missing = history.unaccounted(rules, round_)
-    if missing and not unbroken:  # Promise 6.
-        if all_leaving:
-            return _end(rules, plan, Action.STOP)
-        reason = f"no word from {_names(missing)}, which may hold a later state"
-        return _after_last_save(rules, replace(plan, reason=reason), Action.STOP)
+    quorum = _find_holders(reports)
+    all_are_leaving = all(report.is_leaving for report in reports)
+    term_is_complete = history.term_is_complete(reports)
+
+    # An absent replica may have trained on, and training here would drop its work (promise 6).
+    unaccounted = history.unaccounted_replicas(settings, round_)
+    if unaccounted and not term_is_complete:
+        if all_are_leaving:
+            return saving.save_then_end(settings, quorum, Ending.STOP)
+        return _wait_for(settings, quorum, unaccounted)
 
     committed_term = max(
-        [r.committed_term for r in reports] + [v.committed_term for v in round_.vacancies]
+        [report.committed_term for report in reports]
+        + [notice.committed_term for notice in round_.death_notices]
     )
-    plan = _with_term(plan, committed_term, unbroken)
-    if plan.corrupt:
-        return replace(plan, action=Action.DISCARD)
-    if any(report.failing for report in reports):
-        return _after_last_save(rules, replace(plan, action=Action.CRASH), Action.CRASH)
-    stored = max((r.stored for r in reports if r.stored is not None), default=None)
-    if plan.mark is None or (stored is not None and stored > plan.mark.step):
-        if all_leaving:
-            return replace(plan, action=Action.STOP)
-        return _restore(rules, plan, stored, begun=committed_term > 0)
+    quorum = _with_term(quorum, committed_term, term_is_complete)
+    if quorum.corrupt:
+        return Discard(quorum)
+    if any(report.is_crashing for report in reports):
+        return saving.save_if_no_holder_stays(settings, quorum, Ending.CRASH)
 
-    holders = _holders(plan)
-    if plan.mark.step >= rules.steps or any(holder.exhausted for holder in holders):
-        staying = [r.replica for r in reports if r.replica not in plan.holders and not r.leaving]
-        if staying and all(holder.failed_saves and not holder.closed for holder in holders):
-            donors = history.pick_donors(plan.holders, staying)  # Its host may be able to save.
-            return replace(plan, action=Action.HEAL, donors=donors, ending=Action.FINISH)
-        return _end(rules, plan, Action.FINISH)
-    if all_leaving:
-        return _end(rules, plan, Action.STOP)
-    if joiners := [r.replica for r in reports if r.replica not in plan.holders]:
-        plan = replace(plan, donors=history.pick_donors(plan.holders, joiners))
-        return _commit_before_heal(rules, plan, holders) or replace(plan, action=Action.HEAL)
-    if len(holders) < rules.min_replicas:
-        reason = f"only {len(holders)} of the {rules.min_replicas} replicas"
-        return replace(plan, reason=f"{reason} that min_replica_size asks for")
-    return _train(rules, plan, holders)
+    state = quorum.state_version
+    loadable = [report.loadable_step for report in reports if report.loadable_step is not None]
+    loadable_step = max(loadable, default=None)
+    if state is None or (loadable_step is not None and loadable_step > state.step):
+        if all_are_leaving:
+            return End(quorum, Ending.STOP)
+        return _restore(settings, quorum, loadable_step, has_begun=committed_term > 0)
+
+    if state.step >= settings.steps or any(each.is_finished for each in quorum.holder_reports):
+        return _finish(settings, quorum)
+    if all_are_leaving:
+        return saving.save_then_end(settings, quorum, Ending.STOP)
+    if joiners := [report.replica for report in quorum.joiner_reports]:
+        donors = history.pick_donors(quorum.holders, joiners)
+        return _train_beside_heal(settings, quorum, donors) or Heal(quorum, donors)
+    if len(quorum.holders) < settings.min_replicas:
+        count = f"only {len(quorum.holders)} of the {settings.min_replicas} replicas"
+        return Wait(quorum, f"{count} that min_replica_size asks for")
+    return _train(settings, quorum, donors={})
 
 
-def checkpoint_due(rules: SharedSettings, step: int) -> int:
-    """The latest step up to `step` that should have a checkpoint, or zero."""
-    if not rules.checkpoint_interval:
-        return 0
-    first = min(step, 1) if rules.checkpoint_first_step else 0
-    return max(first, step - step % rules.checkpoint_interval)
-
-
-def _names(replicas: Sequence[int]) -> str:
-    return f"replica{'s' * (len(replicas) > 1)} {', '.join(map(str, replicas))}"
-
-
-def _with_state(plan: Plan, mark: StateVersion | None) -> Plan:
-    claimants = [report for report in plan.members if history.holds(report.mark, mark)]
+def _find_holders(reports: tuple[Report, ...]) -> Quorum:
+    """Returns the quorum of these replicas, as yet without a term."""
+    newest = history.newest_state_version(reports)
+    claimants = [each for each in reports if history.is_same_state(each.state_version, newest)]
     corrupt = history.outvoted(claimants)
     holders = [report for report in claimants if report.replica not in corrupt]
-    return replace(
-        plan,
-        mark=mark,
-        corrupt=corrupt,
+    return Quorum(
+        members=reports,
+        state_version=newest,
         holders=tuple(holder.replica for holder in holders),
-        saved=max((holder.saved for holder in holders), default=0),
+        corrupt=corrupt,
+        saved_step=max((holder.saved_step for holder in holders), default=0),
     )
 
 
-def _with_term(plan: Plan, committed_term: int, unbroken: bool) -> Plan:
-    """Keeps the process group if all members still have it, or opens a term with a new one."""
-    reports = plan.members
-    members = history.digest([report.token for report in reports])
+def _with_term(quorum: Quorum, committed_term: int, term_is_complete: bool) -> Quorum:
+    """Keeps the term if all members still have its process group, and otherwise opens a new one."""
+    reports = quorum.members
     term = max(report.term for report in reports)
-    group = reports[0].group
-    if unbroken and group and group.startswith(members) and all(r.group == group for r in reports):
-        return replace(plan, term=term, group=group)
-    # Quorum ids restart with the lighthouse, so the name is made from the members' own counters.
-    attempt = history.digest([report.round for report in reports])
-    return replace(plan, term=max(term, committed_term) + 1, group=f"{members}-{attempt}")
+    members_digest = digest([report.incarnation_id for report in reports])
+    name = reports[0].group_name or ""
+    all_have_group = all(report.group_name == name for report in reports)
+    if term_is_complete and all_have_group and name.startswith(members_digest):
+        return replace(quorum, term=term, group_name=name)
+    # Quorum ids restart with the lighthouse, so the members' own counters make the name unique.
+    name = f"{members_digest}-{digest([report.round_number for report in reports])}"
+    return replace(quorum, term=max(term, committed_term) + 1, group_name=name)
 
 
-def _restore(rules: SharedSettings, plan: Plan, stored: int | None, begun: bool) -> Plan:
-    if begun and stored is None:  # Promise 6.
+def _wait_for(settings: SharedSettings, quorum: Quorum, absent: Sequence[int]) -> Plan:
+    """Returns a plan to wait. That lets leaving replicas go, so a final save may come first."""
+    plan = saving.save_if_no_holder_stays(settings, quorum, Ending.STOP)
+    if not isinstance(plan, End):
+        return plan
+    noun = "replica" if len(absent) == 1 else "replicas"
+    reason = f"no word from {noun} {', '.join(map(str, absent))}, which may hold a later state"
+    return Wait(quorum, reason, plan.save_error)
+
+
+def _restore(
+    settings: SharedSettings, quorum: Quorum, checkpoint_step: int | None, has_begun: bool
+) -> Plan:
+    """Returns a plan to start a history, unless that would silently start training over."""
+    if has_begun and checkpoint_step is None:
         advice = (
             "Lower checkpoint.interval to save sooner"
-            if rules.checkpoint_interval
+            if settings.checkpoint_interval
             else "A job that writes checkpoints survives this"
         )
         reason = (
             "no replica holds a sound copy of the training state, and there is no checkpoint "
             f"to go back to. {advice}"
         )
-        return replace(plan, action=Action.FAIL, reason=reason)
-    # One replica starts the history and the rest heal from it, so all start from the same weights.
-    origin = next(report.replica for report in plan.members if report.stored == stored)
-    return replace(_with_state(plan, None), action=Action.RESTORE, actor=origin, stored=stored)
+        return End(quorum, Ending.FAIL, reason)
+    loader = next(each for each in quorum.members if each.loadable_step == checkpoint_step)
+    # Any state in memory is older than the checkpoint, so nobody counts as a holder.
+    without_holders = Quorum(quorum.members, quorum.term, quorum.group_name)
+    return Restore(without_holders, loader.replica, checkpoint_step)
 
 
-def _holders(plan: Plan) -> list[Report]:
-    return [report for report in plan.members if report.replica in plan.holders]
+def _finish(settings: SharedSettings, quorum: Quorum) -> Plan:
+    """Returns the way to finish. If no holder can save, a joiner is healed so that it can try."""
+    joiners = [report.replica for report in quorum.joiner_reports if not report.is_leaving]
+    no_holder_can_save = all(
+        holder.failed_saves and not holder.final_save_done for holder in quorum.holder_reports
+    )
+    if joiners and no_holder_can_save:
+        return Heal(quorum, history.pick_donors(quorum.holders, joiners), Ending.FINISH)
+    return saving.save_then_end(settings, quorum, Ending.FINISH)
 
 
-def _end(rules: SharedSettings, plan: Plan, ending: Action) -> Plan:
-    """The one way out of a job. The state is saved first, or given up on (promise 7)."""
-    holders = _holders(plan)
-    if not (rules.checkpoint_interval and holders):
-        return replace(plan, action=ending)
-    if errors := [holder.save_error for holder in holders if holder.closed == ending]:
-        have_failed = sum(holder.failed_saves > 0 for holder in holders)
-        if not all(errors) or have_failed >= min(len(holders), _WRITERS_TO_TRY):
-            return replace(plan, action=ending, save_error=min(errors))
-    elif errors := [holder.save_error for holder in holders if holder.pauses_saving]:
-        return replace(plan, action=Action.HOLD, ending=ending, save_error=errors[0])
-    return replace(plan, action=Action.SAVE, actor=_writer(holders), ending=ending)
+def _train_beside_heal(settings: SharedSettings, quorum: Quorum, donors: Donors) -> Plan | None:
+    """Returns a plan that leads to a heal in the background, or None if training should pause.
 
-
-def _after_last_save(rules: SharedSettings, plan: Plan, ending: Action) -> Plan:
-    """Puts off a plan that lets replicas go until the state is saved, if no holder would stay."""
-    if any(not (holder.leaving or holder.failing) for holder in _holders(plan)):
-        return plan
-    last = _end(rules, plan, ending)
-    return replace(last, action=plan.action) if last.action is ending else last
-
-
-def _writer(holders: Sequence[Report]) -> int:
-    """Whoever is still writing also writes the next. After a failure, the holders take turns."""
-    return min(holders, key=lambda holder: (not holder.saving, holder.failed_saves)).replica
-
-
-def _commit_before_heal(
-    rules: SharedSettings, plan: Plan, holders: Sequence[Report]
-) -> Plan | None:
-    """Hides the heal behind the next step, if one follows at once and it is worth doing."""
+    Such a heal begins right after a commit, and needs a next step that follows at once.
+    """
     if (
-        rules.own_slot_only
-        or len(holders) < rules.min_replicas
-        or not any(holder.heals_behind for holder in holders)
-        or any(member.leaving for member in plan.members)
+        settings.own_slot_only
+        or len(quorum.holders) < settings.min_replicas
+        or not any(holder.prefers_background_heal for holder in quorum.holder_reports)
+        or any(member.is_leaving for member in quorum.members)
     ):
         return None
-    step = _train(rules, plan, holders)
-    if step.action is Action.COMPUTE and step.shares:  # The step in hand lacks only lost slots.
-        return replace(step, donors={})
-    return step if step.action is Action.COMMIT and step.slots else None
+    plan = _train(settings, quorum, donors)
+    if isinstance(plan, Compute) and plan.contributions:  # The step lacks only the lost slots.
+        return plan
+    if isinstance(plan, Commit) and plan.slots:
+        return plan
+    return None
 
 
-def _train(rules: SharedSettings, plan: Plan, holders: Sequence[Report]) -> Plan:
-    mark = plan.mark
-    assert mark
-    shares = accept_shares(holders)
-    done = {slot for own in shares.values() for share in own for slot in share.slots}
-    failures = Counter(slot for h in holders for slot in h.spoiled if slot not in done)
-    for slot, count in sorted(failures.items()):
-        if count > 1:
-            reason = (
-                f"step {mark.step + 1}, slot {slot}: the loss or the gradient is not finite, "
-                "and was not when computed again"
-            )
-            return _end(rules, replace(plan, reason=reason), Action.FAIL)
+def _train(settings: SharedSettings, quorum: Quorum, donors: Donors) -> Plan:
+    """Returns the next plan for the step in hand. `donors` are used only if that is a commit."""
+    state, holders = quorum.state_version, quorum.holder_reports
+    assert state
+    contributions = accept_contributions(holders)
+    done = {slot for own in contributions.values() for each in own for slot in each.slots}
+
+    # A slot that was not finite is computed once more, by another replica if there is one.
+    failures = Counter(
+        slot for holder in holders for slot in holder.non_finite_slots if slot not in done
+    )
+    if failed_twice := [slot for slot, count in failures.items() if count > 1]:
+        reason = (
+            f"step {state.step + 1}, slot {min(failed_twice)}: the loss or the gradient is not "
+            "finite, and was not when computed again"
+        )
+        return saving.save_then_end(settings, quorum, Ending.FAIL, reason)
+    avoid = {each.replica: each.non_finite_slots for each in holders if not settings.own_slot_only}
 
     wanted = set(failures)
-    if not (rules.shrink and done):
-        wanted.update(wanted_slots(rules, plan.holders, mark.positions))
-    avoid = {} if rules.own_slot_only else {holder.replica: holder.spoiled for holder in holders}
-    plan = replace(plan, shares=shares, slots=assign_slots(wanted - done, plan.holders, avoid))
+    if not (settings.shrink and done):  # Under `shrink`, a step makes do with what is finished.
+        wanted.update(wanted_slots(settings, quorum.holders, state.positions))
+    slots = assign_slots(wanted - done, quorum.holders, avoid)
 
-    is_unsaved = checkpoint_due(rules, mark.step) > max(plan.saved, *(h.saving for h in holders))
-    is_retry = is_unsaved and any(holder.failed_saves for holder in holders)
-    # Another try waits for the start of a step, since a save may void the writer's finished work.
-    if is_unsaved and not (is_retry and (done or any(h.pauses_saving for h in holders))):
-        return replace(plan, action=Action.SAVE, actor=_writer(holders))
-    if plan.slots:
-        return replace(plan, action=Action.COMPUTE)
+    newest_save = max(quorum.saved_step, *(holder.saving_step for holder in holders))
+    is_unsaved = saving.checkpoint_due(settings, state.step) > newest_save
+    save_has_failed = is_unsaved and any(holder.failed_saves for holder in holders)
+    # Another try waits for the start of a step, since a save may void the checkpointer's slots.
+    must_defer = save_has_failed and (done or any(holder.is_backing_off for holder in holders))
+    if is_unsaved and not must_defer:
+        return Save(quorum, contributions, slots, saving.pick_checkpointer(holders))
+    if slots:
+        return Compute(quorum, contributions, slots)
 
-    assert plan.group is not None
-    outcome = history.next_mark(rules, mark, plan.term, plan.group, done)
-    staying = [holder.replica for holder in holders if not holder.leaving]
-    # The next step starts on this plan's word, unless the quorum must first look at its state.
-    pause = (
-        outcome.step >= rules.steps or checkpoint_due(rules, outcome.step) > mark.step or is_retry
+    outcome = history.next_state_version(settings, quorum, done)
+    # The next step starts without another round, unless the outcome must first be saved.
+    needs_round = (
+        outcome.step >= settings.steps
+        or saving.checkpoint_due(settings, outcome.step) > state.step
+        or save_has_failed
     )
-    ahead = [] if pause else wanted_slots(rules, staying, outcome.positions)
-    if not rules.shrink:  # A joiner has the weights sooner than another could do a second slot.
-        staying += plan.donors
-    return replace(plan, action=Action.COMMIT, outcome=outcome, slots=assign_slots(ahead, staying))
+    staying = [holder.replica for holder in holders if not holder.is_leaving]
+    next_slots = [] if needs_round else wanted_slots(settings, staying, outcome.positions)
+    if not settings.shrink:  # A joiner has the weights sooner than a holder could do a second slot.
+        staying += donors
+    return Commit(quorum, contributions, assign_slots(next_slots, staying), outcome, donors)

@@ -1,71 +1,86 @@
-"""Which state is the job's, and whether a quorum may go on from it (promises 1, 5 and 6)."""
+"""Finds out which state is the job's, and whether a quorum may train on from it.
 
-import hashlib
+These functions keep promises 1, 5 and 6. A quorum may train if either of two things is true:
+
+- There are no `unaccounted_replicas`: each is present or known to be dead.
+- `term_is_complete`: all replicas that could have trained on from the newest term are present.
+
+The second lets the survivors go on when a host is cut off and nobody can know whether it is dead.
+`Member.observe` explains why two sides of a partition cannot both use it.
+"""
+
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from titan_elastic.protocol.digest import digest
 from titan_elastic.protocol.messages import Report, Round, SharedSettings, StateVersion
+from titan_elastic.protocol.plans import Donors, Quorum
 
 _MAX_DONORS = 4
 
 
-def digest(*parts: object) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
-
-
-def digest_number(*parts: object) -> int:
-    """Returns 48 bits of the digest, few enough for a float64 to carry exactly."""
-    return int(digest(*parts)[:12], 16)
-
-
-def next_mark(
-    rules: SharedSettings, mark: StateVersion, term: int, group: str, slots: Collection[int]
+def next_state_version(
+    settings: SharedSettings, quorum: Quorum, slots: Collection[int]
 ) -> StateVersion:
-    # The group is hashed in because two attempts at one step may round differently.
+    """Returns the version that results if the quorum commits a step on these slots."""
+    before = quorum.state_version
+    assert before and quorum.group_name
     return StateVersion(
-        term=term,
-        step=min(mark.step + rules.stride, rules.steps),
-        lineage=digest(mark.lineage, group, sorted(slots)),
-        positions=tuple(at + (slot in slots) for slot, at in enumerate(mark.positions)),
+        term=quorum.term,
+        step=min(before.step + settings.steps_per_commit, settings.steps),
+        # The group's name counts because two attempts at one step may round differently.
+        lineage=digest(before.lineage, quorum.group_name, sorted(slots)),
+        positions=tuple(
+            position + 1 if slot in slots else position
+            for slot, position in enumerate(before.positions)
+        ),
     )
 
 
-def cohort_is_present(reports: Sequence[Report]) -> bool:
-    """True if all who could have gone on from the newest term are here, so none has."""
+def term_is_complete(reports: Sequence[Report]) -> bool:
+    """Returns whether all who could have trained on from the newest term are here, so none has."""
     newest = max(report.term for report in reports)
-    present = {report.token for report in reports}
-    return newest > 0 and any(r.term == newest and present.issuperset(r.cohort) for r in reports)
+    present = {report.incarnation_id for report in reports}
+    return newest > 0 and any(
+        report.term == newest and present.issuperset(report.term_members) for report in reports
+    )
 
 
-def unaccounted(rules: SharedSettings, round_: Round) -> list[int]:
-    """Replicas that are neither here nor known to be dead, and so may hold a later state."""
-    known = {r.replica for r in round_.reports} | {v.replica for v in round_.vacancies}
-    return [replica for replica in range(rules.group_size) if replica not in known]
+def unaccounted_replicas(settings: SharedSettings, round_: Round) -> list[int]:
+    """Returns the replicas that are neither present nor known to be dead."""
+    known = {report.replica for report in round_.reports}
+    known.update(notice.replica for notice in round_.death_notices)
+    return [replica for replica in range(settings.group_size) if replica not in known]
 
 
-def newest_mark(reports: Sequence[Report]) -> StateVersion | None:
-    marks = [report.mark for report in reports if report.mark]
-    return max(marks, key=lambda mark: (mark.term, mark.step), default=None)
+def newest_state_version(reports: Sequence[Report]) -> StateVersion | None:
+    """Returns the state of the latest term, and within it that of the latest step."""
+    versions = [report.state_version for report in reports if report.state_version]
+    return max(versions, key=lambda version: (version.term, version.step), default=None)
 
 
-def holds(held: StateVersion | None, wanted: StateVersion | None) -> bool:
-    """The lineage check. The step alone will not do: a step may have been committed twice."""
+def is_same_state(held: StateVersion | None, wanted: StateVersion | None) -> bool:
+    """Compares two states by lineage. Equal steps would not do: a step can be committed twice."""
     return held is not None and wanted is not None and held.lineage == wanted.lineage
 
 
-def outvoted(holders: Sequence[Report]) -> tuple[int, ...]:
-    """Holders whose checksum is not that of a strict majority. All of them if there is none."""
-    votes = Counter(holder.checksum for holder in holders if holder.checksum is not None)
+def outvoted(claimants: Sequence[Report]) -> tuple[int, ...]:
+    """Returns the replicas whose checksum is not a strict majority's, or all if there is none."""
+    votes = Counter(report.checksum for report in claimants if report.checksum is not None)
     if len(votes) < 2:
         return ()
     [(winner, count)] = votes.most_common(1)
     if 2 * count <= votes.total():
-        return tuple(holder.replica for holder in holders)
-    return tuple(h.replica for h in holders if h.checksum not in (winner, None))
+        return tuple(report.replica for report in claimants)
+    return tuple(report.replica for report in claimants if report.checksum not in (winner, None))
 
 
-def pick_donors(holders: Sequence[int], joiners: Sequence[int]) -> dict[int, tuple[int, ...]]:
-    """A donor serves one joiner a round, so the holders double until all are served."""
+def pick_donors(holders: Sequence[int], joiners: Sequence[int]) -> Donors:
+    """Deals the holders out to the joiners.
+
+    A donor serves one joiner in a round. With more joiners than holders, the number of holders
+    therefore doubles in each round until all are served.
+    """
     served = joiners[: len(holders)]
     return {
         joiner: tuple(holders[index :: len(served)][:_MAX_DONORS])

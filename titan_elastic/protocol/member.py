@@ -1,182 +1,219 @@
 """What one replica remembers from round to round."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from titan_elastic.protocol import history
-from titan_elastic.protocol.admission import admitted, is_settled
+from msgspec.structs import replace
+
+from titan_elastic.protocol import admission, history
 from titan_elastic.protocol.decide import decide
+from titan_elastic.protocol.digest import digest
 from titan_elastic.protocol.messages import (
-    Action,
     Contribution,
-    Plan,
+    Ending,
     Report,
     Round,
     SharedSettings,
     StateVersion,
 )
+from titan_elastic.protocol.plans import Commit, Plan, Quorum, Refuse, Train, Wait
 
+# How often a transfer among the same members may fail before the first of them exits.
 _TRANSFER_TRIES = 6
 
 
 @dataclass
 class Member:
-    """The fields mean what they do in `Report`."""
+    """One replica's side of the protocol. A field that `Report` has too is described there.
 
-    rules: SharedSettings
+    Each round is a call of `report` and then one of `observe`. The other methods record what came
+    of the plan. Every rank keeps a `Member`, and rank 0's is the one that reports.
+    """
+
+    settings: SharedSettings
     replica: int
-    token: str
+    incarnation_id: str
     committed_term: int = 0
-    settings: str = ""
-    round: int = 0
+    config_digest: str = ""
+    round_number: int = 0
     term: int = 0
-    cohort: tuple[str, ...] = ()
-    group: str | None = None
-    mark: StateVersion | None = None
-    shares: list[Contribution] = field(default_factory=list)
-    spoiled: list[int] = field(default_factory=list)
-    exhausted: bool = False
-    saved: int = 0
+    term_members: tuple[str, ...] = ()
+    group_name: str | None = None
+    state_version: StateVersion | None = None
+    contributions: list[Contribution] = field(default_factory=list)
+    non_finite_slots: list[int] = field(default_factory=list)
+    is_finished: bool = False
+    saved_step: int = 0
     failed_saves: int = 0
     save_error: str = ""
-    closed: str | None = None
-    # True from a commit for as long as this replica has been in every quorum since. Only such a
-    # witness knows that the absent have not gone on without it.
-    witness: bool = False
+    final_save_done: Ending | None = None
+    # True from a commit on, for as long as this replica has been in every quorum since.
+    saw_every_quorum: bool = False
+    # The id of the last quorum that it was in.
     quorum_id: int = 0
-    # The members of each transfer that has failed since one last worked.
-    failed_with: list[tuple[str, ...]] = field(default_factory=list)
+    # How many transfers have failed since one last worked, and the members that they were among.
+    failed_transfers: int = 0
+    failed_transfer_members: tuple[str, ...] = ()
 
     @property
     def step(self) -> int:
-        return self.mark.step if self.mark else 0
+        """Returns the step of the state that this replica holds, or zero if it holds none."""
+        return self.state_version.step if self.state_version else 0
 
     def report(
         self,
         *,
+        store_address: str = "",
         checksum: int | None = None,
-        leaving: bool = False,
-        failing: bool = False,
-        stored: int | None = None,
-        saving: int = 0,
-        pauses_saving: bool = False,
-        heals_behind: bool = False,
+        is_leaving: bool = False,
+        is_crashing: bool = False,
+        prefers_background_heal: bool = False,
+        loadable_step: int | None = None,
+        saving_step: int = 0,
+        is_backing_off: bool = False,
     ) -> Report:
-        self.round += 1
+        """Returns the report for the next round. The arguments are what only the caller knows."""
+        self.round_number += 1
         return Report(
             replica=self.replica,
-            token=self.token,
-            round=self.round,
-            settings=self.settings,
+            incarnation_id=self.incarnation_id,
+            round_number=self.round_number,
+            store_address=store_address,
+            config_digest=self.config_digest,
             term=self.term,
-            cohort=self.cohort,
+            term_members=self.term_members,
             committed_term=self.committed_term,
-            group=self.group,
-            mark=self.mark,
+            group_name=self.group_name,
+            state_version=self.state_version,
             checksum=checksum,
-            shares=tuple(self.shares),
-            spoiled=tuple(self.spoiled),
-            exhausted=self.exhausted,
-            leaving=leaving,
-            failing=failing,
-            heals_behind=heals_behind,
-            stored=stored,
-            saved=self.saved,
-            saving=saving,
+            contributions=tuple(self.contributions),
+            non_finite_slots=tuple(self.non_finite_slots),
+            is_finished=self.is_finished,
+            is_leaving=is_leaving,
+            is_crashing=is_crashing,
+            prefers_background_heal=prefers_background_heal,
+            loadable_step=loadable_step,
+            saved_step=self.saved_step,
+            saving_step=saving_step,
             failed_saves=self.failed_saves,
             save_error=self.save_error,
-            pauses_saving=pauses_saving,
-            closed=self.closed,
+            is_backing_off=is_backing_off,
+            final_save_done=self.final_save_done,
         )
 
-    def observe(self, round_: Round, same_lighthouse: bool) -> Plan:
-        """Derives the plan for a round that holds this replica's latest report."""
-        members = admitted(round_.reports)
-        present = tuple(report.token for report in members)
-        if self.token not in present:
-            if is_settled(self.rules, round_, members):
-                return Plan(Action.REFUSE, members=members)
+    def observe(self, round_: Round, is_same_lighthouse: bool) -> Plan:
+        """Returns the plan for a round that holds this replica's latest report.
+
+        A replica that has seen every quorum since its last commit knows that the absent have not
+        trained without it. It drops them from its `term_members`, and the next round may train.
+
+        For example, A and B commit in quorum 7. B is cut off, and A finds itself alone in quorum 8.
+        A has seen every quorum, so it drops B and trains on. If B reaches the lighthouse later, its
+        quorum is 9 or more. B sees that it missed 8, so it waits for A and is healed from A.
+        """
+        members = admission.admitted(round_.reports)
+        if all(member.incarnation_id != self.incarnation_id for member in members):
+            if admission.is_settled(self.settings, round_, members):
+                return Refuse(Quorum(members))
             reason = "the replicas' settings differ, and those yet to come will decide"
-            return Plan(Action.WAIT, reason, members=round_.reports)
-        round_ = replace(round_, reports=members)
-        plan = decide(self.rules, round_)
-        # The lighthouse counts up by one at each change of members, so a gap is a missed quorum.
-        self.witness &= same_lighthouse and round_.quorum_id - self.quorum_id in (0, 1)
+            return Wait(Quorum(round_.reports), reason)
+
+        plan = decide(self.settings, replace(round_, reports=members))
+        quorum = plan.quorum
+        if not is_same_lighthouse or round_.quorum_id - self.quorum_id not in (0, 1):
+            self.saw_every_quorum = False
         self.quorum_id = round_.quorum_id
-        if plan.term:
-            self.term, self.cohort, self.group = plan.term, present, plan.group
-            self.witness &= self.replica in plan.holders
-            self.note_saved(plan.saved)
-            self.saved = plan.saved
-            if self.replica in plan.corrupt:
-                self.adopt(None)
-            elif self.replica not in plan.holders:
-                self.adopt(self.mark)
-            elif plan.action in (Action.COMPUTE, Action.COMMIT, Action.SAVE) and not plan.ending:
-                self.shares = list(plan.shares.get(self.replica, ()))
-        elif self.witness and history.holds(self.mark, plan.mark):
-            self.cohort = tuple(token for token in self.cohort if token in present)
+        if quorum.term:
+            self._enter_term(plan)
+        elif self.saw_every_quorum and history.is_same_state(
+            self.state_version, quorum.state_version
+        ):
+            present = quorum.incarnation_ids
+            self.term_members = tuple(each for each in self.term_members if each in present)
         else:
-            self.witness = False
+            self.saw_every_quorum = False
         return plan
 
-    def adopt(self, mark: StateVersion | None) -> None:
-        """Takes on a state, or none while tensors are half overwritten. Old work is void."""
-        self.mark = mark
-        self.shares, self.spoiled = [], []
-        self.exhausted, self.closed = False, None
-        if mark and mark.step:
-            self.committed_term = max(self.committed_term, mark.term)
+    def _enter_term(self, plan: Plan) -> None:
+        """Takes on the quorum's term, and drops the state or the gradients that do not count."""
+        quorum = plan.quorum
+        self.term, self.term_members = quorum.term, quorum.incarnation_ids
+        self.group_name = quorum.group_name
+        self.record_saved(quorum.saved_step)
+        self.saved_step = quorum.saved_step  # Its own may be of a history that was given up.
+        if self.replica not in quorum.holders:
+            self.saw_every_quorum = False
+            self.adopt(None if self.replica in quorum.corrupt else self.state_version)
+        elif isinstance(plan, Train):
+            self.contributions = list(plan.contributions.get(self.replica, ()))
 
-    def originate(self, plan: Plan, step: int, positions: tuple[int, ...]) -> None:
-        """Starts a history, from new weights or from a checkpoint."""
-        self.adopt(StateVersion(plan.term, step, history.digest(plan.group), positions))
-        self.saved = step
+    def adopt(self, state_version: StateVersion | None) -> None:
+        """Records which state the tensors hold, and forgets all work on the step after the old one.
 
-    def finish_slot(self, share: Contribution, merge: bool) -> None:
-        if merge and self.shares:
-            last = self.shares.pop()
-            share = replace(
-                share,
-                slots=last.slots + share.slots,
-                tokens=last.tokens + share.tokens,
-                valid_tokens=last.valid_tokens + share.valid_tokens,
-                loss_sum=last.loss_sum + share.loss_sum,
-                max_loss=max(last.max_loss, share.max_loss),
-                cursor_bytes=max(last.cursor_bytes, share.cursor_bytes),
-            )
-        self.shares.append(share)
-
-    def drop_shares(self) -> None:
-        """Gives up the finished work, so that the next plan has its slots computed again."""
-        self.shares = []
-
-    def note_saved(self, step: int) -> None:
-        """Call when a checkpoint of this history is known to be published."""
-        if step > self.saved:
-            self.saved, self.failed_saves, self.save_error = step, 0, ""
-
-    def save_failed(self, error: str) -> None:
-        self.failed_saves, self.save_error = self.failed_saves + 1, error
-
-    def close(self, ending: Action) -> None:
-        """Call when this replica has published the last checkpoint for that ending."""
-        self.closed, self.failed_saves, self.save_error = ending, 0, ""
-
-    def transfer_worked(self) -> None:
-        self.failed_with.clear()
-
-    def transfer_failed(self, plan: Plan) -> bool:
-        """Returns False if this replica should give up its place, to see if that helps the rest.
-
-        Nobody can tell whose link is at fault, so joiners give up first, then holders in turn.
+        Pass None while the tensors are half overwritten.
         """
-        self.group = None
-        self.failed_with = [m for m in self.failed_with if m == self.cohort] + [self.cohort]
-        order = sorted(plan.members, key=lambda m: (m.replica in plan.holders, -m.replica))
-        turn = [member.replica for member in order].index(self.replica)
-        return len(self.failed_with) < _TRANSFER_TRIES * (1 + turn)
+        self.state_version = state_version
+        self.contributions, self.non_finite_slots = [], []
+        self.is_finished, self.final_save_done = False, None
+        if state_version and state_version.step:
+            self.committed_term = max(self.committed_term, state_version.term)
 
-    def commit(self, plan: Plan) -> None:
+    def start_history(self, quorum: Quorum, step: int, positions: tuple[int, ...]) -> None:
+        """Records that the tensors hold new weights, or those of a checkpoint."""
+        self.adopt(StateVersion(quorum.term, step, digest(quorum.group_name), positions))
+        self.saved_step = step
+
+    def commit(self, plan: Commit) -> None:
         """Call once the exchange has succeeded, which shows that all members saw this plan."""
         self.adopt(plan.outcome)
-        self.witness = True
+        self.saw_every_quorum = True
+
+    def add_contribution(self, new: Contribution, merge: bool) -> None:
+        """Records a finished slot. With `merge`, its gradient was added to the previous one."""
+        if merge and self.contributions:
+            old = self.contributions.pop()
+            new = Contribution(
+                slots=old.slots + new.slots,
+                tokens=old.tokens + new.tokens,
+                valid_tokens=old.valid_tokens + new.valid_tokens,
+                loss_sum=old.loss_sum + new.loss_sum,
+                max_loss=max(old.max_loss, new.max_loss),
+                cursor_bytes=max(old.cursor_bytes, new.cursor_bytes),
+            )
+        self.contributions.append(new)
+
+    def drop_contributions(self) -> None:
+        """Forgets the finished slots, so that the next plan has them computed again."""
+        self.contributions = []
+
+    def record_saved(self, step: int) -> None:
+        """Call when a checkpoint of this history is known to be published."""
+        if step > self.saved_step:
+            self.saved_step, self.failed_saves, self.save_error = step, 0, ""
+
+    def record_failed_save(self, error: str) -> None:
+        self.failed_saves, self.save_error = self.failed_saves + 1, error
+
+    def record_final_save(self, ending: Ending) -> None:
+        """Call when this replica has published the last checkpoint for that ending."""
+        self.final_save_done, self.failed_saves, self.save_error = ending, 0, ""
+
+    def record_transfer(self) -> None:
+        """Call when an exchange or a heal has worked."""
+        self.failed_transfers = 0
+
+    def record_failed_transfer(self, quorum: Quorum) -> None:
+        """Call when an exchange or a heal has failed. The next plan makes a new process group."""
+        self.group_name = None
+        if self.failed_transfer_members != quorum.incarnation_ids:
+            self.failed_transfers, self.failed_transfer_members = 0, quorum.incarnation_ids
+        self.failed_transfers += 1
+
+    def should_exit_after_failed_transfers(self, quorum: Quorum) -> bool:
+        """Returns whether this replica should exit, to see if the others do better without it.
+
+        Nobody can tell whose network link is at fault, so the members exit one at a time: joiners
+        before holders, and higher numbers first.
+        """
+        in_turn = [*reversed(quorum.joiner_reports), *reversed(quorum.holder_reports)]
+        turn = [report.replica for report in in_turn].index(self.replica)
+        return self.failed_transfers >= _TRANSFER_TRIES * (1 + turn)

@@ -1,188 +1,152 @@
-"""What replicas bring to a round of the quorum, and the plan that they all derive from it."""
+"""What replicas bring to a round, and what the lighthouse hands back to them.
 
-from dataclasses import dataclass, field, fields
+Training is a series of rounds. In each, every replica sends the lighthouse a `Report` and gets back
+a `Round` with the reports of all. From that, `decide` derives the same plan on every replica.
+"""
+
 from enum import StrEnum
-from typing import Any, Self
+
+from msgspec import Struct
 
 
-@dataclass(frozen=True)
-class SharedSettings:
-    """The settings that every replica of a job must share."""
+class Ending(StrEnum):
+    """Why replicas are about to exit. Each of these is preceded by a final save."""
 
+    # The last step is committed, or the data has run out.
+    FINISH = "finish"
+    # The replicas were asked to leave, by a signal or by the controller.
+    STOP = "stop"
+    # Training cannot go on, and a restart would not help.
+    FAIL = "fail"
+    # The last holders of the state have met an exception. They will be restarted.
+    CRASH = "crash"
+
+
+class SharedSettings(Struct, frozen=True):
+    """The settings that the protocol's decisions depend on. All replicas have the same."""
+
+    # The number of slots in the global batch, which is also the number of replicas.
     group_size: int
+    # The optimizer step with which the job finishes.
     steps: int
+    # With fewer holders than this, the replicas wait instead of training.
     min_replicas: int = 1
+    # Whether a step leaves out the slots of absent replicas, instead of having others compute them.
     shrink: bool = False
-    # Optimizer steps in one commit. More than one only in semi-synchronous training.
-    stride: int = 1
-    # A replica computes its own slot or none, because its weights are its own between commits.
+    # Optimizer steps in one commit. It is more than one only in semi-synchronous training.
+    steps_per_commit: int = 1
+    # Whether a replica computes no slot but its own, because its weights differ from the others'.
     own_slot_only: bool = False
+    # Steps between two checkpoints, or zero if the job writes none.
     checkpoint_interval: int = 0
+    # Whether step 1 gets a checkpoint too.
     checkpoint_first_step: bool = False
-    # The device's FP8 type, if the job uses it. Two types would round differently.
+    # The device's FP8 type, or empty if the job uses none. Two types would round differently.
     float8: str = ""
 
 
-@dataclass(frozen=True)
-class StateVersion:
-    """Names a training state. Equal lineage means equal state (promise 1)."""
+class StateVersion(Struct, frozen=True):
+    """Identifies one training state: weights, optimizer, schedule and data cursors."""
 
+    # The term in which the state was committed or loaded. Of two states, the later term's wins.
     term: int
+    # How many optimizer steps have gone into it.
     step: int
+    # A running digest of all its commits. Equal lineage means equal state (promise 1).
     lineage: str
-    # For each slot, how many commits have drawn on its stream.
+    # For each slot, how many commits have trained on its data stream.
     positions: tuple[int, ...]
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        return cls(**{**data, "positions": tuple(data["positions"])})
 
+class Contribution(Struct, frozen=True):
+    """Describes a gradient that a replica has computed for the next step and not yet exchanged."""
 
-@dataclass(frozen=True)
-class Contribution:
-    """Finished slots whose gradients are already added together, so they count whole or not."""
-
+    # The slots that it covers. Their gradients are already added, so all of them count or none.
     slots: tuple[int, ...]
-    # Tokens read, and those of them that count in the loss.
+    # The tokens in their batches.
     tokens: int = 0
+    # Those of the tokens that count in the loss.
     valid_tokens: float = 0
+    # The loss, summed over the valid tokens.
     loss_sum: float = 0
+    # The largest mean loss that one rank had in one of the slots.
     max_loss: float = 0
+    # The size of the largest cursor, so that every replica sets aside the same room for it.
     cursor_bytes: int = 0
 
 
-@dataclass(frozen=True)
-class DeathNotice:
-    """The controller's word that no process holds state in this replica's place."""
+class DeathNotice(Struct, frozen=True):
+    """The controller's statement that a replica is dead, so it cannot hold a later state."""
 
+    # The dead replica's number.
     replica: int
+    # The newest term in which the controller has seen a commit, or zero.
     committed_term: int
 
 
-@dataclass(frozen=True)
-class Report:
-    """One replica's side of a round."""
+class Report(Struct, frozen=True):
+    """What one replica tells the others in a round."""
 
+    # Its number, from zero. A replacement takes over the number.
     replica: int
-    # Names this life of the replica; a replacement has another.
-    token: str
-    round: int
-    # A digest of all that replicas must have in common: model, batch, data, optimizer, versions.
-    settings: str = ""
-    # The newest term that it has seen, and who may have gone on from that term.
+    # Tells this start of the replica from its earlier and later ones.
+    incarnation_id: str
+    # How many reports this incarnation has made, this one included.
+    round_number: int
+    # HOST:PORT of its rendezvous store. A quorum's process group meets at its first member's.
+    store_address: str = ""
+    # A digest of all that replicas must have in common: model, batch, data, optimizer and versions.
+    config_digest: str = ""
+
+    # The newest term that it has been in, or zero.
     term: int = 0
-    cohort: tuple[str, ...] = ()
-    # The newest term known to have committed a step. Zero until training has begun.
+    # The incarnations that may have trained on from that term, as far as it knows.
+    term_members: tuple[str, ...] = ()
+    # The newest term known to have committed a step. It is zero until training has begun.
     committed_term: int = 0
-    group: str | None = None
-    mark: StateVersion | None = None
+    # The process group that it is in. None asks for a new one, as after a failed transfer.
+    group_name: str | None = None
+
+    # The state that it holds intact. It is None before its first heal or restore.
+    state_version: StateVersion | None = None
+    # The checksum of that state, or None in a round where none is due.
     checksum: int | None = None
-    shares: tuple[Contribution, ...] = ()
-    # Slots that came out non-finite here, once for each time.
-    spoiled: tuple[int, ...] = ()
-    exhausted: bool = False
-    leaving: bool = False
-    # It has met an exception. Its state is sound, but it cannot compute and is about to die.
-    failing: bool = False
-    # It would rather send its state while it computes the next step than pause for a heal.
-    heals_behind: bool = False
-    # Checkpoint steps: the one to load, the last that was published, and the one being written.
-    stored: int | None = None
-    saved: int = 0
-    saving: int = 0
-    # How often it has failed to save since a checkpoint was last published, and the last cause.
+    # The gradients that it has ready for the step after that state, oldest first.
+    contributions: tuple[Contribution, ...] = ()
+    # The slots of that step whose loss or gradient was not finite here, once for each try.
+    non_finite_slots: tuple[int, ...] = ()
+    # Whether it can train no further: a data stream has run out, or the user's code said to finish.
+    is_finished: bool = False
+
+    # Whether it was asked to leave. It goes after the next commit.
+    is_leaving: bool = False
+    # Whether it has met an exception. Its state is sound, but it cannot compute and will exit.
+    is_crashing: bool = False
+    # Whether it would rather heal a joiner while it computes the next step than pause for that.
+    prefers_background_heal: bool = False
+
+    # The step of the checkpoint that it would load. None if there is none, or it did not look.
+    loadable_step: int | None = None
+    # The step of the last checkpoint of its history that it knows to be published, or zero.
+    saved_step: int = 0
+    # The step that it is writing in the background, or zero.
+    saving_step: int = 0
+    # How often it has failed to save since a checkpoint was last published.
     failed_saves: int = 0
+    # The cause of the last of those failures, or empty.
     save_error: str = ""
-    # It has failed to save only just now, so nobody should try again yet.
-    pauses_saving: bool = False
-    # The ending that it has written the last checkpoint for or, with a `save_error`, given up on.
-    closed: str | None = None
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        # A replica of a later release has more to say, and is refused for its settings.
-        known = {each.name: data[each.name] for each in fields(cls) if each.name in data}
-        return cls(
-            **{
-                **known,
-                "cohort": tuple(data["cohort"]),
-                "mark": data["mark"] and StateVersion.from_json(data["mark"]),
-                "shares": tuple(
-                    Contribution(**{**s, "slots": tuple(s["slots"])}) for s in data["shares"]
-                ),
-                "spoiled": tuple(data["spoiled"]),
-            }
-        )
+    # Whether its last failure is so recent that nobody should try to save yet.
+    is_backing_off: bool = False
+    # The ending whose final save it has published or, if there is a `save_error`, has given up.
+    final_save_done: Ending | None = None
 
 
-@dataclass(frozen=True)
-class Round:
-    """The lighthouse's answer: the same for all who are in it, sorted by replica."""
+class Round(Struct, frozen=True):
+    """The lighthouse's answer. Every replica that is in it gets the same."""
 
+    # Goes up by one whenever the members change. It starts again if the lighthouse restarts.
     quorum_id: int
+    # The reports of the replicas that are present, in the order of their numbers.
     reports: tuple[Report, ...]
-    vacancies: tuple[DeathNotice, ...] = ()
-
-
-class Action(StrEnum):
-    WAIT = "wait"
-    RESTORE = "restore"
-    DISCARD = "discard"
-    HEAL = "heal"
-    SAVE = "save"
-    COMPUTE = "compute"
-    COMMIT = "commit"
-    FINISH = "finish"
-    STOP = "stop"
-    FAIL = "fail"
-    # Keep the state of a job that has ended, until it is time to try saving it again.
-    HOLD = "hold"
-    # The replicas that are failing die now. The others meet again.
-    CRASH = "crash"
-    # For a replica whose settings are not the job's. The others never see this plan.
-    REFUSE = "refuse"
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What happens before the next round."""
-
-    action: Action
-    reason: str = ""
-    members: tuple[Report, ...] = ()
-    # Zero if this quorum has no right to move the history.
-    term: int = 0
-    # Names the process group. It changes whenever the group must be made anew.
-    group: str | None = None
-    # The state to go on from, and who holds it intact.
-    mark: StateVersion | None = None
-    holders: tuple[int, ...] = ()
-    corrupt: tuple[int, ...] = ()
-    saved: int = 0
-    # Who restores or saves, from which checkpoint, and for which ending.
-    actor: int | None = None
-    stored: int | None = None
-    ending: Action | None = None
-    # Why the state is not saved, in a hold or in an ending that has given up on saving it.
-    save_error: str = ""
-    # By joiner. With a commit, they send its outcome while they compute the next step.
-    donors: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    # The finished work that counts, and the slots to compute next, by replica.
-    shares: dict[int, tuple[Contribution, ...]] = field(default_factory=dict)
-    slots: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    # The state after a commit.
-    outcome: StateVersion | None = None
-
-    @property
-    def counted(self) -> list[Contribution]:
-        """The shares that count, in slot order."""
-        every = [share for shares in self.shares.values() for share in shares]
-        return sorted(every, key=lambda share: share.slots)
-
-    @property
-    def valid_tokens(self) -> float:
-        return max(1, sum(share.valid_tokens for share in self.counted))
-
-    @property
-    def loss(self) -> float:
-        return sum(share.loss_sum for share in self.counted) / self.valid_tokens
+    # A notice for each absent replica that is known to be dead.
+    death_notices: tuple[DeathNotice, ...] = ()

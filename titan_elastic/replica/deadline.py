@@ -5,23 +5,24 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# The code may swallow the exception, as a destructor does.
+# The exception is raised again at this interval, because a destructor would swallow it.
 _REPEAT_INTERVAL = 1.0
 
 
 class Overdue(BaseException):
-    """Not an `Exception`, or a loop that tries again after errors would swallow it."""
+    """The time is up. It is no `Exception`, so that a loop that retries cannot swallow it."""
 
 
 @contextmanager
 def deadline(seconds: float) -> Iterator[None]:
-    """Raises `Overdue` in the block once its time is up. A C call may never let it.
+    """Raises `Overdue` in the block once its time is up, unless it is stuck inside a C call.
 
-    A signal and not a thread: one that was left behind could wake, and draw from the random
-    generators in the middle of a step (promise 4).
+    It uses SIGALRM, and does nothing if the user's code handles that. Running the block on a thread
+    would not do: an abandoned thread could wake and draw from the random generators in the middle
+    of a later step (promise 4).
     """
     is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGALRM) != signal.SIG_DFL:  # The user has it.
+    if not is_main or signal.getsignal(signal.SIGALRM) != signal.SIG_DFL:
         yield
         return
     is_inside = True

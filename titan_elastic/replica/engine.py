@@ -1,101 +1,135 @@
-"""What a session needs from the training framework."""
+"""What a replica needs from a training framework. An adapter implements this and `Storage`.
 
-import random
-from collections.abc import Callable, Sequence
+An engine knows how to read a batch, compute a gradient and take an optimizer step on one replica.
+It knows nothing of other replicas. Every method is called on all ranks of the replica, in the same
+order, so it may use the replica's own collectives.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy
 import torch
+from torch.distributed.checkpoint.stateful import Stateful
 
-from titan_elastic.protocol.messages import Action, Plan
-from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
-from titan_elastic.replica.comm.reduce import Shares, Tensors
 from titan_elastic.replica.state import TrainingState
+from titan_elastic.replica.tensors import OptionalTensors
+
+# One microbatch, in whatever form the engine's loaders give it.
+Batch = Any
 
 
-@dataclass
-class SlotResult:
-    """One rank's part of a slot. The sums add up over ranks to the replica's."""
+@dataclass(frozen=True)
+class SlotTotals:
+    """One rank's figures for a slot. The first three add up over the ranks to the replica's."""
 
-    tensors: Tensors
+    # The tokens in the slot's batches.
     tokens: float
+    # Those of them that count in the loss.
     valid_tokens: float
+    # The loss, summed over the valid tokens.
     loss_sum: float
+    # The mean loss of this rank's own rows.
     mean_loss: float
 
 
-class Learner(Protocol):
-    """A way to turn batches into tensors that replicas add up."""
+@dataclass(frozen=True)
+class BackwardResult:
+    """What one rank has computed for a slot. The caller owns the tensors and may overwrite them."""
 
-    # All that a heal carries, and the part of it that is the same on every replica.
-    state: TrainingState
-    shared_state: TrainingState
-    # Whether a replica's slots may be added together before they are exchanged.
-    merges_slots: bool
-    # Whether `exchange` overwrites the shares, so that they are of no use after it has failed.
-    sums_in_place: bool
-
-    def batch_count(self, step: int) -> int: ...
-
-    def compute(self, step: int, batches: Sequence[Any], reseed: Callable[[], None]) -> SlotResult:
-        """Works on one slot, from the state after `step`."""
-
-    def exchange(self, peers: CrossReplicaGroup, plan: Plan, own: Shares) -> Tensors: ...
-
-    def apply(self, plan: Plan, sums: Tensors) -> None: ...
-
-    def rewind(self) -> bool:
-        """Returns to the last commit, even from an exception.
-
-        Returns True if that voids this replica's finished work.
-        """
+    # This rank's contiguous shard of each gradient, in the order of `Engine.parameters`.
+    gradients: OptionalTensors
+    # What the slot has added to each of `Engine.counters`.
+    counts: list[torch.Tensor]
+    totals: SlotTotals
 
 
-@dataclass
-class Restored:
+@dataclass(frozen=True)
+class StepStats:
+    """The figures of a committed step, over all its slots, for the engine to log."""
+
+    # The step that the state is at before the commit, and after it.
+    previous_step: int
     step: int
-    positions: tuple[int, ...]
-    finished: bool
+    # The mean loss of all valid tokens.
+    loss: float
+    # The largest mean loss that one rank had in one slot.
+    max_loss: float
+    tokens: int
+    valid_tokens: float
+    # How many replicas committed the step.
+    replicas: int
 
 
-class Storage(Protocol):
-    """Checkpoints. `load` and `save` are called on all ranks of one replica."""
+class Engine(Protocol):
+    """One rank's part of a model, with its optimizer and its data loaders."""
 
-    # These hold on rank 0. A save that ends sets all the others before it clears `saving`.
-    # The step being written in the background, or zero; and the last one that was published.
-    saving: int
-    saved: int
-    # How many saves have failed, why the last save did, if so, and whether that was an OSError.
-    failures: int
-    error: str
-    error_is_the_disks: bool
+    device: torch.device
+    # All that a heal must copy, except for the position in the data.
+    state: TrainingState
+    # The parameters that get gradients. They may be DTensors.
+    parameters: Sequence[torch.Tensor]
+    # Buffers that count something in the forward pass, such as the tokens of each MoE expert.
+    # They are added up over the slots as gradients are.
+    counters: Sequence[torch.Tensor]
 
-    def wait_for_staging(self) -> None:
-        """Returns once a background write no longer reads the live state."""
+    def open_loader(self, slot: int) -> Stateful:
+        """Returns a loader at the start of the slot's data. Its `state_dict` must be exact."""
 
-    def newest(self) -> int | None:
-        """Returns the step of the checkpoint to go on from, if any. Called on rank 0."""
+    def iterate(self, loader: Stateful) -> Iterator[Batch]:
+        """Returns the loader's batches from its present position on."""
 
-    def load(self, step: int) -> Restored | None:
-        """Returns None, with the state untouched, if that checkpoint is damaged or gone.
+    def seed_key(self, slot: int) -> tuple[int, ...]:
+        """Returns where this rank sits in the slot. Ranks with equal keys get equal seeds."""
 
-        `newest` then gives another.
+    def warm_up(self, batch: Batch) -> None:
+        """Runs a forward and a backward pass that leave no trace, to compile what is lazy."""
+
+    def warm_up_optimizer(self) -> None:
+        """Runs an optimizer step to no purpose. It may ruin the weights, which a heal replaces."""
+
+    def forward_backward(
+        self, step: int, batches: Sequence[Batch], normaliser: float
+    ) -> BackwardResult:
+        """Computes the gradient of the batches' summed loss, divided by `normaliser`.
+
+        `step` is the step being computed, from 1. The training state must not change.
         """
 
-    def save(
-        self, step: int, positions: tuple[int, ...], ending: Action | None, fenced: bool
+    def optimizer_step(
+        self, gradients: OptionalTensors, counts: Sequence[torch.Tensor], stats: StepStats
     ) -> None:
-        """Starts a save, and for an ending waits for it. A failure is recorded and not raised.
+        """Clips the step's gradients, updates the weights and the schedule, and logs the step.
 
-        `fenced` says that a later state may exist elsewhere. The checkpoint then gets a name of
-        its own, and is used only if nothing later is on disk.
+        The tensors are the sums over all slots. The engine may use them in place or copy them.
         """
 
+    def clean_up(self) -> None:
+        """Frees what an interrupted pass has left, so that the state can be saved."""
 
-def seed_generators(seed: int, device: torch.device) -> None:
-    random.seed(seed)
-    numpy.random.seed(divmod(seed, 1 << 32))  # It takes 32 bits at a time.
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+    def validates_after(self, step: int) -> bool:
+        """Returns whether the framework runs a validation after that step."""
+
+
+class LocalStepEngine(Engine, Protocol):
+    """An engine that can also train alone for a while, as DiLoCo and LocalSGD need."""
+
+    # A name for each of `parameters`, under which checkpoints hold its outer state.
+    parameter_names: Sequence[str]
+    # Buffers that optimizer steps change, such as MoE's expert biases. Each sync averages them.
+    averaged_buffers: Mapping[str, torch.Tensor]
+
+    def local_step(self, step: int, batches: Sequence[Batch]) -> None:
+        """Takes a whole optimizer step on these batches, and logs nothing."""
+
+    def end_local_steps(self, batches: Sequence[Batch]) -> SlotTotals:
+        """Returns the figures of the local steps since the last call, which had these batches."""
+
+    def schedule_state(self) -> Any:
+        """Returns a copy of the learning-rate schedule's state. It must be picklable."""
+
+    def rewind_schedule(self, step: int, schedule_state: Any) -> None:
+        """Sets the step count and the schedule back to before some local steps."""
+
+    def commit_local_steps(self, stats: StepStats, were_taken_here: bool) -> None:
+        """Logs a sync. If this replica did not take the steps, it also advances the schedule."""

@@ -11,43 +11,47 @@ import torch
 
 from titan_elastic.ipc.trainer_messages import FaultInjected
 from titan_elastic.job.faults import Fault
-from titan_elastic.replica.agent_link import AgentLink
-from titan_elastic.replica.comm.reduce import Tensors
+from titan_elastic.replica.context import RankContext
+from titan_elastic.replica.tensors import OptionalTensors
 
 
 class FaultInjector:
+    """Breaks this rank on purpose, at the points of a step where the session calls it."""
+
     def __init__(
         self,
-        agent: AgentLink,
-        rank: int,
+        context: RankContext,
         abort: Callable[[], None],
         weights: Callable[[], Sequence[torch.Tensor]],
     ) -> None:
-        self._agent = agent
-        self._rank = rank
+        """`abort` closes the group between replicas. `weights` gives the tensors to corrupt."""
+        self._context = context
         self._abort = abort
         self._weights = weights
         # Whether every replica took part in the last step.
-        self.all_present = False
+        self.all_are_present = False
 
-    def strike(self, phase: str, step: int, gradients: Tensors | None = None) -> None:
-        pending = self._agent.faults  # Another thread may add to it.
-        for fault in [f for f in pending if f.phase == phase and f.step <= step]:
-            if fault.rank != self._rank or not self._can_strike(fault, gradients):
+    def inject_due(self, phase: str, step: int, gradients: OptionalTensors | None = None) -> None:
+        """Carries out this rank's faults that are scheduled for this phase, up to this step."""
+        agent = self._context.agent
+        for fault in [each for each in agent.faults if each.phase == phase and each.step <= step]:
+            if fault.rank != self._context.rank or not self._is_survivable(fault, gradients):
                 continue
-            pending.remove(fault)
-            # Told first, so that a replacement does not inherit it.
-            self._agent.send(FaultInjected(fault.number, step))
+            agent.faults.remove(fault)
+            # The controller hears of it first, so that a replacement does not inherit the fault.
+            agent.send(FaultInjected(fault.number, step))
             self._carry_out(fault, gradients or [])
 
-    def _can_strike(self, fault: Fault, gradients: Tensors | None) -> bool:
-        """A drill holds back what no system could survive: a flip that nobody can contradict,
-        and a NaN in the second try of a slot."""
+    def _is_survivable(self, fault: Fault, gradients: OptionalTensors | None) -> bool:
+        """Returns False for a fault that no system could survive now. It is then put off.
+
+        Those are a bit flip while the others cannot outvote it, and a NaN in a slot's second try.
+        """
         if fault.kind == "bit_flip":
-            return self.all_present
+            return self.all_are_present
         return fault.kind != "nan" or gradients is not None
 
-    def _carry_out(self, fault: Fault, gradients: Tensors) -> None:
+    def _carry_out(self, fault: Fault, gradients: OptionalTensors) -> None:
         match fault.kind:
             case "kill":
                 os.kill(os.getpid(), signal.SIGKILL)

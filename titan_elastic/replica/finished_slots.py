@@ -1,4 +1,4 @@
-"""The gradients of the slots that this rank has finished for the step in hand."""
+"""Keeps the gradients of the slots that this rank has finished, until they are exchanged."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,8 @@ import torch
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.messages import Contribution
 from titan_elastic.replica.comm.buckets import MAX_BUCKET_BYTES, buffer_budget
-from titan_elastic.replica.comm.reduce import Tensors
 from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.replica.tensors import OptionalTensors
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -19,33 +19,35 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class FinishedSlots:
-    """The device holds one slot's gradient at most, as it does in plain training."""
+    """Keeps at most one gradient on the device, as plain training does."""
 
-    def __init__(self, activity: HeartbeatSender) -> None:
-        # By slots, oldest first.
-        self.tensors: dict[tuple[int, ...], Tensors] = {}
-        self._activity = activity
+    def __init__(self, heartbeat: HeartbeatSender) -> None:
+        # The gradient of each contribution, by its slots, oldest first.
+        self.tensors: dict[tuple[int, ...], OptionalTensors] = {}
+        self._heartbeat = heartbeat
 
-    def keep(self, shares: Sequence[Contribution]) -> None:
-        """Frees the gradients of all other shares."""
-        self.tensors = {share.slots: self.tensors[share.slots] for share in shares}
+    def keep_only(self, contributions: Sequence[Contribution]) -> None:
+        """Frees the gradients of all other contributions."""
+        self.tensors = {
+            contribution.slots: self.tensors[contribution.slots] for contribution in contributions
+        }
 
-    def make_room(self) -> None:
+    def move_to_host(self) -> None:
         """Moves every gradient to host memory. Call it before another slot is computed."""
         for tensors in self.tensors.values():
             for index, tensor in enumerate(tensors):
                 if tensor is not None:
                     # A phase for each tensor, since pinning all the memory can take many seconds.
-                    with self._activity(Phase.EXCHANGE):
+                    with self._heartbeat(Phase.EXCHANGE):
                         tensors[index] = to_host(tensor)
 
-    def add(self, share: Contribution, tensors: Tensors) -> None:
-        """Stores a slot's gradient. If the share has earlier slots too, theirs is added to it."""
-        if earlier_slots := share.slots[:-1]:
+    def add(self, contribution: Contribution, tensors: OptionalTensors) -> None:
+        """Stores a slot's gradient. That of the contribution's earlier slots is added to it."""
+        if earlier_slots := contribution.slots[:-1]:
             budget = buffer_budget(sum(tensor.nbytes for tensor in tensors if tensor is not None))
             pairs = zip(tensors, self.tensors.pop(earlier_slots), strict=True)
             tensors = [_added(new, old, min(budget, MAX_BUCKET_BYTES)) for new, old in pairs]
-        self.tensors[share.slots] = tensors
+        self.tensors[contribution.slots] = tensors
 
 
 def _added(

@@ -26,7 +26,7 @@ def _shard_count(tensor: torch.Tensor) -> int:
 def clip_gradients(
     parameters: Sequence[torch.Tensor],
     max_norm: float,
-    siblings: IntraReplicaGroup,
+    intra_replica: IntraReplicaGroup,
     stage_ranks: int,
 ) -> torch.Tensor:
     """Clips by the whole model's 2-norm, and returns that. Call it on all ranks of the replica.
@@ -42,7 +42,7 @@ def clip_gradients(
         precision = torch.promote_types(shards[0].dtype, torch.float32)
         norms = torch.stack(torch._foreach_norm(shards, 2, dtype=precision)).tolist()
     # Each value counts once, however many ranks hold a copy of it.
-    [squares] = siblings.gather(
+    [squares] = intra_replica.gather(
         sum(
             norm * norm * _shard_count(gradient) / stage_ranks
             for norm, gradient in zip(norms, gradients, strict=True)

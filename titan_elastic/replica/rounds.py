@@ -1,140 +1,145 @@
-"""Takes this replica's report to a round of the quorum, and brings the plan to all its ranks."""
+"""Takes this replica's report to a round, and brings the plan back to all its ranks."""
 
 import math
 import time
-from collections.abc import Mapping, Set
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from titan_elastic.config import ConfigError
 from titan_elastic.policy.hangs import Phase
-from titan_elastic.protocol.decide import checkpoint_due
-from titan_elastic.protocol.history import digest_number
+from titan_elastic.protocol.digest import digest_number
 from titan_elastic.protocol.member import Member
-from titan_elastic.protocol.messages import Action, Plan
-from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
-from titan_elastic.replica.engine import Storage
-from titan_elastic.replica.heartbeat import HeartbeatSender
-from titan_elastic.replica.identity import ReplicaIdentity
-from titan_elastic.replica.quorum_client import QuorumClient, read_round, store_of
+from titan_elastic.protocol.plans import Plan, Refuse
+from titan_elastic.protocol.saving import checkpoint_due
+from titan_elastic.replica.context import RankContext
+from titan_elastic.replica.options import ReplicaOptions
+from titan_elastic.replica.quorum_client import Answer, QuorumClient
 from titan_elastic.replica.saves import Saves
 from titan_elastic.replica.state import TrainingState
 from titan_elastic.replica.tensors import checksum
 
-# How long a replica that has been told to leave still tries to reach the lighthouse.
-_LEAVING_PATIENCE = 5.0
+# The seconds for which a replica that is about to exit still tries to reach the lighthouse.
+_EXIT_TIMEOUT = 5.0
 
 
 @dataclass(eq=False)
 class Rounds:
     """Call `meet` and `checksum` on all ranks. Only rank 0 talks to the lighthouse."""
 
+    context: RankContext
     member: Member
-    identity: ReplicaIdentity
-    activity: HeartbeatSender
-    siblings: IntraReplicaGroup
-    storage: Storage
+    options: ReplicaOptions
+    # Only rank 0 has one.
+    quorum_client: QuorumClient | None
     saves: Saves
-    # The part of the state that is the same on every replica.
-    state: TrainingState
-    settings: Mapping[str, str]
-    checksum_interval: int
-    # The tokens that the controller has given up.
-    lost: Set[str]
+    # The part of the training state that is the same on every replica.
+    shared_state: TrainingState
 
     def __post_init__(self) -> None:
-        self.asked_to_leave = self.is_failing = self.is_refused = False
-        # The store through which the last round's members find each other.
-        self.store_address = ""
-        self._quorum = (
-            None if self.siblings.rank else QuorumClient(self.identity, self.settings, self.lost)
-        )
+        # A signal handler sets this on one rank, and `meet` passes it on to the others.
+        self.is_asked_to_leave = False
+        self.is_crashing = False
+        # Whether this replica's config has turned out not to be the job's.
+        self.is_refused = False
 
-    def confirm_contact(self) -> None:
-        """Raises OSError on a host that is cut off. Call it on rank 0."""
-        assert self._quorum
-        self._quorum.confirm_contact()
+    def meet(self, prefers_background_heal: bool) -> Plan | None:
+        """Reports until the lighthouse answers, and returns the plan.
 
-    def close(self) -> None:
-        if self._quorum:
-            self._quorum.close()
-
-    def meet(self, heals_behind: bool) -> Plan | None:
-        """Returns None if this replica is to go, and there is no lighthouse to go through."""
-        member = self.member
+        Returns None if this replica is about to exit and cannot reach the lighthouse. Raises
+        ConfigError if its config is not the job's.
+        """
+        intra_replica = self.context.intra_replica
         unanswered_since = math.inf
         while True:
-            # In this order: a background write sets `saved` before it clears `saving`. All ranks
-            # go by rank 0's view of it, or they would disagree on whether a checksum is due.
-            asked, savings, saveds = self.siblings.gather(
-                self.asked_to_leave, self.storage.saving, self.storage.saved
-            )
-            leaving, saving = any(asked), int(savings[0])
-            is_going = leaving or self.is_failing
-            self.saves.catch_up()
-            member.note_saved(min(int(saveds[0]), self.member.step))
-            state_sum = self.checksum() if self._checksum_due(is_going) else None
+            is_leaving, saving_step = self._agree_among_ranks()
+            is_exiting = is_leaving or self.is_crashing
+            state_checksum = self.checksum() if self._is_checksum_due(is_exiting) else None
             answer = None
-            if self._quorum:
-                stored = None if member.witness else self.storage.newest()
-                report = member.report(
-                    checksum=state_sum,
-                    leaving=leaving,
-                    failing=self.is_failing,
-                    stored=stored,
-                    saving=saving,
-                    pauses_saving=self.saves.is_pausing,
-                    heals_behind=heals_behind,
+            if client := self.quorum_client:
+                # A replica that has missed no quorum holds a state as new as any checkpoint.
+                knows_it_is_current = self.member.saw_every_quorum
+                report = self.member.report(
+                    store_address=client.store_address,
+                    checksum=state_checksum,
+                    is_leaving=is_leaving,
+                    is_crashing=self.is_crashing,
+                    prefers_background_heal=prefers_background_heal,
+                    loadable_step=None if knows_it_is_current else self.saves.loadable_step(),
+                    saving_step=saving_step,
+                    is_backing_off=self.saves.is_backing_off,
                 )
-                with self.activity(Phase.WAITING):
-                    answer = self._quorum.meet(report, self._is_cut_off_and_going)
-            if answer := self.siblings.share(answer):
-                return self._read(answer)
+                with self.context.heartbeat(Phase.WAITING):
+                    answer = client.meet(report, should_give_up=self._is_cut_off_and_exiting)
+            if answer := intra_replica.broadcast(answer, Answer | None):
+                plan = self.member.observe(answer.round, answer.is_same_lighthouse)
+                if isinstance(plan, Refuse):
+                    self._exit_refused(plan)
+                return plan
             unanswered_since = min(unanswered_since, time.monotonic())
-            is_overdue = is_going and time.monotonic() - unanswered_since > _LEAVING_PATIENCE
-            if self.siblings.share(is_overdue or self._is_cut_off_and_going()):
+            is_overdue = is_exiting and time.monotonic() - unanswered_since > _EXIT_TIMEOUT
+            if intra_replica.broadcast(is_overdue or self._is_cut_off_and_exiting()):
                 return None
 
-    def _is_cut_off_and_going(self) -> bool:
-        if not (self._quorum and (self.asked_to_leave or self.is_failing)):
+    def checksum(self) -> int:
+        """Returns the checksum of the shared state of all this replica's ranks."""
+        with self.context.heartbeat(Phase.EXCHANGE):
+            [by_rank] = self.context.intra_replica.gather(checksum(self.shared_state.tensors()))
+        return digest_number([int(value) for value in by_rank])
+
+    def close(self) -> None:
+        """Stops this replica's heartbeats to the lighthouse, so that nobody waits for it."""
+        if self.quorum_client:
+            self.quorum_client.close()
+
+    def _agree_among_ranks(self) -> tuple[bool, int]:
+        """Returns whether any rank was asked to leave, and the step that is being saved.
+
+        It also tells the member how its saves went. All ranks go by rank 0's view of those, or they
+        would disagree on whether a checksum is due.
+        """
+        storage = self.saves.storage
+        # A background save sets `saved_step` before it clears `saving_step`, so that is read first.
+        asked_to_leave, saving_steps, saved_steps = self.context.intra_replica.gather(
+            self.is_asked_to_leave, storage.saving_step, storage.saved_step
+        )
+        self.saves.record_failures()
+        self.member.record_saved(min(int(saved_steps[0]), self.member.step))
+        return any(asked_to_leave), int(saving_steps[0])
+
+    def _is_checksum_due(self, is_exiting: bool) -> bool:
+        """It is due at its interval, before any save, and after a slot that was not finite.
+
+        A corrupt state must not be saved, and may be what made the slot go wrong.
+        """
+        member, settings = self.member, self.member.settings
+        return member.state_version is not None and (
+            member.step % self.options.checksum_interval < settings.steps_per_commit
+            or checkpoint_due(settings, member.step) > member.saved_step
+            or member.step >= settings.steps
+            or is_exiting
+            or bool(member.non_finite_slots)
+        )
+
+    def _is_cut_off_and_exiting(self) -> bool:
+        if not (self.quorum_client and (self.is_asked_to_leave or self.is_crashing)):
             return False
-        return time.monotonic() - self._quorum.last_contact > _LEAVING_PATIENCE
+        return time.monotonic() - self.quorum_client.last_contact > _EXIT_TIMEOUT
 
-    def _read(self, answer: dict[str, Any]) -> Plan:
-        plan = self.member.observe(read_round(answer), answer["same_lighthouse"])
-        self.store_address = store_of(answer, plan.members[0])
-        if plan.action is Action.REFUSE:
-            self._be_refused()
-        return plan
-
-    def _be_refused(self) -> NoReturn:
+    def _exit_refused(self, plan: Refuse) -> NoReturn:
         """Raises an error that names the settings in which this replica differs from the job."""
-        theirs = self.siblings.share(self._quorum and self._quorum.settings_at(self.store_address))
+        ours, theirs = dict(self.options.config_summary), None
+        if self.quorum_client:
+            theirs = self.quorum_client.fetch_config_summary(plan.quorum.members[0].store_address)
+        theirs = self.context.intra_replica.broadcast(theirs) or ours
         differences = [
-            f"{key} is {self.settings.get(key)} here, and {theirs.get(key)} in the job"
-            for key in (sorted({*theirs, *self.settings}) if theirs else [])
-            if self.settings.get(key) != theirs.get(key)
+            f"{key} is {ours.get(key)} here, and {theirs.get(key)} in the job"
+            for key in sorted({*theirs, *ours})
+            if ours.get(key) != theirs.get(key)
         ]
         self.is_refused = True
         self.close()  # Or the others would wait for this replica while it saves.
         self.saves.save_alone()
         raise ConfigError(
-            f"replica {self.identity.replica} cannot join this job: "
+            f"replica {self.context.replica} cannot join this job: "
             + ("; ".join(differences) or "its settings or its release differ")
         )
-
-    def _checksum_due(self, is_going: bool) -> bool:
-        """Also before a checkpoint, so that a corrupt state is not made durable."""
-        return self.member.mark is not None and (
-            self.member.step % self.checksum_interval < self.member.rules.stride
-            or checkpoint_due(self.member.rules, self.member.step) > self.member.saved
-            or self.member.step >= self.member.rules.steps
-            or is_going
-            or bool(self.member.spoiled)
-        )
-
-    def checksum(self) -> int:
-        """Returns the checksum of all ranks' state."""
-        with self.activity(Phase.EXCHANGE):
-            [sums] = self.siblings.gather(checksum(self.state.tensors()))
-        return digest_number([int(value) for value in sums])

@@ -1,4 +1,4 @@
-"""Writes the checkpoints that the quorum asks of this replica, and paces the tries (promise 7)."""
+"""Writes the checkpoints that plans ask of this replica, and spaces out the tries (promise 7)."""
 
 import math
 import time
@@ -6,90 +6,107 @@ from dataclasses import dataclass
 
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.member import Member
-from titan_elastic.protocol.messages import Action, Plan
-from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
-from titan_elastic.replica.engine import Learner, Storage
-from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.protocol.messages import Ending
+from titan_elastic.protocol.plans import FinalSave, Heal, Hold, Plan, Quorum
+from titan_elastic.replica.algorithms.base import Algorithm
+from titan_elastic.replica.context import RankContext
+from titan_elastic.replica.storage import Storage
 
-# The longest pauses between two tries, in seconds: while training goes on, and when it has ended.
-_LONGEST_PAUSE = 300.0
-_LONGEST_PAUSE_AT_THE_END = 5.0
+# The longest pauses between two tries, in seconds: while training goes on, and at an ending.
+_LONGEST_BACKOFF = 300.0
+_LONGEST_BACKOFF_AT_AN_ENDING = 5.0
+# An error goes into every report, so it is cut to this length.
 _ERROR_CHARACTERS = 300
 
 
 @dataclass(eq=False)
 class Saves:
-    """Call every method on all ranks. Only rank 0 knows how a save went, and speaks for them."""
+    """Call every method on all ranks. Only rank 0 knows how a save went, and tells the others."""
 
+    context: RankContext
     member: Member
     storage: Storage
-    learner: Learner
-    siblings: IntraReplicaGroup
-    activity: HeartbeatSender
-    # How long a state that cannot be saved is held at the end, in seconds.
-    patience: float
+    algorithm: Algorithm
+    # The seconds for which a state is held at an ending if it cannot be saved.
+    final_save_timeout: float
 
     def __post_init__(self) -> None:
-        self._ending: Action | None = None
-        self._failures_seen = 0
+        # The ending that waits for a final save, if any, and when that save is to be given up.
+        self._ending: Ending | None = None
+        self._give_up_at = math.inf
+        # How many of the storage's failures the member has been told of, and when the last was.
+        self._failures_recorded = 0
+        self._failed_at = -math.inf
         # How often the whole job had failed to save when this replica last tried.
         self._earlier_failures = 0
-        self._failed_at = -math.inf
-        self._give_up_at = math.inf
 
     @property
-    def is_pausing(self) -> bool:
-        """Whether the next try should wait. After one failure, another replica tries at once."""
+    def is_backing_off(self) -> bool:
+        """Returns whether the next try should wait.
+
+        After the job's first failure another replica tries at once. The pause then starts at one
+        second and doubles with each failure.
+        """
         if not (self.member.failed_saves and self._earlier_failures):
             return False
-        longest = _LONGEST_PAUSE_AT_THE_END if self._ending else _LONGEST_PAUSE
-        pause = min(2 ** min(self._earlier_failures - 1, 16), longest)
-        return time.monotonic() < self._failed_at + pause
+        longest = _LONGEST_BACKOFF_AT_AN_ENDING if self._ending else _LONGEST_BACKOFF
+        backoff = min(2 ** min(self._earlier_failures - 1, 16), longest)
+        return time.monotonic() < self._failed_at + backoff
+
+    def loadable_step(self) -> int | None:
+        """Returns the step of the checkpoint to go on from, if any. Call it on rank 0 only."""
+        return self.storage.loadable_step()
 
     def observe(self, plan: Plan) -> None:
-        """Call for every plan, so that the time for an ending runs from its first failure."""
-        if plan.ending != self._ending:
-            self._ending, self._give_up_at = plan.ending, math.inf
+        """Call for every plan, so that the timeout of an ending runs from its own first failure."""
+        ending = plan.ending if isinstance(plan, FinalSave | Hold | Heal) else None
+        if ending != self._ending:
+            self._ending, self._give_up_at = ending, math.inf
 
-    def catch_up(self) -> None:
-        """Tells the member of saves that have failed, and of an ending that has run out of time."""
+    def record_failures(self) -> None:
+        """Tells the member of saves that have failed, and of a final save whose time is up."""
         member, storage, now = self.member, self.storage, time.monotonic()
-        if storage.failures > self._failures_seen:
-            self._failures_seen, self._failed_at = storage.failures, now
-            member.save_failed(storage.error[:_ERROR_CHARACTERS])
+        if storage.failures > self._failures_recorded:
+            self._failures_recorded, self._failed_at = storage.failures, now
+            member.record_failed_save(storage.error[:_ERROR_CHARACTERS])
             if self._ending:
-                self._give_up_at = min(self._give_up_at, now + self._patience_for_error())
+                self._give_up_at = min(self._give_up_at, now + self._timeout_for_last_error())
         if now >= self._give_up_at and member.failed_saves:
-            member.closed = self._ending
+            member.final_save_done = self._ending
 
-    def save(self, plan: Plan) -> None:
-        self._earlier_failures = sum(member.failed_saves for member in plan.members)
+    def save(self, quorum: Quorum, ending: Ending | None) -> None:
+        """Starts a checkpoint. For an ending it also waits for it."""
+        self._earlier_failures = sum(member.failed_saves for member in quorum.members)
         # A quorum with no term cannot know that no later state exists.
-        if self._try(plan.ending, fenced=not plan.term) and plan.ending:
-            self.member.close(plan.ending)
+        has_worked = self._try_to_save(ending, fenced=not quorum.term)
+        if has_worked and ending:
+            self.member.record_final_save(ending)
 
     def save_alone(self) -> str:
-        """Saves without a quorum, under this replica's own name. Returns why it failed, if so."""
+        """Saves a fenced checkpoint with no quorum. Returns why it gave up, or else nothing."""
         member, started = self.member, time.monotonic()
-        if not (member.rules.checkpoint_interval and member.mark):
+        intra_replica = self.context.intra_replica
+        if not (member.settings.checkpoint_interval and member.step > member.saved_step):
             return ""
-        while member.mark.step > member.saved and not self._try(Action.STOP, fenced=True):
-            if self.siblings.share(time.monotonic() >= started + self._patience_for_error()):
-                return str(self.siblings.share(self.storage.error))
-            with self.activity(Phase.WAITING):
-                time.sleep(_LONGEST_PAUSE_AT_THE_END)
+        while not self._try_to_save(Ending.STOP, fenced=True):
+            if intra_replica.broadcast(
+                time.monotonic() >= started + self._timeout_for_last_error()
+            ):
+                return intra_replica.broadcast(self.storage.error)
+            with self.context.heartbeat(Phase.WAITING):
+                time.sleep(_LONGEST_BACKOFF_AT_AN_ENDING)
         return ""
 
-    def _patience_for_error(self) -> float:
-        """An operator can mend a disk, but not a bug."""
-        return self.patience if self.storage.error_is_the_disks else 0.0
+    def _timeout_for_last_error(self) -> float:
+        """Returns how long to keep trying. An operator can free a disk, but cannot mend a bug."""
+        return self.final_save_timeout if self.storage.is_disk_error else 0.0
 
-    def _try(self, ending: Action | None, fenced: bool) -> bool:
-        """Returns whether it worked. That is known only for an ending, which waits for it."""
-        mark = self.member.mark
-        assert mark
-        with self.activity(Phase.CHECKPOINT):
-            if self.learner.rewind():
-                self.member.drop_shares()
-            self.storage.save(mark.step, mark.positions, ending, fenced)
-        return bool(self.siblings.share(not self.storage.error))
+    def _try_to_save(self, ending: Ending | None, fenced: bool) -> bool:
+        """Returns whether it worked. That is known only for an ending, which waits for the save."""
+        state = self.member.state_version
+        assert state
+        with self.context.heartbeat(Phase.CHECKPOINT):
+            if self.algorithm.rewind():
+                self.member.drop_contributions()
+            self.storage.save(state.step, state.positions, ending, fenced)
+        return self.context.intra_replica.broadcast(not self.storage.error)

@@ -1,44 +1,59 @@
-"""One replica's life in the quorum: meet, do what the plan says, and meet again."""
+"""A replica's main loop: meet the others in a round, carry out the plan, and meet again.
+
+A step without faults takes one round:
+
+1. `agree` computes this replica's slot, as the last commit's plan said.
+2. It reports that in a round. All slots are there, so the plan is a `Commit`.
+3. It exchanges the gradients with the other replicas, and returns.
+4. `apply` takes the optimizer step.
+
+If a replica has died, its slot is missing in 2. The plan is then a `Compute` of that slot, and the
+commit comes one round later. If the exchange fails in 3, nothing has changed and `agree` goes on
+with another round.
+"""
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from titan_elastic.ipc.trainer_messages import (
     Committed,
     Corrupt,
     Ended,
-    FromTrainer,
     Restored,
     TrainingFailed,
     Waiting,
 )
 from titan_elastic.policy.hangs import Phase
-from titan_elastic.protocol.history import digest
+from titan_elastic.protocol import plans
+from titan_elastic.protocol.digest import digest
 from titan_elastic.protocol.member import Member
-from titan_elastic.protocol.messages import Action, Plan, SharedSettings, StateVersion
-from titan_elastic.replica.agent_link import AgentLink
+from titan_elastic.protocol.messages import Ending
+from titan_elastic.replica.algorithms.base import Algorithm, step_stats
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
-from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
-from titan_elastic.replica.comm.transfers import Agreed, Transfers
-from titan_elastic.replica.engine import Learner, Storage
+from titan_elastic.replica.context import RankContext
 from titan_elastic.replica.fault_injector import FaultInjector
-from titan_elastic.replica.heartbeat import HeartbeatSender
-from titan_elastic.replica.identity import ReplicaIdentity
+from titan_elastic.replica.options import ReplicaOptions
+from titan_elastic.replica.quorum_client import QuorumClient
 from titan_elastic.replica.rounds import Rounds
 from titan_elastic.replica.saves import Saves
+from titan_elastic.replica.seeds import SlotSeeder
 from titan_elastic.replica.slots import Slots
+from titan_elastic.replica.storage import Storage
 from titan_elastic.replica.streams import SlotStreams
+from titan_elastic.replica.transfers import ExchangedStep, Transfers
 
+# The seconds between two rounds that have nothing to do.
 _WAIT_INTERVAL = 0.02
 _HOLD_INTERVAL = 0.2
-_ROUNDS_BEFORE_SAYING_SO = 50
-# How long the end waits for the group's thread. Python may crash if it exits beside one.
-_CLOSING_PATIENCE = 5.0
-# A slow link's bytes a second, and the part of a slot's time that training may pause for a heal.
-# Pausing has the joiner back a step sooner.
-_HEAL_RATE = 1e9
+# A wait is reported to the user once it has lasted this many rounds.
+_ROUNDS_BEFORE_REPORTING_A_WAIT = 50
+# The seconds that `close` waits for the process group's thread. Python may crash at exit beside it.
+_CLOSE_TIMEOUT = 5.0
+# A heal pauses training if, at this many bytes a second, it takes at most this part of a slot's
+# time. That has the joiner back one step sooner than a heal in the background.
+_SLOW_HEAL_RATE = 1e9
 _BEARABLE_PAUSE = 0.1
 
 _logger = logging.getLogger(__name__)
@@ -50,61 +65,43 @@ class JobFailed(Exception):
 
 @dataclass(eq=False)
 class Session:
-    """Every rank runs the same steps; rank 0 speaks for the replica."""
+    """One incarnation's part in a job. Call each method on all ranks, unless it says otherwise."""
 
-    rules: SharedSettings
-    identity: ReplicaIdentity
-    agent: AgentLink
-    activity: HeartbeatSender
-    siblings: IntraReplicaGroup
-    peers: CrossReplicaGroup
+    context: RankContext
+    options: ReplicaOptions
+    # Only rank 0 has one.
+    quorum_client: QuorumClient | None
+    cross_replica: CrossReplicaGroup
     streams: SlotStreams
-    learner: Learner
+    algorithm: Algorithm
     storage: Storage
-    # What all replicas must have in common, by the name that the user knows it by.
-    settings: Mapping[str, str]
-    checksum_interval: int
-    final_save_timeout: float
-    # Seeds the random generators for a slot of the step after a mark.
-    reseed: Callable[[StateVersion, int], None]
-    # Whether validation follows a step.
-    validates: Callable[[int], bool]
+    seeder: SlotSeeder
+    validates_after: Callable[[int], bool]
 
     def __post_init__(self) -> None:
-        identity = self.identity
-        settings = digest(sorted(self.settings.items()))
-        self._member = Member(
-            self.rules, identity.replica, identity.incarnation_id, identity.committed_term, settings
+        context, options, algorithm = self.context, self.options, self.algorithm
+        self._member = member = Member(
+            options.settings,
+            context.replica,
+            context.identity.incarnation_id,
+            context.identity.committed_term,
+            config_digest=digest(sorted(options.config_summary.items())),
         )
-        self._saves = Saves(
-            self._member,
-            self.storage,
-            self.learner,
-            self.siblings,
-            self.activity,
-            self.final_save_timeout,
+        self._injector = injector = FaultInjector(
+            context, self.cross_replica.close, algorithm.shared_state.tensors
         )
-        self._drill = FaultInjector(
-            self.agent, self.siblings.rank, self.peers.close, self.learner.shared_state.tensors
-        )
-        shared = self._member, identity, self.agent, self.activity, self.siblings
-        self._transfers = Transfers(*shared, self.peers, self.learner, self._drill)
-        self._slots = Slots(*shared, self.streams, self.learner, self._drill, self.reseed)
+        self._saves = Saves(context, member, self.storage, algorithm, options.final_save_timeout)
+        self._slots = Slots(context, member, self.streams, algorithm, injector, self.seeder)
+        self._transfers = Transfers(context, member, self.cross_replica, algorithm, injector)
         self._rounds = Rounds(
-            self._member,
-            identity,
-            self.activity,
-            self.siblings,
-            self.storage,
-            self._saves,
-            self.learner.shared_state,
-            self.settings,
-            self.checksum_interval,
-            self.peers.lost,
+            context, member, options, self.quorum_client, self._saves, algorithm.shared_state
         )
-        self._applied: Plan | None = None
-        self._agreed: Agreed | None = None
-        self._ending: Action | None = None
+        # Set from the end of `agree` until `apply`.
+        self._exchanged: ExchangedStep | None = None
+        # Set from `apply` until the next `agree`, which computes the slots that it assigns.
+        self._last_commit: plans.Commit | None = None
+        # Set once this replica is to exit.
+        self._ending: Ending | None = None
         self._save_error = ""
         self._is_applying = False
         self._rounds_waited = 0
@@ -113,213 +110,247 @@ class Session:
 
     @property
     def step(self) -> int:
+        """Returns the last committed step."""
         return self._member.step
 
-    def ask_to_leave(self) -> None:
-        """Has this replica leave at the next step boundary. A signal handler may call it."""
-        self._rounds.asked_to_leave = True
+    def wait_for_admission(self) -> None:
+        """Returns once the controller lets this replica join. Under torchrun it does not wait."""
+        heartbeat = self.context.heartbeat
+        heartbeat.switch(Phase.WAITING)
+        self.context.agent.wait_for_admission(self.cross_replica.lose_peer, heartbeat.first_guess)
+        heartbeat.switch(Phase.BETWEEN_STEPS)
 
     def join(self) -> None:
         """Returns once this replica holds the job's state, or the job is over."""
-        while self._member.mark is None and not self._ending:
-            self._round()
+        while self._member.state_version is None and not self._ending:
+            self._run_round()
 
     def agree(self) -> bool:
-        """Works until the quorum agrees on a step, and returns False if it agrees to end."""
-        applied, self._applied = self._applied, None
-        if applied:
-            self._go_on_from(applied)
-        while not (self._agreed or self._ending):
-            self._round()
-        if self._agreed:
+        """Works until a step is ready for `apply`. Returns False if this replica is to exit.
+
+        Raises JobFailed if training cannot go on.
+        """
+        last_commit, self._last_commit = self._last_commit, None
+        if last_commit:
+            self._compute_after(last_commit)
+        while not (self._exchanged or self._ending):
+            self._run_round()
+        if self._exchanged:
             return True
-        weights = self._rounds.checksum() if self._member.mark else None
-        finished, error = self._ending is Action.FINISH, self._save_error
-        self._tell(Ended(finished, self.step, checksum=weights, save_error=error))
-        self.close()
-        if error and not self.agent.has_controller:  # A controller tells this itself.
-            raise JobFailed(f"step {self.step} is not saved: {error}")
+        self._end()
         return False
 
+    def apply(self) -> None:
+        """Applies the step that `agree` has prepared. Only here does training move (promise 2)."""
+        assert self._exchanged
+        exchanged, self._exchanged = self._exchanged, None
+        plan = self._last_commit = exchanged.plan
+        replica, heartbeat, started = self.context.replica, self.context.heartbeat, time.monotonic()
+        self._injector.all_are_present = (
+            len(plan.quorum.holders) == self._member.settings.group_size
+        )
+        if self.storage.saving_step:
+            with heartbeat(Phase.CHECKPOINT):
+                self.storage.wait_for_staging()
+        with heartbeat(Phase.APPLY):
+            self._injector.inject_due("apply", plan.outcome.step)
+            self._is_applying = True
+            self._member.commit(plan)
+            self._slots.finished.keep_only([])
+            self.streams.advance(exchanged.cursors, keep=(replica, *plan.slots.get(replica, ())))
+            self.algorithm.apply(plan, exchanged.sums)
+            self._is_applying = False
+        self._apply_seconds = time.monotonic() - started
+        if not self._state_bytes:  # The optimizer has its moments only after its first step.
+            self._state_bytes = sum(tensor.nbytes for tensor in self.algorithm.state.tensors())
+        self._report_commit(plan, slots=tuple(sorted(exchanged.cursors)))
+        if self._has_announced_exit(plan):
+            self._ending = Ending.STOP
+
+    def ask_to_leave(self) -> None:
+        """Has this replica leave at the next step boundary. A signal handler may call it."""
+        self._rounds.is_asked_to_leave = True
+
     def finish_early(self) -> None:
-        """Makes the last commit the job's last, as if the data had run out. Call on all ranks."""
-        self._member.exhausted = True
+        """Makes the last commit the job's last, as if the data had run out."""
+        self._member.is_finished = True
 
     def save_before_crashing(self) -> None:
-        """Call on an exception. It saves the state if that is sound and no other replica stays.
+        """Saves the state after an exception, if it is sound and no other holder stays (promise 7).
 
-        All ranks must have raised. If some are stuck in a collective instead, it gives up soon.
+        All ranks must have raised. If some are stuck in a collective instead, it soon gives up.
         """
         member = self._member
-        is_sound = member.mark and not (self._is_applying or self._transfers.is_being_healed)
-        is_needed = self.rules.checkpoint_interval and self.step > member.saved
-        has_ended = self._ending or self._rounds.is_refused
-        if has_ended or not (is_sound and is_needed and self.siblings.all_have_raised()):
+        is_sound = member.state_version and not (
+            self._is_applying or self._transfers.is_half_healed
+        )
+        is_unsaved = member.settings.checkpoint_interval and self.step > member.saved_step
+        if self._ending or self._rounds.is_refused or not (is_sound and is_unsaved):
             return
-        self._rounds.is_failing = True
-        self.peers.close()
-        member.group = None
+        if not self.context.intra_replica.all_have_raised():
+            return
+        self._rounds.is_crashing = True
+        self.cross_replica.close()
+        member.group_name = None
         try:
             while not self._ending:
-                self._round()
+                self._run_round()
         except Exception:  # The first exception is the one to report.
             _logger.exception("The state could not be saved after an exception")
 
-    def apply(self) -> None:
-        """The only place where training moves anything (promise 2)."""
-        assert self._agreed
-        plan, sums, cursors = self._agreed.plan, self._agreed.sums, self._agreed.cursors
-        self._applied, self._agreed = plan, None
-        assert plan.mark and plan.outcome
-        replica, started = self.identity.replica, time.monotonic()
-        self._drill.all_present = len(plan.holders) == self.rules.group_size
-        if self.storage.saving:
-            with self.activity(Phase.CHECKPOINT):
-                self.storage.wait_for_staging()
-        with self.activity(Phase.APPLY):
-            self._drill.strike("apply", plan.outcome.step)
-            self._is_applying = True
-            self._member.commit(plan)
-            self._slots.finished.keep([])
-            self.streams.advance(cursors, keep=(replica, *plan.slots.get(replica, ())))
-            self.learner.apply(plan, sums)
-            self._is_applying = False
-        self._apply_seconds = time.monotonic() - started
-        if not self._state_bytes:  # Only now has the optimizer its moments.
-            self._state_bytes = sum(tensor.nbytes for tensor in self.learner.state.tensors())
-        self._tell(
-            Committed(
-                term=plan.term,
-                step=plan.outcome.step,
-                previous_step=plan.mark.step,
-                lineage=plan.outcome.lineage,
-                loss=plan.loss,
-                tokens=sum(share.tokens for share in plan.counted),
-                replicas=plan.holders,
-                slots=tuple(sorted(cursors)),
-                slot_seconds=self._slots.seconds * (replica in plan.shares),
-            )
-        )
-        if self._is_going(plan):
-            self._ending = Action.STOP
-
     def before_publishing(self, step: int) -> None:
-        """A host that is cut off must not add a checkpoint. Called on rank 0."""
-        self._drill.strike("checkpoint", step)
-        self._rounds.confirm_contact()
+        """Raises OSError if this host is cut off, so that it adds no checkpoint. Rank 0 only."""
+        assert self.quorum_client
+        self._injector.inject_due("checkpoint", step)
+        self.quorum_client.confirm_contact()
 
     def close(self) -> None:
         self._rounds.close()
-        self.peers.close(linger=_CLOSING_PATIENCE)
+        self.cross_replica.close(linger=_CLOSE_TIMEOUT)
 
-    def _tell(self, message: FromTrainer) -> None:
-        if self.siblings.rank == 0:
-            self.agent.send(message)
-
-    def _round(self) -> None:
-        self._drill.strike("quorum", self.step + 1)
-        plan = self._rounds.meet(self._should_heal_behind())
-        self._transfers.store_address = self._rounds.store_address
+    def _run_round(self) -> None:
+        """Meets the other replicas once, and does this replica's part of the plan."""
+        self._injector.inject_due("quorum", self.step + 1)
+        plan = self._rounds.meet(self._prefers_background_heal())
         if plan is None:
             self._rounds.close()  # Or the others would wait for this replica while it saves.
-            self._ending, self._save_error = Action.STOP, self._saves.save_alone()
+            self._ending, self._save_error = Ending.STOP, self._saves.save_alone()
             return
-        replica = self.identity.replica
+        replica = self.context.replica
         self._saves.observe(plan)
-        self._slots.finished.keep(self._member.shares)
-        self._say_if_waiting(plan)
-        match plan.action:
-            case Action.WAIT:
-                time.sleep(_WAIT_INTERVAL)
-                if self._is_going(plan):
-                    self._ending, self._save_error = Action.STOP, plan.save_error
-            case Action.HOLD:
-                time.sleep(_HOLD_INTERVAL)
-            case Action.CRASH if self._rounds.is_failing:
-                self._ending = Action.CRASH
-            case Action.DISCARD if replica in plan.corrupt:
-                assert plan.mark
-                self._tell(Corrupt(plan.mark.step, majority=bool(plan.holders)))
-            case Action.RESTORE if plan.actor == replica:
-                self._restore(plan)
-            case Action.HEAL:
+        self._slots.finished.keep_only(self._member.contributions)
+        self._report_wait(plan)
+        match plan:
+            case plans.Commit():
+                self._exchange(plan)
+            case plans.Compute() | plans.Save():
+                if isinstance(plan, plans.Save) and plan.checkpointer == replica:
+                    self._saves.save(plan.quorum, ending=None)
+                self._slots.compute(plan.slots.get(replica, ()))
+            case plans.Heal():
                 self._begin_heal(plan)
                 self._transfers.end_heal()
-            case Action.SAVE | Action.COMPUTE:
-                if plan.actor == replica:
-                    self._saves.save(plan)
-                self._slots.compute(plan.slots.get(replica, ()))
-            case Action.COMMIT:
-                self._commit(plan)
-            case Action.FINISH | Action.STOP:
-                self._ending, self._save_error = plan.action, plan.save_error
-            case Action.FAIL:
-                self._ending = Action.FAIL
-                self._tell(TrainingFailed(plan.reason))
+            case plans.Restore() if plan.replica == replica:
+                self._restore(plan)
+            case plans.Discard() if replica in plan.quorum.corrupt:  # `Member` has dropped it.
+                assert plan.quorum.state_version
+                step, has_majority = plan.quorum.state_version.step, bool(plan.quorum.holders)
+                self.context.send_from_rank_0(Corrupt(step, has_majority))
+            case plans.Wait():
+                time.sleep(_WAIT_INTERVAL)
+                if self._has_announced_exit(plan):
+                    self._ending, self._save_error = Ending.STOP, plan.save_error
+            case plans.FinalSave() if plan.checkpointer == replica:
+                self._saves.save(plan.quorum, plan.ending)
+            case plans.Hold():
+                time.sleep(_HOLD_INTERVAL)
+            case plans.End(ending=Ending.FINISH | Ending.STOP):
+                self._ending, self._save_error = plan.ending, plan.save_error
+            case plans.End(ending=Ending.CRASH) if self._rounds.is_crashing:
+                self._ending = Ending.CRASH
+            case plans.End(ending=Ending.FAIL):
+                self._ending = Ending.FAIL
+                self.context.send_from_rank_0(TrainingFailed(plan.reason))
                 raise JobFailed(plan.reason)
 
-    def _is_going(self, plan: Plan) -> bool:
-        """Whether the others know, by this plan, that this replica is about to go."""
-        [own] = [member for member in plan.members if member.replica == self.identity.replica]
-        return own.leaving or own.failing
-
-    def _say_if_waiting(self, plan: Plan) -> None:
-        is_waiting = plan.action in (Action.WAIT, Action.HOLD)
-        self._rounds_waited = self._rounds_waited + 1 if is_waiting else 0
-        if plan.action is Action.HOLD and self._rounds_waited == 1:
-            reason = (
-                f"step {self.step} is not saved: {plan.save_error}. It stays in memory and is "
-                f"tried again, for {self.final_save_timeout:g} s in all"
-            )
-            self._tell(Waiting(reason))
-        elif plan.action is Action.WAIT and self._rounds_waited == _ROUNDS_BEFORE_SAYING_SO:
-            self._tell(Waiting(plan.reason))
-
-    def _should_heal_behind(self) -> bool:
-        """Not if the joiner would time out while the donors apply the step, or validate."""
-        return (
-            self.peers.can_overlap
-            and self._state_bytes / _HEAL_RATE > _BEARABLE_PAUSE * self._slots.seconds
-            and self._apply_seconds < self.peers.timeout / 2
-            and not self.validates(self.step + 1)
-        )
-
-    def _commit(self, plan: Plan) -> None:
-        agreed = self._transfers.exchange(
+    def _exchange(self, plan: plans.Commit) -> None:
+        """Takes part in a commit's exchange. A joiner does too, but has nothing to apply it to."""
+        exchanged = self._transfers.exchange(
             plan, self._slots.finished.tensors, self.streams.cursor_after
         )
-        if self.identity.replica in plan.holders:
-            self._agreed = agreed
-        elif agreed:
-            del agreed
-            self._go_on_from(plan)
+        if self.context.replica in plan.quorum.holders:
+            self._exchanged = exchanged
+        elif exchanged:
+            del exchanged  # The sums take as much memory as the next slot's gradient will.
+            self._compute_after(plan)
 
-    def _go_on_from(self, plan: Plan) -> None:
-        """The step after a commit: its slots, and behind them any heal that the plan holds."""
+    def _compute_after(self, plan: plans.Commit) -> None:
+        """Computes this replica's slots for the step after a commit.
+
+        A heal that the plan has runs in the background, and is complete on return.
+        """
         if not plan.donors or self._begin_heal(plan):
-            self._slots.compute(plan.slots.get(self.identity.replica, ()))
+            self._slots.compute(plan.slots.get(self.context.replica, ()))
         self._transfers.end_heal()
 
-    def _begin_heal(self, plan: Plan) -> bool:
-        if self.identity.replica in plan.donors:
+    def _begin_heal(self, plan: plans.Heal | plans.Commit) -> bool:
+        """Returns whether this replica has weights to compute with."""
+        if self.context.replica in plan.donors:
             self.storage.wait_for_staging()
-            self.storage.saved = 0  # That checkpoint may be of a history that was given up.
+            self.storage.saved_step = 0  # That checkpoint may be of a history that was given up.
         return self._transfers.begin_heal(plan)
 
-    def _restore(self, plan: Plan) -> None:
-        step, positions, finished = 0, (0,) * self.rules.group_size, False
-        self.learner.state.spare.clear()
-        with self.activity(Phase.RESTORE):
-            if plan.stored is not None:
-                # Until it is over, an exception must not take the tensors for a sound state.
-                mark, self._member.mark = self._member.mark, None
-                if (restored := self.storage.load(plan.stored)) is None:
-                    self._member.mark = mark
+    def _prefers_background_heal(self) -> bool:
+        """Returns whether a pause would be long, and a joiner could wait for the next step's start.
+
+        The joiner would time out if the donors took long to apply the step, or validated after it.
+        """
+        return (
+            self.cross_replica.can_overlap
+            and self._state_bytes / _SLOW_HEAL_RATE > _BEARABLE_PAUSE * self._slots.last_seconds
+            and self._apply_seconds < self.cross_replica.timeout / 2
+            and not self.validates_after(self.step + 1)
+        )
+
+    def _restore(self, plan: plans.Restore) -> None:
+        """Starts the history on this replica, from a checkpoint or from its own new weights."""
+        member, state = self._member, self.algorithm.state
+        step, positions, is_final = 0, (0,) * member.settings.group_size, False
+        state.reusable_moments.clear()
+        with self.context.heartbeat(Phase.RESTORE):
+            if plan.checkpoint_step is not None:
+                # If the load raises, the half-loaded tensors must not pass for a sound state.
+                before, member.state_version = member.state_version, None
+                if (loaded := self.storage.load(plan.checkpoint_step)) is None:
+                    member.state_version = before
                     return
-                step, positions, finished = restored.step, restored.positions, restored.finished
-                self._tell(Restored(step, finished))
-            self.learner.state.refresh()
-        self._member.originate(plan, step, positions)
-        if finished:
-            self._member.exhausted = True
-            self._member.close(Action.FINISH)
+                step, positions, is_final = loaded.step, loaded.positions, loaded.is_final
+                self.context.send_from_rank_0(Restored(step, is_final))
+            state.refresh()
+        member.start_history(plan.quorum, step, positions)
+        if is_final:
+            member.is_finished = True
+            member.record_final_save(Ending.FINISH)
+
+    def _has_announced_exit(self, plan: plans.Plan) -> bool:
+        """Returns whether the plan was made in the knowledge that this replica is about to exit."""
+        [own] = [each for each in plan.quorum.members if each.replica == self.context.replica]
+        return own.is_leaving or own.is_crashing
+
+    def _end(self) -> None:
+        checksum = self._rounds.checksum() if self._member.state_version else None
+        is_finished, error = self._ending is Ending.FINISH, self._save_error
+        self.context.send_from_rank_0(Ended(is_finished, self.step, checksum, error))
+        self.close()
+        if error and not self.context.agent.has_controller:  # A controller reports it itself.
+            raise JobFailed(f"step {self.step} is not saved: {error}")
+
+    def _report_commit(self, plan: plans.Commit, slots: tuple[int, ...]) -> None:
+        stats, has_contributed = step_stats(plan), self.context.replica in plan.contributions
+        self.context.send_from_rank_0(
+            Committed(
+                term=plan.quorum.term,
+                step=stats.step,
+                previous_step=stats.previous_step,
+                lineage=plan.outcome.lineage,
+                loss=stats.loss,
+                tokens=stats.tokens,
+                replicas=plan.quorum.holders,
+                slots=slots,
+                slot_seconds=self._slots.last_seconds if has_contributed else 0.0,
+            )
+        )
+
+    def _report_wait(self, plan: plans.Plan) -> None:
+        """Tells the user, once, why training stands still. Call it for every plan."""
+        is_waiting = isinstance(plan, plans.Wait | plans.Hold)
+        self._rounds_waited = self._rounds_waited + 1 if is_waiting else 0
+        match plan:
+            case plans.Hold() if self._rounds_waited == 1:
+                reason = (
+                    f"step {self.step} is not saved: {plan.save_error}. It stays in memory and is "
+                    f"tried again, for {self.options.final_save_timeout:g} s in all"
+                )
+                self.context.send_from_rank_0(Waiting(reason))
+            case plans.Wait() if self._rounds_waited == _ROUNDS_BEFORE_REPORTING_A_WAIT:
+                self.context.send_from_rank_0(Waiting(plan.reason))

@@ -1,4 +1,4 @@
-"""Everything that a heal must carry, as a small description and a list of tensors."""
+"""The training state that a heal copies, as a small description and a list of tensors."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -13,30 +13,32 @@ from titan_elastic.replica.tensors import local
 
 
 @dataclass(frozen=True)
-class _Blank:
+class _TensorSpec:
     """Describes an optimizer tensor, which a replica that has never stepped does not have yet."""
 
     dtype: torch.dtype
-    # None if it is sharded like its parameter.
+    # It is None if the tensor is sharded as its parameter is.
     shape: tuple[int, ...] | None
     on_cpu: bool
 
-    def allocate(self, parameter: torch.Tensor, spare: Any) -> torch.Tensor:
-        if isinstance(spare, torch.Tensor) and _blank(spare, parameter) == self:
-            return spare
+    def allocate(self, parameter: torch.Tensor, reusable: Any) -> torch.Tensor:
+        """Returns `reusable` if that fits this description, and otherwise a new, empty tensor."""
+        if isinstance(reusable, torch.Tensor) and _describe_value(reusable, parameter) == self:
+            return reusable
         if self.shape is None:
             return torch.empty_like(parameter, dtype=self.dtype)
         device = "cpu" if self.on_cpu else parameter.device
         return torch.empty(self.shape, dtype=self.dtype, device=device)
 
 
-def _blank(value: Any, parameter: torch.Tensor) -> Any:
+def _describe_value(value: Any, parameter: torch.Tensor) -> Any:
+    """Returns a `_TensorSpec` for an optimizer's tensor, and any other value as it is."""
     if not isinstance(value, torch.Tensor):
         return value
     if isinstance(value, DTensor) and value.shape != parameter.shape:
         raise NotImplementedError("sharded optimizer state must have the shape of its parameter")
     shape = None if isinstance(value, DTensor) else tuple(value.shape)
-    return _Blank(value.dtype, shape, value.device.type == "cpu")
+    return _TensorSpec(value.dtype, shape, value.device.type == "cpu")
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -45,17 +47,24 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 @dataclass
 class TrainingState:
-    """Reads tensors in place and never calls a module's `state_dict`, which reshards FSDP."""
+    """References to one rank's live state.
 
+    It never calls a module's `state_dict`, which would make FSDP reshard.
+    """
+
+    # The model's parameters and buffers.
     weights: Sequence[torch.Tensor]
     optimizers: Sequence[torch.optim.Optimizer]
+    # Small things by name, such as the schedule. A heal pickles their `state_dict`.
     objects: Mapping[str, Stateful] = field(default_factory=dict)
-    # Rebuilds what is derived from the weights.
+    # Rebuilds what is derived from the weights. It is called after they have been replaced.
     refresh: Callable[[], None] = lambda: None
-    # Moments of no worth but their memory, by parameter. The first heal takes them over.
-    spare: dict[torch.Tensor, dict[str, Any]] = field(default_factory=dict)
+    # Optimizer tensors left from the warm-up, by parameter. Their values are garbage. The first
+    # heal receives into them, which saves an allocation.
+    reusable_moments: dict[torch.Tensor, dict[str, Any]] = field(default_factory=dict)
 
     def describe(self) -> dict[str, Any]:
+        """Returns all of the state but the tensors' values. It can be pickled."""
         return {
             "objects": {name: item.state_dict() for name, item in self.objects.items()},
             "optimizers": [
@@ -65,7 +74,10 @@ class TrainingState:
                         for group in optimizer.param_groups
                     ],
                     "state": [
-                        {key: _blank(value, p) for key, value in optimizer.state.get(p, {}).items()}
+                        {
+                            key: _describe_value(value, p)
+                            for key, value in optimizer.state.get(p, {}).items()
+                        }
                         for p in _parameters(optimizer)
                     ],
                 }
@@ -74,7 +86,7 @@ class TrainingState:
         }
 
     def prepare(self, description: dict[str, Any]) -> None:
-        """Loads all but the tensors' values, so that `tensors` matches the donor's."""
+        """Loads a donor's description, so that `tensors` has the same shapes as the donor's."""
         for name, state in description["objects"].items():
             self.objects[name].load_state_dict(state)
         for optimizer, described in zip(self.optimizers, description["optimizers"], strict=True):
@@ -82,38 +94,41 @@ class TrainingState:
                 group.update(settings)
             optimizer.state.clear()
             for parameter, entries in zip(_parameters(optimizer), described["state"], strict=True):
-                spare = self.spare.pop(parameter, {})
+                reusable = self.reusable_moments.pop(parameter, {})
                 for key, value in entries.items():
-                    is_blank = isinstance(value, _Blank)
+                    is_tensor = isinstance(value, _TensorSpec)
                     optimizer.state[parameter][key] = (
-                        value.allocate(parameter, spare.get(key)) if is_blank else value
+                        value.allocate(parameter, reusable.get(key)) if is_tensor else value
                     )
 
-    def back_up(self, progress: Callable[[], None]) -> Callable[[], None]:
-        """Copies the state to host memory, and returns the way to put it back.
+    def back_up(self, on_progress: Callable[[], None]) -> Callable[[], None]:
+        """Copies the state to host memory, and returns a function that restores it.
 
-        Both call `progress` for each tensor, since all of them can take many seconds.
+        Both call `on_progress` for each tensor, because the whole can take many seconds.
         """
         description, copies = copy.deepcopy(self.describe()), []
         for tensor in self.tensors():
-            progress()
+            on_progress()
             copies.append(tensor.to("cpu", copy=True))
 
-        def put_back() -> None:
+        def restore() -> None:
             self.prepare(copy.deepcopy(description))
             for tensor, values in zip(self.tensors(), copies, strict=True):
-                progress()
+                on_progress()
                 tensor.copy_(values)
             self.refresh()
 
-        return put_back
+        return restore
 
     def tensors(self) -> list[torch.Tensor]:
-        moments = [
-            value
+        """Returns this rank's shards of the weights, and then those of the optimizers' state."""
+        return [*map(local, self.weights), *self.optimizer_tensors()]
+
+    def optimizer_tensors(self) -> list[torch.Tensor]:
+        return [
+            local(value)
             for optimizer in self.optimizers
             for parameter in _parameters(optimizer)
             for _, value in sorted(optimizer.state.get(parameter, {}).items())
             if isinstance(value, torch.Tensor)
         ]
-        return [local(tensor) for tensor in (*self.weights, *moments)]

@@ -1,4 +1,9 @@
-"""The slots' data streams. Cursors are replicated state, so any replica can take a slot over."""
+"""Reads the slots' data streams, and keeps track of where each one stands.
+
+A cursor is the position in a stream: a loader's pickled `state_dict`, or None at the start. Every
+replica knows the cursors of all slots, so any replica can take a slot over. It keeps loaders open
+only for the slots that it reads.
+"""
 
 import logging
 import pickle
@@ -13,50 +18,59 @@ from titan_elastic.policy.hangs import Phase
 from titan_elastic.replica.deadline import Overdue, deadline
 from titan_elastic.replica.heartbeat import HeartbeatSender
 
-# A standby may take this many times as long as this replica's own reads, and at least so long.
-_TIMES_OWN_READ = 2
-_LEAST_STANDBY_SECONDS = 5.0
+# A read of the standby stream may take this many times as long as this replica's own longest read,
+# and always this many seconds.
+_STANDBY_TIMEOUT_FACTOR = 2
+_MIN_STANDBY_TIMEOUT = 5.0
 
 _logger = logging.getLogger(__name__)
 
 
 @dataclass
 class _Stream:
+    """An open loader."""
+
     loader: Any
     batches: Iterator[Any]
-    # The batches last read, which stay until they commit (promise 2), and the cursors around them.
-    before: bytes | None
-    after: bytes | None
-    held: list[Any] | None = None
+    # The cursors before and after the last read, and its batches. They are kept so that a slot can
+    # be computed again without a seek (promise 2).
+    cursor_before: bytes | None
+    cursor_after: bytes | None
+    last_batches: list[Any] | None = None
 
 
 class SlotStreams:
-    """A cursor is a loader's pickled `state_dict`, or None at the start of its stream."""
+    """The cursors of all slots, and this rank's open loaders."""
 
     def __init__(
         self,
         group_size: int,
         open_loader: Callable[[int], Any],
         iterate: Callable[[Any], Iterator[Any]],
-        activity: HeartbeatSender,
+        heartbeat: HeartbeatSender,
+        opening_seconds: float = 0.0,
     ) -> None:
+        """`opening_seconds` is how long the first loader took, if it was built beforehand."""
+        # By slot, where its stream stands after the last commit.
         self.cursors: list[bytes | None] = [None] * group_size
-        # How long it took to build this replica's first loader, which is handed to us.
-        self.opening_seconds = 0.0
+        self._opening_seconds = opening_seconds
         self._open_loader = open_loader
         self._iterate = iterate
-        self._activity = activity
+        self._heartbeat = heartbeat
         self._streams: dict[int, _Stream] = {}
-        self._standby: int | None = None
-        # In seconds, of the streams that this replica has trained on.
+        self._standby_slot: int | None = None
+        # The longest times, in seconds, among the streams that this replica has trained on.
         self._longest_read = self._longest_seek = 0.0
 
     def read(self, slot: int, count: int, reseed: Callable[[], None]) -> list[Any]:
-        """The batches at the slot's cursor. Fewer than `count` if the data runs out."""
-        if held := self._held(slot, count):
-            return held
+        """Returns `count` batches from the slot's cursor on, or fewer if the data runs out.
+
+        The cursor does not move until `advance`, so a second call returns the same batches.
+        """
+        if last_batches := self._batches_in_hand(slot, count):
+            return last_batches
         in_place, started = self._is_in_place(slot), time.monotonic()
-        with self._activity(Phase.LOAD if in_place else Phase.SEEK):
+        with self._heartbeat(Phase.LOAD if in_place else Phase.SEEK):
             batches = self._read(slot, count, reseed)
         seconds = time.monotonic() - started
         self._longest_seek = max(self._longest_seek, seconds)
@@ -68,38 +82,43 @@ class SlotStreams:
     def follow(self, slot: int, count: int, reseed: Callable[[], None], may_seek: bool) -> None:
         """Reads along with the slot's owner, so that a takeover finds the stream in place.
 
-        It seeks once at most: a loader whose cursors differ between processes would do so always.
-        A stream that is much slower than this replica's own is given up, as all wait for it.
+        It seeks once at most, because a loader whose cursors differ between processes would seek at
+        every step. A stream that is much slower than this replica's own is closed, because all
+        replicas wait for this call.
         """
-        may_seek, self._standby = may_seek and self._standby is None, slot
-        if self._held(slot, count):
+        may_seek, self._standby_slot = may_seek and self._standby_slot is None, slot
+        if self._batches_in_hand(slot, count):
             return
         in_place = self._is_in_place(slot)
         if may_seek or in_place:
-            own = self._longest_read if in_place else self.opening_seconds + self._longest_seek
-            limit = max(_LEAST_STANDBY_SECONDS, _TIMES_OWN_READ * own)
-            with self._activity(Phase.STANDBY):
+            own = self._longest_read if in_place else self._opening_seconds + self._longest_seek
+            limit = max(_MIN_STANDBY_TIMEOUT, _STANDBY_TIMEOUT_FACTOR * own)
+            with self._heartbeat(Phase.STANDBY):
                 try:
                     with deadline(limit):
                         self._read(slot, count, reseed)
-                except (Exception, Overdue):  # It is for the slot's owner to fail on its data.
+                except (Exception, Overdue):  # Bad data is for the slot's owner to report.
                     _logger.exception("Giving up the standby stream of slot %d", slot)
-                    # In this phase, since closing a loader waits for its stuck workers.
+                    # Still in this phase, because closing a loader waits for its stuck workers.
                     self._streams.pop(slot, None)
         else:
             self._streams.pop(slot, None)
 
     def cursor_after(self, slot: int) -> bytes:
-        cursor = self._streams[slot].after
+        """Returns the cursor that the slot will have if its last read commits."""
+        cursor = self._streams[slot].cursor_after
         assert cursor is not None
         return cursor
 
     def advance(self, cursors: dict[int, bytes], keep: Collection[int]) -> None:
-        """Moves past a committed step, and closes the streams not in `keep` but for one standby."""
+        """Moves the cursors past a committed step.
+
+        Of the streams that are not in `keep`, it leaves one open, by choice the standby stream.
+        """
         for slot, cursor in cursors.items():
             self.cursors[slot] = cursor
         idle = [slot for slot in self._streams if slot not in keep]
-        for slot in sorted(idle, key=lambda slot: slot == self._standby)[:-1]:
+        for slot in sorted(idle, key=lambda slot: slot == self._standby_slot)[:-1]:
             del self._streams[slot]
 
     def state_dict(self) -> dict[str, Any]:
@@ -108,33 +127,39 @@ class SlotStreams:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.cursors = list(state_dict["cursors"])
 
-    def _held(self, slot: int, count: int) -> list[Any] | None:
+    def _batches_in_hand(self, slot: int, count: int) -> list[Any] | None:
+        """Returns the batches of the last read, if they are the ones at the slot's cursor."""
         stream = self._streams.get(slot)
-        if stream and stream.before == self.cursors[slot] and len(stream.held or ()) == count:
-            return stream.held
+        if (
+            stream
+            and stream.cursor_before == self.cursors[slot]
+            and len(stream.last_batches or ()) == count
+        ):
+            return stream.last_batches
         return None
 
     def _is_in_place(self, slot: int) -> bool:
-        return slot in self._streams and self._streams[slot].after == self.cursors[slot]
+        """Returns whether an open loader stands at the slot's cursor, so that no seek is needed."""
+        return slot in self._streams and self._streams[slot].cursor_after == self.cursors[slot]
 
     def _read(self, slot: int, count: int, reseed: Callable[[], None]) -> list[Any]:
         cursor = self.cursors[slot]
         if not self._is_in_place(slot):
             self._streams[slot] = self._seek(slot, cursor, self._streams.get(slot))
         stream = self._streams[slot]
-        before = cursor or pickle.dumps(stream.loader.state_dict())
+        cursor_before = cursor or pickle.dumps(stream.loader.state_dict())
         reseed()
-        stream.held = list(islice(stream.batches, count))
-        stream.before, stream.after = cursor, pickle.dumps(stream.loader.state_dict())
-        if stream.held and stream.after == before:
+        stream.last_batches = list(islice(stream.batches, count))
+        stream.cursor_before, stream.cursor_after = cursor, pickle.dumps(stream.loader.state_dict())
+        if stream.last_batches and stream.cursor_after == cursor_before:
             raise ConfigError(
                 f"the state_dict of {type(stream.loader).__name__} does not change as it is read, "
                 "so no replica could take its stream over. It must record the position"
             )
-        return stream.held
+        return stream.last_batches
 
     def _seek(self, slot: int, cursor: bytes | None, old: _Stream | None) -> _Stream:
         loader = old.loader if old and cursor else self._open_loader(slot)
         if cursor:
             loader.load_state_dict(pickle.loads(cursor))
-        return _Stream(loader, self._iterate(loader), before=cursor, after=cursor)
+        return _Stream(loader, self._iterate(loader), cursor_before=cursor, cursor_after=cursor)

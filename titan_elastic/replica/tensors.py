@@ -1,4 +1,4 @@
-"""Plain views of sharded and wrapped tensors."""
+"""Gives plain views of sharded and wrapped tensors, and checks their values."""
 
 import math
 from collections import defaultdict
@@ -10,13 +10,16 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from titan_elastic.protocol.history import digest_number
+from titan_elastic.protocol.digest import digest_number
+
+# Gradients or sums of them. None stands for a parameter that the batch did not reach.
+OptionalTensors = list[torch.Tensor | None]
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 def local(tensor: Any) -> torch.Tensor:
-    """This rank's memory behind a DTensor, an FP8 weight wrapper or both."""
+    """Returns the plain tensor behind a DTensor, an FP8 weight wrapper or both, without a copy."""
     while is_traceable_wrapper_subclass(tensor):
         if isinstance(tensor, AsyncCollectiveTensor):
             tensor = tensor.wait()
@@ -26,7 +29,7 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 def shaped_like(parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """The inverse of `local`: makes this rank's values fit to be `parameter.grad`."""
+    """Wraps this rank's values so that they can be `parameter.grad`. It undoes `local`."""
     values = values.to(local(parameter))
     if not isinstance(parameter, DTensor):
         return values
@@ -46,6 +49,7 @@ def placed_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
 
 
 def take_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
+    """Returns this rank's contiguous shard of the gradient, and sets `parameter.grad` to None."""
     gradient, parameter.grad = placed_gradient(parameter), None
     return None if gradient is None else local(gradient).contiguous()
 
@@ -63,6 +67,7 @@ def _scalars(
 
 
 def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    """Returns whether each tensor has a finite sum, which it has not if any value is NaN."""
     return all(map(math.isfinite, _scalars(tensors, torch.sum)))
 
 
@@ -73,5 +78,5 @@ def word_sum(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def checksum(tensors: Iterable[torch.Tensor]) -> int:
-    """A 48-bit hash of each tensor's wrapping sum of words. Any one flipped bit changes it."""
+    """Returns a 48-bit digest of each tensor's `word_sum`. Any one flipped bit changes it."""
     return digest_number(_scalars(tensors, word_sum))

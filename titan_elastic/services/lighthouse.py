@@ -4,19 +4,18 @@ import contextlib
 import signal
 import threading
 import time
-from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from torchft._torchft import LighthouseClient, LighthouseServer
+from torchft.coordination import LighthouseClient, LighthouseServer
 
 from titan_elastic.ipc.channel import Channel, Message
+from titan_elastic.ipc.quorum_entries import QuorumEntry, is_from_replica, pack, participant_name
 from titan_elastic.job.run_lock import Lock
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.messages import DeathNotice
 from titan_elastic.replica.heartbeat import HeartbeatSender
-from titan_elastic.replica.quorum_client import seat_name, signed_entry
 
 # Only a silent loss waits this out; a death that the agent sees is answered for by a stand-in.
 _HEARTBEAT_TIMEOUT_MS = 2000
@@ -28,7 +27,7 @@ _STAND_IN_REQUEST = timedelta(milliseconds=50)
 
 
 def _has_replicas(quorum: Any) -> bool:
-    return any((member.data or {}).get("is_replica") for member in quorum.participants)
+    return any(is_from_replica(member.data) for member in quorum.participants)
 
 
 def _outlast_replicas(client: LighthouseClient) -> None:
@@ -45,8 +44,8 @@ class _StandIn(threading.Thread):
     def __init__(self, client: LighthouseClient, secret: str, vacancy: DeathNotice) -> None:
         super().__init__(name="stand-in", daemon=True)
         self._client = client
-        self._name = seat_name(vacancy.replica)
-        self._data = signed_entry(secret, {"vacancy": asdict(vacancy)})
+        self._name = participant_name(vacancy.replica)
+        self._data = pack(secret, QuorumEntry(death_notice=vacancy))
         self._dismissed = threading.Event()
         self.start()
 

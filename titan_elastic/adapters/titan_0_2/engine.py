@@ -1,205 +1,223 @@
-"""This rank's part of the model, and the two halves of TorchTitan's `train_step`."""
+"""The `Engine` that is a TorchTitan trainer. `replica/engine.py` says what each method must do."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from itertools import cycle
+import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torchtitan.components.loss import IGNORE_INDEX
-from torchtitan.distributed import utils as dist_utils
 
+from titan_elastic.adapters.titan_0_2.data import SlotLoaders, rank_along
+from titan_elastic.adapters.titan_0_2.patches.pipeline import after_shape_inference
+from titan_elastic.adapters.titan_0_2.step_metrics import StepMetrics
+from titan_elastic.adapters.titan_0_2.train_step import TrainStep
 from titan_elastic.compat.dtensor import OnShards
+from titan_elastic.compat.fsdp import force_reshard
 from titan_elastic.config import ConfigError
-from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
-from titan_elastic.replica.comm.reduce import Tensors
-from titan_elastic.replica.engine import SlotResult
-from titan_elastic.replica.grad_norm import clip_gradients
-from titan_elastic.replica.tensors import checksum, local, shaped_like
+from titan_elastic.replica.engine import BackwardResult, Batch, SlotTotals, StepStats
+from titan_elastic.replica.state import TrainingState
+from titan_elastic.replica.tensors import (
+    OptionalTensors,
+    checksum,
+    local,
+    shaped_like,
+    take_gradient,
+)
 
-ForwardBackward = Callable[..., torch.Tensor]
-
-# MoE layers count in one buffer, by which an optimizer hook moves another.
-_TALLY, _BIAS = "tokens_per_expert", "expert_bias"
-
-
-class _BackwardDone(BaseException):
-    """Leaves `train_step` before it clips, steps or logs, past a user's `except Exception`."""
+# An MoE layer counts its tokens in the first buffer. An optimizer hook moves the second by that.
+_EXPERT_COUNTER, _EXPERT_BIAS = "tokens_per_expert", "expert_bias"
 
 
 def _plain_name(name: str) -> str:
-    """Without the model part's number, or the wrappers of compilation and recomputation."""
+    """Returns a tensor's name without the model part's number and the names of wrappers."""
     wrappers = ("_orig_mod", "_checkpoint_wrapped_module")
     return ".".join(part for part in name.split(".")[1:] if part not in wrappers)
 
 
-class Model:
-    def __init__(
-        self,
-        trainer: Any,
-        train_step: Callable[[Iterator[Any]], None],
-        forward_backward: ForwardBackward,
-        siblings: IntraReplicaGroup,
-    ) -> None:
-        """Takes the methods of the trainer class that we extend."""
-        self.trainer = trainer
-        self._siblings = siblings
+class TitanEngine:
+    """Implements `LocalStepEngine` on a trainer that TorchTitan's constructor has built."""
+
+    def __init__(self, trainer: Any, train_step: TrainStep, loaders: SlotLoaders) -> None:
+        self._trainer = trainer
         self._train_step = train_step
-        self._forward_backward = forward_backward
-        # What the trainer's `forward_backward_step` does during a call of `train_step`.
-        self.microbatch: ForwardBackward = forward_backward
-        modules = torch.nn.ModuleList(trainer.model_parts)
-        self.parameters = list(modules.parameters())
-        trained = [(name, p) for name, p in modules.named_parameters() if p.requires_grad]
-        self.trained = [parameter for _, parameter in trained]
-        self.trained_names = [_plain_name(name) for name, _ in trained]
-        buffers = dict(modules.named_buffers())
-        self.tallies = [buffers.pop(name) for name in list(buffers) if name.endswith(_TALLY)]
-        self.buffers = buffers
-        self.expert_biases = {_plain_name(n): b for n, b in buffers.items() if n.endswith(_BIAS)}
-        self._sharded = [module for module in modules.modules() if isinstance(module, FSDPModule)]
-        self._losses: list[torch.Tensor] = []
-        self.spare_moments: dict[torch.Tensor, dict[str, Any]] = {}
-        if trainer.parallel_dims.pp_enabled and self.tallies:
-            schedule = trainer.pp_schedule
-            for stage in getattr(schedule, "_stages", None) or [schedule._stage]:
-                self._forget_shape_inference(stage)
+        self._loaders = loaders
+        self._metrics = StepMetrics(trainer, loaders.dp_world_size)
+        self._validator = getattr(trainer, "validator", None)
+        self.device = trainer.device
+        self.open_loader, self.iterate = loaders.open, loaders.iterate
 
-    def _forget_shape_inference(self, stage: Any) -> None:
-        """A pipeline finds its shapes by a real forward pass: at first, and after validation."""
-        clean_up = getattr(stage, "_post_metadata_inference_cleanup", lambda: None)
+        model = torch.nn.ModuleList(trainer.model_parts)
+        self._fsdp_modules = [each for each in model.modules() if isinstance(each, FSDPModule)]
+        # The frozen ones too.
+        self.all_parameters = list(model.parameters())
+        trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        self.parameters: Sequence[torch.Tensor] = list(trained.values())
+        self.parameter_names: Sequence[str] = [_plain_name(name) for name in trained]
+        buffers = dict(model.named_buffers())
+        self.counters: Sequence[torch.Tensor] = [
+            buffers.pop(name) for name in list(buffers) if name.endswith(_EXPERT_COUNTER)
+        ]
+        self._buffers = buffers
+        self.averaged_buffers = {
+            _plain_name(name): each for name, each in buffers.items() if name.endswith(_EXPERT_BIAS)
+        }
+        if trainer.parallel_dims.pp_enabled and self.counters:
+            after_shape_inference(trainer.pp_schedule, self._clear_counters)
 
-        def clean_up_tallies_too() -> None:
-            clean_up()
-            self._clear_tallies()
-
-        stage._post_metadata_inference_cleanup = clean_up_tallies_too
-
-    def _clear_tallies(self) -> None:
-        for tally in self.tallies:
-            tally.zero_()
-
-    def step(self, batches: Sequence[Any], microbatch: ForwardBackward) -> None:
-        self.microbatch = microbatch
-        clip = dist_utils.clip_grad_norm_
-        if clip.__module__ == dist_utils.__name__:  # A user's own replacement stays.
-            dist_utils.clip_grad_norm_ = partial(self._clip, clip)
-        try:
-            # Copies, because `train_step` moves the inputs to the device in place.
-            self._train_step((dict(inputs), labels) for inputs, labels in cycle(batches))
-        finally:
-            dist_utils.clip_grad_norm_ = clip
-
-    def _clip(
-        self,
-        titans_clip: Callable[..., torch.Tensor],
-        parameters: torch.Tensor | Iterable[torch.Tensor],
-        max_norm: float,
-        *args: Any,
-        **kwargs: Any,
-    ) -> torch.Tensor:
-        """Stands in for TorchTitan's `clip_grad_norm_`, whose result depends on the topology."""
-        dims = self.trainer.parallel_dims
-        is_usual = (
-            not args
-            and kwargs.keys() <= {"foreach", "pp_mesh", "ep_enabled"}
-            and (kwargs.get("pp_mesh") is not None) == dims.pp_enabled
+        objects: dict[str, Stateful] = {"trainer": trainer, "schedule": trainer.lr_schedulers}
+        if isinstance(loader := getattr(self._validator, "validation_dataloader", None), Stateful):
+            objects["validation"] = loader
+        self.state = TrainingState(
+            weights=[*self.all_parameters, *buffers.values()],
+            optimizers=list(trainer.optimizers),
+            objects=objects,
+            refresh=self._refresh_float8_scales,
         )
-        if not is_usual:  # A user's own `train_step` asks for another norm, or that of one stage.
-            return titans_clip(parameters, max_norm, *args, **kwargs)
-        listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        norm = clip_gradients(listed, max_norm, self._siblings, dims.world_size // dims.pp)
-        return norm.to(self.trainer.device)
 
-    def forward_backward(self, **arguments: Any) -> torch.Tensor:
-        loss = self._forward_backward(**arguments)
-        self._losses.append(local(loss).sum() * arguments["global_valid_tokens"])
-        return loss
-
-    def backward_only(self, batches: Sequence[Any], divisor: float) -> None:
-        """Leaves on the parameters the gradient of the batches' summed loss over `divisor`."""
-
-        def microbatch(**arguments: Any) -> torch.Tensor:
-            loss = self.forward_backward(**{**arguments, "global_valid_tokens": divisor})
-            if len(self._losses) == len(batches):
-                raise _BackwardDone
-            return loss
-
-        self._clear_tallies()
-        with contextlib.suppress(_BackwardDone):
-            self.step(batches, microbatch)
-
-    def result(self, batches: Sequence[Any], tensors: Tensors) -> SlotResult:
-        """Sums up the losses since the last call."""
-        dims = self.trainer.parallel_dims
-        losses, self._losses = self._losses, []
-        has_loss = not dims.pp_enabled or self.trainer.pp_has_last_stage
-        loss_sum = float(torch.stack(losses).sum()) if has_loss else 0.0
-        tokens = sum(labels.numel() for _, labels in batches)
-        self.trainer.metrics_processor.ntokens_since_last_log += tokens
-        valid_tokens = sum(int((labels != IGNORE_INDEX).sum()) for _, labels in batches)
-        return SlotResult(
-            tensors=tensors,
-            tokens=tokens / dims.non_data_parallel_size,
-            valid_tokens=valid_tokens / dims.non_data_parallel_size,
-            loss_sum=loss_sum / dims.tp,
-            mean_loss=loss_sum / max(valid_tokens, 1),
-        )
+    def seed_key(self, slot: int) -> tuple[int, ...]:
+        # Tensor-parallel ranks have the same key, because they work on the same activations.
+        trainer = self._trainer
+        return self._loaders.dp_rank(slot), rank_along(trainer, "pp"), rank_along(trainer, "cp")
 
     def connect_lazy_groups(self) -> None:
         """Has NCCL make the communicators that TorchTitan first uses after a step.
 
         They are for the logged loss and for a barrier. The other replicas would wait for them.
         """
-        loss_mesh = self.trainer.parallel_dims.get_optional_mesh("loss")
+        loss_mesh = self._trainer.parallel_dims.get_optional_mesh("loss")
         for group in [None, *([loss_mesh.get_group()] if loss_mesh else [])]:
-            dist.all_reduce(torch.zeros(1, device=self.trainer.device), group=group)
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
 
-    def warm_up(self, batch: Any) -> None:
-        """Compiles and connects all that is lazy, before anybody has to wait for it."""
-        before = {name: checksum([local(buffer)]) for name, buffer in self.buffers.items()}
-        self.backward_only([batch], divisor=batch[1].numel())
-        self._losses.clear()
-        self.trainer.optimizers.zero_grad()
-        self._clear_tallies()
-        for name, buffer in self.buffers.items():
+    def warm_up(self, batch: Batch) -> None:
+        """Also raises ConfigError for a model that changes a buffer in its forward pass."""
+        before = {name: checksum([local(buffer)]) for name, buffer in self._buffers.items()}
+        _, labels = batch
+        self._train_step.backward_only([batch], normaliser=labels.numel())
+        self._train_step.take_loss_sums()
+        self._trainer.optimizers.zero_grad()
+        self._clear_counters()
+        for name, buffer in self._buffers.items():
             if checksum([local(buffer)]) != before[name]:
                 raise ConfigError(
                     f"the model changes its buffer {_plain_name(name)} in the forward pass, "
                     "so replicas would drift apart. This is not supported"
                 )
 
-    def rehearse_optimizer_step(self) -> None:
-        """Spoils the weights. A first step is slow, for DTensor's plans and for new memory."""
-        for parameter in self.trained:
+    def warm_up_optimizer(self) -> None:
+        # A first step is slow, because DTensor plans each operation and the moments are allocated.
+        for parameter in self.parameters:
             parameter.grad = shaped_like(parameter, torch.zeros_like(local(parameter)))
         with OnShards():
-            for optimizer in self.trainer.optimizers:  # The container's hooks must not fire.
+            for optimizer in self._trainer.optimizers:  # The container's hooks must not fire.
                 optimizer.step()
-                self.spare_moments.update(optimizer.state)
+                self.state.reusable_moments.update(optimizer.state)
                 optimizer.state.clear()
-        self.trainer.optimizers.zero_grad()
+        self._trainer.optimizers.zero_grad()
+
+    def forward_backward(
+        self, step: int, batches: Sequence[Batch], normaliser: float
+    ) -> BackwardResult:
+        self._clear_counters()
+        self._trainer.step = step  # A user's model or `train_step` may read it.
+        try:
+            self._train_step.backward_only(batches, normaliser)
+        finally:
+            self._trainer.step = step - 1
+        return BackwardResult(
+            gradients=[take_gradient(parameter) for parameter in self.parameters],
+            counts=[local(counter).clone() for counter in self.counters],
+            totals=self._take_totals(batches),
+        )
+
+    def optimizer_step(
+        self, gradients: OptionalTensors, counts: Sequence[torch.Tensor], stats: StepStats
+    ) -> None:
+        for counter, count in zip(self.counters, counts, strict=True):
+            local(counter).copy_(count)
+
+        def set_gradients() -> None:
+            for parameter, gradient in zip(self.parameters, gradients, strict=True):
+                if gradient is not None and parameter.grad is None:
+                    parameter.grad = shaped_like(parameter, gradient)
+
+        self._metrics.begin_commit(stats)
+        with OnShards():
+            self._train_step.optimizer_only(self._loaders.any_batch, set_gradients)
+        self._trainer.optimizers.zero_grad()
 
     def reshard(self) -> None:
-        """Frees the weights that validation, or an exception in a slot, has left gathered."""
-        for module in self._sharded:
-            # FSDP keeps some gathered for as long as it thinks that a forward pass is under way.
-            state = module._get_fsdp_state()
-            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            for group in filter(None, groups):
-                group._training_state = TrainingState.IDLE
-            module.reshard()
+        """Frees the whole weights that a validation or an exception has left gathered."""
+        for module in self._fsdp_modules:
+            force_reshard(module)
 
-    def refresh(self) -> None:
-        """Call after the weights were replaced other than by an optimizer step."""
-        config = self.trainer.job_config
+    def clean_up(self) -> None:
+        self.reshard()
+        self._trainer.optimizers.zero_grad()
+
+    def validates_after(self, step: int) -> bool:
+        return bool(self._validator and self._validator.should_validate(step))
+
+    def local_step(self, step: int, batches: Sequence[Batch]) -> None:
+        self._trainer.step = step
+        with self._metrics.held_back():
+            self._train_step.whole(batches)
+
+    def end_local_steps(self, batches: Sequence[Batch]) -> SlotTotals:
+        self._trainer.optimizers.zero_grad()
+        return self._take_totals(batches)
+
+    def schedule_state(self) -> Any:
+        rates = [group["lr"] for group in self._parameter_groups()]
+        return copy.deepcopy(self._trainer.lr_schedulers.state_dict()), rates
+
+    def rewind_schedule(self, step: int, schedule_state: Any) -> None:
+        schedule, rates = schedule_state
+        self._trainer.step = step
+        self._trainer.lr_schedulers.load_state_dict(schedule)
+        for group, rate in zip(self._parameter_groups(), rates, strict=True):
+            group["lr"] = rate
+
+    def commit_local_steps(self, stats: StepStats, were_taken_here: bool) -> None:
+        if not were_taken_here:
+            for _ in range(stats.previous_step, stats.step):
+                self._trainer.lr_schedulers.step()
+        self._trainer.step = stats.step
+        self._metrics.begin_commit(stats)
+        self._metrics.log_local_steps()
+
+    def _take_totals(self, batches: Sequence[Batch]) -> SlotTotals:
+        """Returns the figures of the microbatches since the last call, which had these batches."""
+        dims = self._trainer.parallel_dims
+        loss_sums = self._train_step.take_loss_sums()
+        has_loss = not dims.pp_enabled or self._trainer.pp_has_last_stage
+        loss_sum = float(torch.stack(loss_sums).sum()) if has_loss else 0.0
+        tokens = sum(labels.numel() for _, labels in batches)
+        self._trainer.metrics_processor.ntokens_since_last_log += tokens
+        valid_tokens = sum(int((labels != IGNORE_INDEX).sum()) for _, labels in batches)
+        # Ranks that have the same rows, or the same loss, each count their part of it.
+        return SlotTotals(
+            tokens=tokens / dims.non_data_parallel_size,
+            valid_tokens=valid_tokens / dims.non_data_parallel_size,
+            loss_sum=loss_sum / dims.tp,
+            mean_loss=loss_sum / max(valid_tokens, 1),
+        )
+
+    def _clear_counters(self) -> None:
+        for counter in self.counters:
+            counter.zero_()
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+
+    def _refresh_float8_scales(self) -> None:
+        """Recomputes the scales that torchao otherwise recomputes after each optimizer step."""
+        config = self._trainer.job_config
         float8 = config.quantize.linear.float8
         if config.model.converters and float8.precompute_float8_dynamic_scale_for_fsdp:
             from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
 
-            for part in self.trainer.model_parts:
+            for part in self._trainer.model_parts:
                 precompute_float8_dynamic_scale_for_fsdp(part)

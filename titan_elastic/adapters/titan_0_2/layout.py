@@ -51,7 +51,7 @@ _LOWEST = {
 
 @dataclass(frozen=True)
 class Layout:
-    rules: SharedSettings
+    settings: SharedSettings
     ranks: int
     # Ranks of a replica that read different rows.
     data_ranks: int
@@ -104,7 +104,7 @@ def resolve(config: Any, ranks: int = 0, group_size: int = 0, is_placed: bool = 
         config.training.enable_cpu_offload = False
     checksum_interval = 1 if config.debug.deterministic else _CHECKSUM_INTERVAL
     return Layout(
-        rules=_rules(config, group_size)
+        settings=_shared_settings(config, group_size)
         if section.enable
         else SharedSettings(1, config.training.steps),
         ranks=ranks,
@@ -143,18 +143,18 @@ def machine_problems(config: Any, gpus_needed: int) -> list[str]:
 
 
 def describe(config: Any, layout: Layout) -> list[str]:
-    rules, training, degrees = layout.rules, config.training, config.parallelism
-    rows = rules.group_size * layout.data_ranks * layout.accumulation * training.local_batch_size
+    settings, training, degrees = layout.settings, config.training, config.parallelism
+    rows = settings.group_size * layout.data_ranks * layout.accumulation * training.local_batch_size
     replicate = degrees.data_parallel_replicate_degree
     policy = config.fault_tolerance.semi_sync_method or config.fault_tolerance.batch_policy
     return [
-        f"model: {config.model.name} {config.model.flavor}, {rules.steps} steps",
-        f"replicas: {rules.group_size} of {layout.ranks} rank{'s' * (layout.ranks > 1)} each "
-        f"(at least {rules.min_replicas}), {policy}, over {layout.backend}",
+        f"model: {config.model.name} {config.model.flavor}, {settings.steps} steps",
+        f"replicas: {settings.group_size} of {layout.ranks} rank{'s' * (layout.ranks > 1)} each "
+        f"(at least {settings.min_replicas}), {policy}, over {layout.backend}",
         f"in a replica: replicate {replicate} x shard {layout.data_ranks // replicate} x context "
         f"{degrees.context_parallel_degree} x tensor {degrees.tensor_parallel_degree} x pipeline "
         f"{degrees.pipeline_parallel_degree}",
-        f"global batch: {rules.group_size} slots x {layout.data_ranks} data ranks x "
+        f"global batch: {settings.group_size} slots x {layout.data_ranks} data ranks x "
         f"{layout.accumulation} microbatches x {training.local_batch_size} rows = {rows} rows, "
         f"{rows * training.seq_len:,} tokens",
     ]
@@ -237,7 +237,7 @@ def _accumulation(config: Any, data_ranks: int) -> int:
     return int(training.global_batch_size // unit)
 
 
-def _rules(config: Any, group_size: int) -> SharedSettings:
+def _shared_settings(config: Any, group_size: int) -> SharedSettings:
     section, checkpoint = config.fault_tolerance, config.checkpoint
     if group_size > _MAX_REPLICAS:
         raise ConfigError(f"fault_tolerance.group_size must be at most {_MAX_REPLICAS}")
@@ -265,7 +265,7 @@ def _rules(config: Any, group_size: int) -> SharedSettings:
         steps=config.training.steps,
         min_replicas=section.min_replica_size,
         shrink=semi_sync or section.batch_policy == "shrink",
-        stride=_stride(section) if semi_sync else 1,
+        steps_per_commit=_stride(section) if semi_sync else 1,
         own_slot_only=semi_sync,
         checkpoint_interval=checkpoint.interval * (checkpoint.enable and not checkpoint.load_only),
         checkpoint_first_step=checkpoint.enable_first_step_checkpoint,
@@ -280,16 +280,17 @@ def fragment_count(section: Any) -> int:
 
 
 def _stride(section: Any) -> int:
-    stride, rest = divmod(section.sync_steps, fragment_count(section))
+    steps_per_commit, rest = divmod(section.sync_steps, fragment_count(section))
     if rest:
         raise ConfigError(
             f"fault_tolerance.sync_steps is {section.sync_steps}, but must be a multiple of the "
             f"number of fragments, {fragment_count(section)}"
         )
-    if section.fragment_sync_delay >= stride:
+    if section.fragment_sync_delay >= steps_per_commit:
         raise ConfigError(
-            f"fault_tolerance.fragment_sync_delay must be below {stride}, the steps between syncs"
+            f"fault_tolerance.fragment_sync_delay must be below {steps_per_commit}, "
+            "the steps between syncs"
         )
     if not 0 <= section.fragment_update_alpha <= 1:
         raise ConfigError("fault_tolerance.fragment_update_alpha must be from 0 to 1")
-    return int(stride)
+    return int(steps_per_commit)

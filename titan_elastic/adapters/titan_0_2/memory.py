@@ -60,7 +60,7 @@ def describe_memory(config: Any, layout: Layout) -> list[str]:
         shard = _shard(config, layout)
     except Exception as error:  # A user's model may need a running trainer in order to be built.
         return [f"memory: not known, because the model cannot be built here: {error!r}"]
-    section, rules = config.fault_tolerance, layout.rules
+    section, settings = config.fault_tolerance, layout.settings
     saved = shard.weights + 2 * shard.gradient
     state = {"of weights, gradients and Adam moments": saved + shard.gradient}
     if section.enable and section.semi_sync_method:
@@ -70,12 +70,12 @@ def describe_memory(config: Any, layout: Layout) -> list[str]:
     device, host = ({}, state) if config.training.enable_cpu_offload else (state, {})
     if section.enable:
         device["of buffers between replicas"] = buffer_budget(shard.gradient)
-    if section.enable and not rules.shrink:
-        extra_slots = math.ceil(rules.group_size / rules.min_replicas) - 1
+    if section.enable and not settings.shrink:
+        extra_slots = math.ceil(settings.group_size / settings.min_replicas) - 1
         # A run that is not deterministic adds its finished slots together.
         waiting = extra_slots if config.debug.deterministic else min(1, extra_slots)
         host["at most for finished slots while replicas are out"] = waiting * shard.pinned_gradient
-    if rules.checkpoint_interval and config.checkpoint.async_mode != "disabled":
+    if settings.checkpoint_interval and config.checkpoint.async_mode != "disabled":
         host["in the replica that writes a checkpoint"] = saved
     return [
         f"parameters: {shard.parameters:,}",

@@ -12,9 +12,9 @@ from titan_elastic.adapters.titan_0_2 import trainer
 from titan_elastic.adapters.titan_0_2.checkpoints import preflight
 from titan_elastic.adapters.titan_0_2.checkpoints.folder import CheckpointFolder
 from titan_elastic.adapters.titan_0_2.config import parse
+from titan_elastic.adapters.titan_0_2.config_summary import versions
 from titan_elastic.adapters.titan_0_2.layout import Layout, describe, machine_problems, resolve
 from titan_elastic.adapters.titan_0_2.memory import describe_memory
-from titan_elastic.adapters.titan_0_2.settings import versions
 from titan_elastic.agent.process_log import log_to
 from titan_elastic.config import ConfigError
 from titan_elastic.devices import health, masks, sharing
@@ -47,7 +47,7 @@ def check(link: Channel, order: Message) -> None:
         seeding = config.checkpoint.create_seed_checkpoint
         ranks = int(seeding) or section.ranks_per_replica or order["ranks"]
         layout = resolve(config, ranks, order.get("group_size", 0))
-        group_size, is_local = layout.rules.group_size, section.launcher == "local"
+        group_size, is_local = layout.settings.group_size, section.launcher == "local"
         gpus_needed = 1 if layout.shares_gpu else _ranks_on_a_host(config, layout)
         problems, warnings = machine_problems(config, gpus_needed), list(layout.warnings)
         warnings += preflight.check_settings(config)
@@ -71,10 +71,10 @@ def check(link: Channel, order: Message) -> None:
         run_dir=os.path.abspath(config.job.dump_folder),
         group_size=group_size,
         ranks=layout.ranks,
-        steps=layout.rules.steps,
-        saves=layout.rules.checkpoint_interval > 0,
+        steps=layout.settings.steps,
+        saves=layout.settings.checkpoint_interval > 0,
         prometheus_port=section.prometheus_port,
-        shrink=layout.rules.shrink,
+        shrink=layout.settings.shrink,
         log_interval=config.metrics.log_freq,
         hang_timeout=section.hang_timeout_seconds,
         writes_metrics=config.metrics.enable_tensorboard or config.metrics.enable_wandb,
@@ -94,7 +94,7 @@ def check(link: Channel, order: Message) -> None:
 
 
 def _traits(layout: Layout) -> str:
-    backend = f"{layout.backend} {layout.rules.float8}".strip()
+    backend = f"{layout.backend} {layout.settings.float8}".strip()
     packages = (f"{name} {number}" for name, number in versions().items())
     return ", ".join([f"{layout.ranks} ranks a replica", backend, *packages])
 
@@ -102,7 +102,7 @@ def _traits(layout: Layout) -> str:
 def _ranks_on_a_host(config: Any, layout: Layout) -> int:
     section = config.fault_tolerance
     if section.launcher == "local":
-        return layout.rules.group_size * layout.ranks
+        return layout.settings.group_size * layout.ranks
     return int(layout.ranks // section.hosts_per_replica)
 
 

@@ -61,7 +61,7 @@ def run(job: JobSource, trainer_class: type[Trainer]) -> None:
         dist.destroy_process_group()
         return
 
-    group_size = layout.rules.group_size
+    group_size = layout.settings.group_size
     lighthouse = os.environ.get("TORCHFT_LIGHTHOUSE", "")
     if not lighthouse.startswith("http://"):
         raise ConfigError("set TORCHFT_LIGHTHOUSE to the lighthouse's address, http://HOST:PORT")

@@ -1,19 +1,20 @@
-"""Moves a list of tensors between replicas through a few small buffers."""
+"""Moves a list of tensors between replicas through a few small buffers.
+
+The tensors are treated as one long vector, which is cut into buckets of equal length. A lane is a
+set of buffers that carries one bucket at a time.
+"""
 
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
-from typing import Any
 
 import torch
 
+from titan_elastic.replica.comm.collectives import Collective
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 
-# Starts one collective on the group that it is given, and returns the work.
-Collective = Callable[[Any], Any]
-
-# Buckets in flight. One is on the network while the other is emptied and filled again.
+# While one lane's bucket is on the network, the other lane's is emptied and filled again.
 LANES = 2
 # The cap bounds how long one call may take, so that one timeout suits every size of model.
 MAX_BUCKET_BYTES = 64 << 20
@@ -25,8 +26,8 @@ _GRADIENT_BYTES_PER_BUFFER_BYTE = 10
 
 def buffer_budget(gradient_bytes: int) -> int:
     """Returns the most that an exchange's buffers take: 2.5% of the training state, with Adam."""
-    share = gradient_bytes // _GRADIENT_BYTES_PER_BUFFER_BYTE
-    return min(max(share, _MIN_BUFFER_BYTES), _MAX_BUFFER_BYTES)
+    fraction = gradient_bytes // _GRADIENT_BYTES_PER_BUFFER_BYTE
+    return min(max(fraction, _MIN_BUFFER_BYTES), _MAX_BUFFER_BYTES)
 
 
 class FlatLayout:
@@ -53,7 +54,7 @@ class FlatLayout:
             bucket[self.length - start :].zero_()
 
     def write(self, tensors: Sequence[torch.Tensor], start: int, bucket: torch.Tensor) -> None:
-        """The inverse of `read`."""
+        """Copies the bucket into the tensors, from position `start` on."""
         # Not `_foreach_copy_`: on GPUs, torch 2.10's takes all targets to have the first's dtype.
         for index, within, piece in self._pieces(start, bucket):
             tensors[index].view(-1)[within].copy_(piece)
@@ -61,7 +62,7 @@ class FlatLayout:
     def _pieces(
         self, start: int, bucket: torch.Tensor
     ) -> Iterator[tuple[int, slice, torch.Tensor]]:
-        """Yields each tensor in the bucket: its index, which part of it, and the place of that."""
+        """Yields, for each tensor in the bucket, its index, its part there, and a view of that."""
         stop = min(start + len(bucket), self.length)
         index = bisect_right(self._starts, start) - 1
         while self._starts[index] < stop:
@@ -72,7 +73,7 @@ class FlatLayout:
 
 
 def run_in_lanes(
-    peers: CrossReplicaGroup, starts: range, lane: Callable[[range], Iterator[Collective]]
+    cross_replica: CrossReplicaGroup, starts: range, lane: Callable[[range], Iterator[Collective]]
 ) -> None:
     """Deals the buckets that begin at `starts` to a few generators, which take turns.
 
@@ -82,9 +83,9 @@ def run_in_lanes(
     lanes = [lane(starts[first::LANES]) for first in range(min(LANES, len(starts)))]
     # All lanes allocate before any starts, since an allocation may wait for the whole device.
     firsts = [(steps, next(steps, None)) for steps in lanes]
-    turns = deque((steps, peers.start(first)) for steps, first in firsts if first)
+    turns = deque((steps, cross_replica.start(first)) for steps, first in firsts if first)
     while turns:
         steps, work = turns.popleft()
-        peers.wait(work)
+        cross_replica.wait(work)
         if collective := next(steps, None):
-            turns.append((steps, peers.start(collective)))
+            turns.append((steps, cross_replica.start(collective)))

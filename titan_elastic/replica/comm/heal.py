@@ -1,8 +1,11 @@
 """Copies the training state from donors to a joiner, rank to rank, while both may compute.
 
-Weights go first, so that the joiner can begin. It receives them into buffers of its own, because
-an abandoned receive may be completed much later. On a CPU, large moments are received in place:
-each heal allocates them anew, so a late write hits nothing. A GPU has no room for that second set.
+The state is cut into chunks, and with N donors each sends every Nth chunk: its stripe. The weights
+go first, so that the joiner can begin its slot.
+
+The joiner receives into separate buffers, because a receive that was abandoned may still be
+completed much later. On a CPU, the optimizer's large tensors are received in place instead: each
+heal allocates them anew, so a late write does no harm. A GPU has no room for that second set.
 """
 
 import pickle
@@ -12,10 +15,11 @@ from typing import Any
 
 import torch
 
-from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup, PeersLost, finish
+from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
+from titan_elastic.replica.comm.group_thread import PeersLost, wait_for_work
 from titan_elastic.replica.state import TrainingState
 
-# By where tensors travel. A CPU's buffers should stay in its cache; a GPU waits once a chunk.
+# By the device of the buffers. A CPU's should fit its cache, while a GPU waits once for each chunk.
 _CHUNK_BYTES = {"cpu": 1 << 20, "cuda": 64 << 20}
 # Keeps the buffers for four donors within a tenth of the state.
 _FEWEST_CHUNKS = 128
@@ -35,7 +39,7 @@ def _chunk_bytes(tensors: Sequence[torch.Tensor], device: torch.device) -> int:
 
 
 def _chunks(tensors: Sequence[torch.Tensor], size: int) -> Iterator[list[torch.Tensor]]:
-    """Byte views of contiguous tensors, a list for each message. Small ones share a message."""
+    """Yields, for each message, byte views of the contiguous tensors. Small ones share one."""
     small: list[torch.Tensor] = []
     room = size
     for tensor in tensors:
@@ -51,7 +55,7 @@ def _chunks(tensors: Sequence[torch.Tensor], size: int) -> Iterator[list[torch.T
         yield small
 
 
-def _divide(
+def _split_by_route(
     state: TrainingState, device: torch.device
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Returns the tensors that go through buffers, and byte views of those that go in place."""
@@ -68,30 +72,33 @@ def _divide(
 
 
 def donate(
-    peers: CrossReplicaGroup,
+    cross_replica: CrossReplicaGroup,
     state: TrainingState,
     joiner: int,
     donors: Sequence[int],
     midway: Callable[[], None],
 ) -> Callable[[], None]:
-    """Starts sending this donor's stripe. The state must stay as it is until the result returns."""
-    target, device = peers.replicas.index(joiner), peers.device
-    stripe = slice(donors.index(peers.replicas[peers.index]), None, len(donors))
+    """Starts sending this donor's stripe, and returns a function that waits until it is sent.
+
+    The state must not change before that has returned. `midway` is where faults are injected.
+    """
+    target, device = cross_replica.replicas.index(joiner), cross_replica.device
+    stripe = slice(donors.index(cross_replica.replica), None, len(donors))
 
     def send_now(tensor: torch.Tensor) -> None:
         tensors = [tensor.to(device)]
-        peers.run(lambda group: group.send(tensors, target, 0))
+        cross_replica.run(lambda group: group.send(tensors, target, 0))
 
     if stripe.start == 0:
-        description = bytearray(peers.sign("heal", pickle.dumps(state.describe())))
+        description = bytearray(cross_replica.sign("heal", pickle.dumps(state.describe())))
         send_now(torch.tensor([len(description)]))
         send_now(torch.frombuffer(description, dtype=torch.uint8))
     midway()
-    staged, in_place = _divide(state, device)
+    staged, in_place = _split_by_route(state, device)
     contiguous = [tensor.contiguous() for tensor in staged]
     chunks = list(_chunks(contiguous, _chunk_bytes(staged, device)))[stripe]
     chunks += [[piece] for piece in in_place[stripe]]
-    proof = torch.tensor([peers.proof("heal")], device=device)
+    proof = torch.tensor([cross_replica.proof("heal")], device=device)
 
     def send(group: Any) -> Iterator[None]:
         sending: deque[tuple[Any, torch.Tensor, bool]] = deque()
@@ -103,48 +110,52 @@ def donate(
             copies += tensor is not chunk[0]
             while sending and (copies == _CHUNKS_IN_FLIGHT_PER_DONOR or chunk is chunks[-1]):
                 work, _, is_copy = sending.popleft()
-                finish(group, work)
+                wait_for_work(group, work)
                 copies -= is_copy
                 yield
-        # A donor that gave up never gets here. What it sent may be torn, since it has trained on,
-        # or garbage, since its kernel was aborted.
-        finish(group, group.send([proof], target, 0))
+        # This last message vouches for the others. A donor that gave up never sends it, and its
+        # chunks may be of a later step or, if its kernel was aborted, garbage.
+        wait_for_work(group, group.send([proof], target, 0))
 
-    return peers.in_background(send)
+    return cross_replica.in_background(send)
 
 
 def receive(
-    peers: CrossReplicaGroup,
+    cross_replica: CrossReplicaGroup,
     state: TrainingState,
     donors: Sequence[int],
     midway: Callable[[], None],
 ) -> Callable[[], None]:
-    """Returns once the weights are in. Nothing can be trusted until the result returns too."""
-    sources = [peers.replicas.index(donor) for donor in donors]
+    """Receives the weights, and returns a function that waits for the rest of the state.
+
+    Not even the weights can be trusted before that has returned. Both raise PeersLost on a failure.
+    `midway` is where faults are injected.
+    """
+    sources = [cross_replica.replicas.index(donor) for donor in donors]
 
     def post(buffer: torch.Tensor, index: int) -> tuple[Any, torch.Tensor]:
         source = sources[index % len(sources)]
-        return peers.start(lambda group: group.recv([buffer], source, 0)), buffer
+        return cross_replica.start(lambda group: group.recv([buffer], source, 0)), buffer
 
-    size = torch.empty(1, dtype=torch.int64, device=peers.device)
-    peers.wait(post(size, 0)[0])
+    size = torch.empty(1, dtype=torch.int64, device=cross_replica.device)
+    cross_replica.wait(post(size, 0)[0])
     if not 0 < int(size) <= _LARGEST_DESCRIPTION:
         raise PeersLost("a donor's first message was garbled")
-    description = torch.empty(int(size), dtype=torch.uint8, device=peers.device)
-    peers.wait(post(description, 0)[0])
-    state.prepare(pickle.loads(peers.verify("heal", description.cpu().numpy().tobytes())))
+    description = torch.empty(int(size), dtype=torch.uint8, device=cross_replica.device)
+    cross_replica.wait(post(description, 0)[0])
+    state.prepare(pickle.loads(cross_replica.verify("heal", description.cpu().numpy().tobytes())))
 
-    staged, in_place = _divide(state, peers.device)
+    staged, in_place = _split_by_route(state, cross_replica.device)
     contiguous = [tensor.contiguous() for tensor in staged]
-    chunk_bytes = _chunk_bytes(staged, peers.device)
+    chunk_bytes = _chunk_bytes(staged, cross_replica.device)
     chunks = list(_chunks(contiguous, chunk_bytes))
     depth = min(len(chunks), _CHUNKS_IN_FLIGHT_PER_DONOR * len(sources))
-    buffers = torch.empty(depth, chunk_bytes, dtype=torch.uint8, device=peers.device)
+    buffers = torch.empty(depth, chunk_bytes, dtype=torch.uint8, device=cross_replica.device)
     arriving: deque[tuple[Any, torch.Tensor]] = deque()
     for index in range(len(chunks) + depth):
         if index >= depth:
             work, buffer = arriving.popleft()
-            peers.wait(work)
+            cross_replica.wait(work)
             chunk = chunks[index - depth]
             for piece, values in zip(chunk, buffer.split([len(p) for p in chunk]), strict=True):
                 piece.copy_(values)
@@ -156,16 +167,16 @@ def receive(
         if values is not tensor:
             tensor.copy_(values)
 
-    proofs = [torch.zeros(1, dtype=torch.int64, device=peers.device) for _ in sources]
-    expected = peers.proof("heal")
+    proofs = [torch.zeros(1, dtype=torch.int64, device=cross_replica.device) for _ in sources]
+    expected = cross_replica.proof("heal")
 
     def receive_the_rest(group: Any) -> Iterator[None]:
         pieces = [(piece, sources[at % len(sources)]) for at, piece in enumerate(in_place)]
         pieces += zip(proofs, sources, strict=True)
         for work in [group.recv([piece], source, 0) for piece, source in pieces]:
-            finish(group, work)
+            wait_for_work(group, work)
             yield
         if any(int(proof) != expected for proof in proofs):
             raise PeersLost("a donor's last message was garbled")
 
-    return peers.in_background(receive_the_rest)
+    return cross_replica.in_background(receive_the_rest)

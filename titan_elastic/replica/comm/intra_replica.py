@@ -1,30 +1,34 @@
-"""Agreement among the ranks of one replica."""
+"""Passes small values among the ranks of one replica, so that they all decide alike."""
 
 import json
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import torch
 import torch.distributed as dist
 
 from titan_elastic.policy.hangs import PATIENT_TIMEOUT, Phase
 from titan_elastic.replica.heartbeat import HeartbeatSender
 
-# Short, because a rank that raises alone holds the whole job up for this long.
-_RAISING_TOGETHER = timedelta(seconds=2)
+T = TypeVar("T")
+
+# It is short because a rank that raises alone holds the whole job up for this long.
+_ALL_RAISED_TIMEOUT = timedelta(seconds=2)
 
 
 class IntraReplicaGroup:
-    """Ranks wait for other replicas here, on the CPU, never inside TorchTitan's own groups.
+    """A gloo group of the replica's ranks. Every method must be called on all of them.
 
-    That is why `comm.train_timeout_seconds` need not outlast any timeout between replicas.
+    While one rank waits for another replica, the rest wait for it here and not in the framework's
+    own groups. Their timeouts therefore need not outlast any timeout between replicas.
     """
 
-    def __init__(self, activity: HeartbeatSender) -> None:
+    def __init__(self, heartbeat: HeartbeatSender) -> None:
         self.rank = dist.get_rank()
         self._size = dist.get_world_size()
-        self._activity = activity
+        self._heartbeat = heartbeat
         self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=PATIENT_TIMEOUT))
         # A rank that has raised cannot use the first group, where the others may be waiting.
         self._after_errors = dist.new_group(backend="gloo") if self._size > 1 else None
@@ -35,35 +39,38 @@ class IntraReplicaGroup:
             return [[value] for value in values]
         own = torch.tensor(values, dtype=torch.float64)
         rows = torch.empty(self._size, len(values), dtype=torch.float64)
-        with self._activity(Phase.WAITING):
+        with self._heartbeat(Phase.WAITING):
             dist.all_gather(list(rows), own, group=self._group)
         return rows.T.tolist()
 
     def all(self, condition: bool) -> bool:
+        """Returns whether the condition holds on every rank."""
         return all(self.gather(condition)[0])
 
     def all_have_raised(self) -> bool:
         """Call after an exception. Returns whether the other ranks soon get here too."""
         if self._size > 1:
             # Not `monitored_barrier`, which keeps to its timeout on rank 0 only.
-            dist.distributed_c10d._set_pg_timeout(_RAISING_TOGETHER, self._after_errors)
+            dist.distributed_c10d._set_pg_timeout(_ALL_RAISED_TIMEOUT, self._after_errors)
             try:
-                with self._activity(Phase.WAITING):
+                with self._heartbeat(Phase.WAITING):
                     work = dist.all_reduce(torch.zeros(1), group=self._after_errors, async_op=True)
-                    work.wait(_RAISING_TOGETHER)
+                    work.wait(_ALL_RAISED_TIMEOUT)
             except RuntimeError:
                 return False
         return True
 
-    def share(self, value: Any) -> Any:
-        """Returns rank 0's value, which must be JSON."""
+    def broadcast(self, value: T, expected: Any = Any) -> T:
+        """Returns rank 0's value. It must be JSON, or else `expected` must give its type."""
         if self._size == 1:
             return value
-        text = bytearray(json.dumps(value).encode())
+        text = bytearray(json.dumps(msgspec.to_builtins(value)).encode())
         size = torch.tensor(len(text))
-        with self._activity(Phase.WAITING):
+        with self._heartbeat(Phase.WAITING):
             dist.broadcast(size, 0, group=self._group)
             if self.rank:
                 text = bytearray(int(size))
             dist.broadcast(torch.frombuffer(text, dtype=torch.uint8), 0, group=self._group)
-        return json.loads(text)
+        if self.rank:
+            return msgspec.convert(json.loads(text), expected)
+        return value

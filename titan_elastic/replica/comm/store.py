@@ -1,4 +1,4 @@
-"""A rendezvous store that listens on one address only."""
+"""Opens the store through which the ranks of a process group find each other."""
 
 import socket
 
@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 
 def open_store(host: str) -> dist.TCPStore:
-    # Left to bind by itself, a TCPStore listens on every interface.
+    """Returns a store on a free port of this address. By itself it would listen on all."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]

@@ -21,13 +21,13 @@ class SlotCursors:
     dp_ranks: list[int]
     dp_world_size: int
     # Whether the loader's state has TorchTitan's usual form. Another is saved whole.
-    usual_form: bool
+    has_usual_form: bool
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"world_size": self.dp_world_size}
         for dp_rank, cursor in zip(self.dp_ranks, self.streams.cursors, strict=True):
             key = f"dp_rank_{dp_rank}"
-            unwrap = cursor and self.usual_form
+            unwrap = cursor and self.has_usual_form
             state[key] = pickle.loads(cursor or b"")[key] if unwrap else cursor or _AT_THE_START
         return state
 
@@ -35,13 +35,13 @@ class SlotCursors:
         for slot, dp_rank in enumerate(self.dp_ranks):
             key = f"dp_rank_{dp_rank}"
             cursor = None if state[key] == _AT_THE_START else state[key]
-            if cursor and self.usual_form:
+            if cursor and self.has_usual_form:
                 cursor = pickle.dumps({key: cursor, "world_size": self.dp_world_size})
             self.streams.cursors[slot] = cursor
 
     def check_workers(self, loader: Any) -> None:
         """Raises ConfigError if the cursors are from another number of workers than `loader`'s."""
-        if not (self.usual_form and isinstance(loader, StatefulDataLoader)):
+        if not (self.has_usual_form and isinstance(loader, StatefulDataLoader)):
             return
         for dp_rank, cursor in zip(self.dp_ranks, self.streams.cursors, strict=True):
             state = pickle.loads(pickle.loads(cursor)[f"dp_rank_{dp_rank}"]) if cursor else {}

@@ -26,8 +26,8 @@ from titan_elastic.adapters.titan_0_2.checkpoints.writer import Ranks
 from titan_elastic.config import ConfigError
 from titan_elastic.job.checkpoint_index import DAMAGED, METADATA, NOTE, Damaged, Entry
 from titan_elastic.replica.agent_link import AgentLink
-from titan_elastic.replica.engine import Restored
 from titan_elastic.replica.state import TrainingState
+from titan_elastic.replica.storage import LoadedCheckpoint
 
 
 def initial_path(config: Any) -> Path | None:
@@ -66,16 +66,16 @@ class Loader:
         self._untrained = copy.deepcopy(self.state.describe())
         self._configured = ConfiguredSettings(self.manager.states[LR_SCHEDULER])
 
-    def newest(self) -> int | None:
+    def loadable_step(self) -> int | None:
         """Returns 0 if the folder is in no state to go on from, so that only a load refuses."""
         try:
             return self._step_of(self.folder.choose())
         except (OSError, ConfigError):
             return 0
 
-    def load(self, step: int) -> Restored | None:
+    def load(self, step: int) -> LoadedCheckpoint | None:
         """Call on all ranks, which return or raise alike."""
-        if step != self._on_rank_0(self.newest):
+        if step != self._on_rank_0(self.loadable_step):
             return None
         choice = self._on_rank_0(self.folder.choose)
         if step != self._step_of(choice):
@@ -99,14 +99,14 @@ class Loader:
         positions = choice.note.positions
         if choice.finishes_job or len(positions) != slots:
             positions = [0] * slots
-        return Restored(step, tuple(positions), finished=choice.finishes_job)
+        return LoadedCheckpoint(step, tuple(positions), is_final=choice.finishes_job)
 
     def _step_of(self, choice: Choice | None) -> int | None:
         if choice:
             return choice.step
         return 0 if initial_path(self.config) else None
 
-    def _load_initial(self) -> Restored:
+    def _load_initial(self) -> LoadedCheckpoint:
         settings, path = self.config.checkpoint, initial_path(self.config)
         assert path
         if self._on_rank_0(lambda: (path / NOTE).exists() or (path / METADATA).exists()):
@@ -117,7 +117,7 @@ class Loader:
                 raise ConfigError(reason) from None
         excluded, weights_only = settings.exclude_from_loading, settings.initial_load_model_only
         step = self._read(path, excluded, weights_only, is_initial=True)
-        return Restored(step, (0,) * len(self.cursors.dp_ranks), finished=False)
+        return LoadedCheckpoint(step, (0,) * len(self.cursors.dp_ranks), is_final=False)
 
     def _read(
         self, path: Path, excluded: list[str], weights_only: bool, is_initial: bool = False

@@ -16,36 +16,33 @@ from titan_elastic.adapters.titan_0_2.checkpoints.writer import Ranks, Tidier, W
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc.trainer_messages import CheckpointFailed, TrainingFailed
 from titan_elastic.job.checkpoint_index import PUBLISHED, CheckpointManifest, Damaged, check_size
-from titan_elastic.protocol.messages import Action
-from titan_elastic.replica.agent_link import AgentLink
-from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
-from titan_elastic.replica.engine import Restored
-from titan_elastic.replica.identity import ReplicaIdentity
+from titan_elastic.protocol.messages import Ending
+from titan_elastic.replica.context import RankContext
 from titan_elastic.replica.state import TrainingState
+from titan_elastic.replica.storage import LoadedCheckpoint
 
 
-class Checkpoints:
-    """The `Storage` of a replica. Its contract says what the methods and the counters mean."""
+class TitanStorage:
+    """Implements `Storage`. `replica/storage.py` says what the methods and attributes mean."""
 
     def __init__(
         self,
         config: Any,
         manager: CheckpointManager,
-        identity: ReplicaIdentity,
-        agent: AgentLink,
-        siblings: IntraReplicaGroup,
+        context: RankContext,
         state: TrainingState,
         cursors: SlotCursors,
         extra: Mapping[str, Any],
     ) -> None:
-        self.saving = self.saved = self.failures = 0
-        self.error, self.error_is_the_disks = "", False
+        identity, agent = context.identity, context.agent
+        self.saving_step = self.saved_step = self.failures = 0
+        self.error, self.is_disk_error = "", False
         # Called when a checkpoint is written but not yet in its place.
         self.before_publishing: Callable[[int], None] = lambda step: None
         self._config = config
         self._manager = manager
         self._identity, self._agent = identity, agent
-        self._siblings = siblings
+        self._intra_replica = context.intra_replica
         self._extra = extra
         self._folder = folder = CheckpointFolder(config, identity.launch_id, cursors.dp_world_size)
         self._ranks = ranks = Ranks(is_used=config.checkpoint.enable)
@@ -65,26 +62,26 @@ class Checkpoints:
         except Exception:  # The save fails with it, and records why.
             self._idle.wait()
 
-    def newest(self) -> int | None:
-        return self._loader.newest()
+    def loadable_step(self) -> int | None:
+        return self._loader.loadable_step()
 
-    def load(self, step: int) -> Restored | None:
+    def load(self, step: int) -> LoadedCheckpoint | None:
         self._idle.wait()
         try:
-            restored = self._loader.load(step)
+            loaded = self._loader.load(step)
         except ConfigError as refusal:
             if self._ranks.rank == 0:  # Another life of this replica would fare no better.
                 self._agent.send(TrainingFailed(str(refusal)))
             raise
-        if restored:
-            self.saved = restored.step
-        return restored
+        if loaded:
+            self.saved_step = loaded.step
+        return loaded
 
     def save(
-        self, step: int, positions: tuple[int, ...], ending: Action | None, fenced: bool
+        self, step: int, positions: tuple[int, ...], ending: Ending | None, fenced: bool
     ) -> None:
         self._idle.wait()
-        finishing = ending is Action.FINISH
+        finishing = ending is Ending.FINISH
         note = CheckpointManifest(
             step=step,
             run=self._identity.launch_id,
@@ -94,9 +91,9 @@ class Checkpoints:
             request=self._folder.request,
         )
         if self._is_needless(note, fenced):
-            self.saved, self.error = step, ""
+            self.saved_step, self.error = step, ""
             return
-        self.saving = step
+        self.saving_step = step
         write = self._start(note, fenced, ending)
         if write.is_in_background and not ending:
             self._idle.clear()
@@ -109,7 +106,9 @@ class Checkpoints:
         self._tidier.wait()
 
     def _is_needless(self, note: CheckpointManifest, fenced: bool) -> bool:
-        return bool(self._siblings.share(self._ranks.rank == 0 and self._is_on_disk(note, fenced)))
+        return bool(
+            self._intra_replica.broadcast(self._ranks.rank == 0 and self._is_on_disk(note, fenced))
+        )
 
     def _is_on_disk(self, note: CheckpointManifest, fenced: bool) -> bool:
         """Above all, a replica that missed the end must not overwrite the result."""
@@ -129,7 +128,7 @@ class Checkpoints:
             return False
         return choice.step >= note.step if fenced else is_published and choice.step == note.step
 
-    def _start(self, note: CheckpointManifest, fenced: bool, ending: Action | None) -> Write:
+    def _start(self, note: CheckpointManifest, fenced: bool, ending: Ending | None) -> Write:
         self._tidier.wait(to_write=note.step)
         self._manager.states.update(self._extra)
         parts = self._manager, self._folder, self._ranks, self._identity, self._agent
@@ -146,24 +145,24 @@ class Checkpoints:
             if failure:
                 self._record(note, failure)
             else:
-                self.saved, self.error = note.step, ""
+                self.saved_step, self.error = note.step, ""
                 if self._ranks.rank == 0 and not write.fenced:
                     self._tidier.start(note.step)
         finally:
-            self.saving = 0
+            self.saving_step = 0
             self._idle.set()
 
     def _save_in_full(self, export: Write, failure: Failure) -> Failure:
         """Keeps the work if the final export cannot be made. Returns the failure to report."""
         note = replace(export.note, weights_only=False, finished_steps=None)
         is_needed = not self._is_needless(note, export.fenced)
-        if is_needed and (second := self._start(note, export.fenced, Action.FINISH).conclude()):
+        if is_needed and (second := self._start(note, export.fenced, Ending.FINISH).conclude()):
             return second
         text = f"a full checkpoint stands in for the final export, which failed: {failure.text}"
         return replace(failure, text=text)
 
     def _record(self, note: CheckpointManifest, failure: Failure) -> None:
-        self.error, self.error_is_the_disks = failure.text, failure.is_the_disks
+        self.error, self.is_disk_error = failure.text, failure.is_the_disks
         self.failures += 1
         if self._ranks.rank == 0:
             final = note.finished_steps is not None

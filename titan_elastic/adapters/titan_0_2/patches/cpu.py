@@ -75,7 +75,7 @@ class _DrawWholeTensors(TorchDispatchMode):
 
 class _OnCpu(Trainer):
     # True where a heal or a checkpoint will replace the first weights.
-    weights_are_spare = False
+    weights_will_be_replaced = False
 
     def __init__(self, job_config: JobConfig) -> None:
         # TorchTitan picks its device at import, and several of its modules copy the choice.
@@ -86,7 +86,7 @@ class _OnCpu(Trainer):
                         setattr(module, attribute, value)
         torch.histc = _histc_of_integers
         torch.profiler.profile = _CpuProfile  # type: ignore[misc]
-        with contextlib.nullcontext() if self.weights_are_spare else _DrawWholeTensors():
+        with contextlib.nullcontext() if self.weights_will_be_replaced else _DrawWholeTensors():
             super().__init__(job_config)
         for part in self.model_parts:
             for module in part.modules():

@@ -1,4 +1,4 @@
-"""What all replicas of a job must have in common, for a joiner to prove that it belongs."""
+"""Lists what all replicas of a job must have in common, so that a joiner can be checked."""
 
 import dataclasses
 import hashlib
@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from titan_elastic.adapters.titan_0_2.layout import Layout
-from titan_elastic.protocol.history import digest
+from titan_elastic.protocol.digest import digest
 from titan_elastic.version import __version__
 
 _KEYS = (
@@ -57,26 +57,26 @@ def versions() -> dict[str, str]:
     return libraries | {"titan-elastic": __version__}
 
 
-def shared_settings(
+def summarize_config(
     config: Any, layout: Layout, parameters: Sequence[torch.Tensor], first_batch: Any
 ) -> dict[str, str]:
     """Returns each setting as text, by the name that an error should give it.
 
     `first_batch` is that of slot 0, or None if the replicas are known to read the same files.
     """
-    settings = {f"the version of {name}": number for name, number in versions().items()}
+    summary = {f"the version of {name}": number for name, number in versions().items()}
     for key in _KEYS:
         value = config
         for name in key.split("."):
             value = getattr(value, name)
-        settings.update(_flattened(key, value))
+        summary.update(_flattened(key, value))
     shapes = [(tuple(p.shape), p.dtype, p.requires_grad) for p in parameters]
-    return settings | {
-        "fault_tolerance.group_size": str(layout.rules.group_size),
+    return summary | {
+        "fault_tolerance.group_size": str(layout.settings.group_size),
         "fault_tolerance.ranks_per_replica": str(layout.ranks),
         "fault_tolerance.process_group": layout.backend,
         "fault_tolerance.checksum_interval": str(layout.checksum_interval),
-        "the device's FP8 type": layout.rules.float8,
+        "the device's FP8 type": layout.settings.float8,
         "the digest of the parameters' shapes": digest(shapes),
         "the digest of the first batch": _batch_digest(first_batch),
     }

@@ -1,0 +1,84 @@
+"""Builds a TorchTitan data loader for any slot, and reads batches from it."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from torchtitan.components.dataloader import DataloaderExhaustedError
+
+from titan_elastic.adapters.titan_0_2.layout import Layout
+from titan_elastic.replica.engine import Batch
+
+
+def rank_along(trainer: Any, dimension: str) -> int:
+    """Returns this rank's index in a dimension of TorchTitan's mesh, or zero if that is unused."""
+    mesh = trainer.parallel_dims.get_optional_mesh(dimension)
+    return mesh.get_local_rank() if mesh else 0
+
+
+class SlotLoaders:
+    """Gives each slot the loaders that plain TorchTitan would give as many data ranks.
+
+    With D data ranks in a replica, the one at index k reads slot s as `dp_rank` s * D + k.
+    """
+
+    def __init__(self, trainer: Any, layout: Layout, own_slot: int) -> None:
+        # The `build_dataloader_fn` of the user's TrainSpec, once the trainer has looked that up.
+        self.build_dataloader: Any = None
+        # The data ranks of all slots together.
+        self.dp_world_size = layout.settings.group_size * layout.data_ranks
+        # How long it took to build this replica's own loader.
+        self.opening_seconds = 0.0
+        # The first batch that was read, for where TorchTitan needs one whose values do not matter.
+        self.any_batch: Batch = None
+        self._trainer = trainer
+        self._data_ranks = layout.data_ranks
+        self._own_slot = own_slot
+        self._own_loader_is_unused = True
+
+    def dp_rank(self, slot: int) -> int:
+        return slot * self._data_ranks + rank_along(self._trainer, "batch")
+
+    def build_own(self, **_: Any) -> Any:
+        """Builds the loader of this replica's own slot. TorchTitan's constructor calls it."""
+        started = time.monotonic()
+        loader = self.build(self._own_slot)
+        self.opening_seconds = time.monotonic() - started
+        return loader
+
+    def build(self, slot: int) -> Any:
+        return self.build_dataloader(
+            dp_world_size=self.dp_world_size,
+            dp_rank=self.dp_rank(slot),
+            tokenizer=self._trainer.tokenizer,
+            job_config=self._trainer.job_config,
+        )
+
+    def open(self, slot: int) -> Any:
+        """Returns a loader at the slot's start. For the own slot, the first is the trainer's."""
+        if slot == self._own_slot and self._own_loader_is_unused:
+            self._own_loader_is_unused = False
+            return self._trainer.dataloader
+        return self.build(slot)
+
+    def iterate(self, loader: Any) -> Iterator[Batch]:
+        """Returns the loader's batches, through the trainer's own `batch_generator`."""
+        trainer = self._trainer
+        # `iter` draws from the random generator, so it must run before the read is seeded.
+        batches = trainer.batch_generator(iter(loader))
+
+        def next_batch() -> Batch | None:
+            metrics = trainer.metrics_processor
+            counts_before = trainer.ntokens_seen, metrics.ntokens_since_last_log
+            try:
+                batch = next(batches, None)
+            except DataloaderExhaustedError:
+                return None
+            finally:
+                # TorchTitan counts tokens as it reads them. We count them as seen when they commit
+                # (promise 2), and towards the speed when they are computed.
+                trainer.ntokens_seen, metrics.ntokens_since_last_log = counts_before
+            self.any_batch = self.any_batch or batch
+            return batch
+
+        return iter(next_batch, None)

@@ -1,0 +1,63 @@
+"""What replicas and the lighthouse's stand-ins put into a request for a quorum.
+
+torchft's lighthouse hands each request's `data` to all members of the quorum, and never reads it.
+Anybody who can reach the lighthouse can add a member, so entries are signed.
+"""
+
+import base64
+import contextlib
+from typing import Any
+
+from msgspec import Struct
+
+from titan_elastic.ipc import codec
+from titan_elastic.ipc.signing import sign, verify
+from titan_elastic.protocol.messages import DeathNotice, Report
+
+
+class _FirstReleaseReport(Struct, frozen=True):
+    """The one field that is read of a report in the first release's form."""
+
+    # The version of the state that the replica holds, or None.
+    mark: Any = None
+
+
+class QuorumEntry(Struct, frozen=True, omit_defaults=True):
+    """One participant's entry. It has a `member` or a `death_notice`."""
+
+    # A replica's report.
+    member: Report | None = None
+    # Incarnations that the controller has given up. They may still run, and all must shut them out.
+    revoked: tuple[str, ...] = ()
+    # Sent by a stand-in, in place of a dead replica's report.
+    death_notice: DeathNotice | None = None
+    # Sent only by replicas of the first release. They look for this field, so they ignore ours.
+    report: _FirstReleaseReport | None = None
+
+
+def participant_name(replica: int) -> str:
+    """Returns a replica's name at the lighthouse.
+
+    Every incarnation has the same, or the lighthouse would wait for the dead one's heartbeat.
+    """
+    return f"titan_elastic_{replica}"
+
+
+def pack(secret: str, entry: QuorumEntry) -> dict[str, Any]:
+    """Returns the `data` of a request. Its keys are the same in every release."""
+    signed = sign(secret, "quorum", codec.encode(entry))
+    return {"is_replica": entry.member is not None, "sealed": base64.b64encode(signed).decode()}
+
+
+def unpack(secret: str, data: Any) -> QuorumEntry:
+    """Returns the entry in a participant's `data`. It is empty if that is not from this launch."""
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        if payload := verify(secret, "quorum", base64.b64decode(data["sealed"])):
+            entry: QuorumEntry = codec.decode(payload, QuorumEntry)
+            return entry
+    return QuorumEntry()
+
+
+def is_from_replica(data: Any) -> bool:
+    """Returns whether a participant's `data` claims to be a replica's, without checking that."""
+    return bool((data or {}).get("is_replica"))

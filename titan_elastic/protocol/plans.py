@@ -1,0 +1,156 @@
+"""The plans that `decide` can derive from a round, one type for each thing that replicas can do.
+
+A plan holds until the next round. `Session` carries it out.
+"""
+
+from msgspec import Struct
+
+from titan_elastic.protocol.messages import Contribution, Ending, Report, StateVersion
+
+# For each joiner, the holders that send it their state.
+Donors = dict[int, tuple[int, ...]]
+
+
+class Quorum(Struct, frozen=True):
+    """The replicas that have met in a round, and what they hold."""
+
+    # Their reports, in the order of their numbers.
+    members: tuple[Report, ...] = ()
+    # Counts the process groups that the job has had. It is zero if this quorum may not train,
+    # because an absent replica may hold a later state.
+    term: int = 0
+    # Names the term's process group, or is None if there is no term.
+    group_name: str | None = None
+    # The newest state that any member holds, or None if none holds one.
+    state_version: StateVersion | None = None
+    # The members that hold that state intact. The other members are joiners.
+    holders: tuple[int, ...] = ()
+    # The members that claim that state, but whose checksum is not the majority's.
+    corrupt: tuple[int, ...] = ()
+    # The step of the last checkpoint that any holder knows to be published, or zero.
+    saved_step: int = 0
+
+    @property
+    def holder_reports(self) -> list[Report]:
+        return [report for report in self.members if report.replica in self.holders]
+
+    @property
+    def joiner_reports(self) -> list[Report]:
+        return [report for report in self.members if report.replica not in self.holders]
+
+    @property
+    def incarnation_ids(self) -> tuple[str, ...]:
+        return tuple(report.incarnation_id for report in self.members)
+
+
+class Plan(Struct, frozen=True):
+    """What the replicas do before the next round. Only its subclasses occur."""
+
+    quorum: Quorum
+
+
+class Wait(Plan, frozen=True):
+    """Do nothing, because a replica that is needed is absent. Those that are leaving go now."""
+
+    # Says to the user who is waited for.
+    reason: str
+    # Why the state is unsaved, if the last holders are leaving and have given up saving it.
+    save_error: str = ""
+
+
+class Refuse(Plan, frozen=True):
+    """Exit, because this replica's config is not the job's. The others never get this plan."""
+
+
+class Discard(Plan, frozen=True):
+    """The corrupt members drop their state, and are healed in a later round."""
+
+
+class Restore(Plan, frozen=True):
+    """One member starts the history, because none holds a state as new as the disk's.
+
+    The others are then healed from it, so that all start from the same weights.
+    """
+
+    # The member that does it.
+    replica: int
+    # The checkpoint that it loads. With None it keeps its newly initialised weights.
+    checkpoint_step: int | None
+
+
+class Heal(Plan, frozen=True):
+    """Training pauses while holders copy their state to joiners."""
+
+    # There may be more joiners than are served here. They follow in the next rounds.
+    donors: Donors
+    # Set if training has finished and no holder can save, so a joiner's host is to try.
+    ending: Ending | None = None
+
+
+class Train(Plan, frozen=True):
+    """The base of the plans that work on a step."""
+
+    # By replica, the finished gradients that count. A replica drops any others that it has.
+    contributions: dict[int, tuple[Contribution, ...]]
+    # By replica, the slots to compute before the next round.
+    slots: dict[int, tuple[int, ...]]
+
+
+class Compute(Train, frozen=True):
+    """Compute the slots that the step still lacks."""
+
+
+class Save(Train, frozen=True):
+    """One holder starts a checkpoint that is due, and all compute the slots that are lacking."""
+
+    # The holder that writes it.
+    checkpointer: int
+
+
+class Commit(Train, frozen=True):
+    """Add up the contributions and apply the step. `slots` are those of the step after it."""
+
+    # The state that results.
+    outcome: StateVersion
+    # The heals that run in the background of the next step. They send the outcome.
+    donors: Donors
+
+    @property
+    def in_slot_order(self) -> list[Contribution]:
+        """Returns every contribution to the step."""
+        every = [each for own in self.contributions.values() for each in own]
+        return sorted(every, key=lambda contribution: contribution.slots)
+
+    @property
+    def previous_step(self) -> int:
+        """Returns the step of the state that the commit starts from."""
+        assert self.quorum.state_version
+        return self.quorum.state_version.step
+
+
+class FinalSave(Plan, frozen=True):
+    """One holder writes a checkpoint and all wait for it, because the last holders will exit."""
+
+    # The holder that writes it.
+    checkpointer: int
+    # Why they will exit.
+    ending: Ending
+
+
+class Hold(Plan, frozen=True):
+    """Keep the state in memory, because its final save has failed and will be tried again."""
+
+    # The ending that waits for the save.
+    ending: Ending
+    # Why the save failed.
+    save_error: str
+
+
+class End(Plan, frozen=True):
+    """Exit. With `Ending.CRASH` only the members that are crashing do, and the others go on."""
+
+    ending: Ending
+    # Says to the user why the job has failed. It is empty for the other endings.
+    reason: str = ""
+    # Why the state is unsaved, if its final save was given up.
+    save_error: str = ""

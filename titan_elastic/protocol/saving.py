@@ -1,0 +1,50 @@
+"""Decides when a checkpoint is written and by whom, above all before an ending (promise 7)."""
+
+from collections.abc import Sequence
+
+from titan_elastic.protocol.messages import Ending, Report, SharedSettings
+from titan_elastic.protocol.plans import End, FinalSave, Hold, Plan, Quorum
+
+# A final save is given up only once this many holders have failed at it, or all of them have.
+_CHECKPOINTERS_TO_TRY = 3
+
+
+def checkpoint_due(settings: SharedSettings, step: int) -> int:
+    """Returns the latest step up to `step` that should have a checkpoint, or zero."""
+    if not settings.checkpoint_interval:
+        return 0
+    first = min(step, 1) if settings.checkpoint_first_step else 0
+    return max(first, step - step % settings.checkpoint_interval)
+
+
+def pick_checkpointer(holders: Sequence[Report]) -> int:
+    """Returns the holder that is still writing, or else the one that has failed least often."""
+    return min(holders, key=lambda holder: (not holder.saving_step, holder.failed_saves)).replica
+
+
+def save_then_end(
+    settings: SharedSettings, quorum: Quorum, ending: Ending, reason: str = ""
+) -> FinalSave | Hold | End:
+    """Returns the next plan on the way to an ending. Every ending of a job goes through here.
+
+    It is `End` only once the final save is published or given up, or if there is nothing to save.
+    """
+    holders = quorum.holder_reports
+    if not (settings.checkpoint_interval and holders):
+        return End(quorum, ending, reason)
+    if done := [holder for holder in holders if holder.final_save_done == ending]:
+        if any(not holder.save_error for holder in done):
+            return End(quorum, ending, reason)
+        have_failed = sum(holder.failed_saves > 0 for holder in holders)
+        if have_failed >= min(len(holders), _CHECKPOINTERS_TO_TRY):
+            return End(quorum, ending, reason, min(holder.save_error for holder in done))
+    elif backing_off := [holder for holder in holders if holder.is_backing_off]:
+        return Hold(quorum, ending, backing_off[0].save_error)
+    return FinalSave(quorum, pick_checkpointer(holders), ending)
+
+
+def save_if_no_holder_stays(settings: SharedSettings, quorum: Quorum, ending: Ending) -> Plan:
+    """Like `save_then_end`, but there is no save if a holder stays to keep the state."""
+    if any(not (holder.is_leaving or holder.is_crashing) for holder in quorum.holder_reports):
+        return End(quorum, ending)
+    return save_then_end(settings, quorum, ending)

@@ -1,0 +1,136 @@
+"""Puts a replica together from an adapter's engine and storage. An adapter starts here.
+
+On every rank, a whole training run is:
+
+    context = connect_ranks(identity, agent, heartbeat)
+    session = open_session(context, options, engine, open_storage)
+    handle_signals(session)
+    session.wait_for_admission()
+    session.join()
+    while session.agree():
+        session.apply()
+
+After an exception, call `session.save_before_crashing`.
+"""
+
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import cast
+
+from titan_elastic.compat.linux import BREAK_OFF_READ
+from titan_elastic.config import ConfigError
+from titan_elastic.policy.hangs import Phase
+from titan_elastic.protocol.messages import StateVersion
+from titan_elastic.replica.agent_link import AgentLink
+from titan_elastic.replica.algorithms.base import Algorithm
+from titan_elastic.replica.algorithms.semi_sync import SemiSynchronous
+from titan_elastic.replica.algorithms.synchronous import Synchronous
+from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
+from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
+from titan_elastic.replica.context import RankContext
+from titan_elastic.replica.engine import Engine, LocalStepEngine
+from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.replica.identity import ReplicaIdentity
+from titan_elastic.replica.options import ReplicaOptions
+from titan_elastic.replica.quorum_client import QuorumClient
+from titan_elastic.replica.seeds import SlotSeeder
+from titan_elastic.replica.session import Session
+from titan_elastic.replica.storage import Storage
+from titan_elastic.replica.streams import SlotStreams
+
+
+def connect_ranks(
+    identity: ReplicaIdentity, agent: AgentLink, heartbeat: HeartbeatSender
+) -> RankContext:
+    """Returns this rank's context. torch's default process group must span the replica."""
+    intra_replica = IntraReplicaGroup(heartbeat)
+    # Under torchrun each rank has drawn an id of its own.
+    incarnation_id = intra_replica.broadcast(identity.incarnation_id)
+    identity = replace(identity, incarnation_id=incarnation_id)
+    return RankContext(identity, agent, heartbeat, intra_replica)
+
+
+def open_session(
+    context: RankContext,
+    options: ReplicaOptions,
+    engine: Engine,
+    open_storage: Callable[[Algorithm, SlotStreams], Storage],
+) -> Session:
+    """Warms the engine up and returns a session that has not yet met the other replicas."""
+    identity, heartbeat = context.identity, context.heartbeat
+    streams = SlotStreams(
+        options.settings.group_size,
+        engine.open_loader,
+        engine.iterate,
+        heartbeat,
+        options.loader_opening_seconds,
+    )
+    seeder = SlotSeeder(engine, options.seed)
+    with heartbeat(Phase.WARM_UP):
+        _warm_up(context, options, engine, streams, seeder)
+
+    algorithm: Algorithm
+    if options.semi_sync:
+        algorithm = SemiSynchronous(cast(LocalStepEngine, engine), options, streams)
+    else:
+        algorithm = Synchronous(engine, options, streams)
+    storage = open_storage(algorithm, streams)
+    cross_replica = CrossReplicaGroup(
+        options.backend, engine.device, options.transfer_timeout, heartbeat, identity.secret
+    )
+    quorum_client = None
+    if context.rank == 0:
+        quorum_client = QuorumClient(identity, options.config_summary, cross_replica.lost_peers)
+    session = Session(
+        context=context,
+        options=options,
+        quorum_client=quorum_client,
+        cross_replica=cross_replica,
+        streams=streams,
+        algorithm=algorithm,
+        storage=storage,
+        seeder=seeder,
+        validates_after=engine.validates_after,
+    )
+    heartbeat.saving = lambda: storage.saving_step
+    storage.before_publishing = session.before_publishing
+    return session
+
+
+def handle_signals(session: Session) -> None:
+    """Has SIGTERM and SIGINT end the session in good order, instead of ending the process.
+
+    Call it last before joining. Until then the replica has nothing to lose.
+    """
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, lambda *_: session.ask_to_leave())
+    signal.signal(BREAK_OFF_READ, session.context.heartbeat.break_off_read)
+
+
+def _warm_up(
+    context: RankContext,
+    options: ReplicaOptions,
+    engine: Engine,
+    streams: SlotStreams,
+    seeder: SlotSeeder,
+) -> None:
+    """Does the slow first passes now, while no other replica has to wait for them.
+
+    The time that they take is also the hang detector's first guess at how long a slot is.
+    """
+    identity, slot = context.identity, context.replica
+    start = StateVersion(term=0, step=0, lineage="", positions=())
+    count = options.microbatches * options.settings.steps_per_commit
+    batches = streams.read(slot, count, lambda: seeder.reseed(start, slot))
+    if not batches:
+        raise ConfigError(f"the data set has no batch for slot {slot}")
+    context.heartbeat.first_guess = identity.cold_slot_seconds
+    # DDP adds in another order in its first backward pass, so a deterministic run never skips it.
+    if not identity.cold_slot_seconds or options.deterministic:
+        started = time.monotonic()
+        engine.warm_up(batches[0])
+        context.heartbeat.first_guess = count * (time.monotonic() - started)
+    if identity.committed_term:  # Training has begun, so a heal or a checkpoint sets the weights.
+        engine.warm_up_optimizer()

@@ -1,0 +1,51 @@
+"""The settings of a replica. An adapter fills them in from its framework's config."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from titan_elastic.protocol.messages import SharedSettings
+
+
+@dataclass(frozen=True)
+class SemiSyncOptions:
+    """How replicas that train apart are brought together again."""
+
+    # DiLoCo gives the mean change of the weights to an outer optimizer. LocalSGD applies it as is.
+    is_diloco: bool
+    # The parts of the model, as indices into `Engine.parameters`. Each sync takes the next in turn.
+    fragments: Sequence[Sequence[int]]
+    # The change of the weights is taken this many local steps before the sync.
+    sync_delay: int = 0
+    # The part of its own weights that a replica keeps at a sync, from 0 to 1.
+    update_alpha: float = 0.0
+    # Whether the changes travel as FP8.
+    quantize: bool = False
+
+
+@dataclass(frozen=True)
+class ReplicaOptions:
+    """All that `open_session` needs besides the engine and the storage."""
+
+    settings: SharedSettings
+    # All that replicas must have in common, as text, by the name that an error should give it.
+    config_summary: Mapping[str, str]
+    # The microbatches in one slot of one optimizer step.
+    microbatches: int
+    # The tokens in the global batch, over all slots.
+    global_batch_tokens: int
+    # The backend between replicas: "gloo", or "nccl" for both NCCL and RCCL.
+    backend: str
+    # The seconds that one call between replicas may take.
+    transfer_timeout: float
+    # The steps between two comparisons of the replicas' checksums.
+    checksum_interval: int
+    # The seconds for which a state is held at an ending if it cannot be saved.
+    final_save_timeout: float
+    # The user's random seed, if there is one.
+    seed: int | None = None
+    # Whether the result must have the same bits whichever replica computes which slot.
+    deterministic: bool = False
+    # Set for DiLoCo and LocalSGD. The engine must then be a `LocalStepEngine`.
+    semi_sync: SemiSyncOptions | None = None
+    # How long the framework took to build this replica's first loader, if it did so beforehand.
+    loader_opening_seconds: float = 0.0

@@ -1,0 +1,63 @@
+"""What a replica needs in order to save and load checkpoints. An adapter implements this."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from titan_elastic.protocol.messages import Ending
+
+
+@dataclass(frozen=True)
+class LoadedCheckpoint:
+    """What the protocol must know of a checkpoint that has been loaded."""
+
+    # Its step, or zero for initial weights.
+    step: int
+    # For each slot, how many commits had trained on its data stream.
+    positions: tuple[int, ...]
+    # Whether it had already finished the job.
+    is_final: bool
+
+
+class Storage(Protocol):
+    """A replica's checkpoints. Call `load` and `save` on all ranks of one replica.
+
+    The attributes are reliable on rank 0 only. A background save may change them at any time, and
+    sets all the others before it clears `saving_step`.
+    """
+
+    # The step being written in the background, or zero.
+    saving_step: int
+    # The last step that this replica has published or loaded, or zero.
+    saved_step: int
+    # How many saves have failed in this process.
+    failures: int
+    # Why the last save failed. It is empty if that worked.
+    error: str
+    # Whether that failure was an OSError, which an operator may be able to mend.
+    is_disk_error: bool
+    # Rank 0 must call this with the step when a checkpoint is written but not yet published. If it
+    # raises OSError, the save has failed.
+    before_publishing: Callable[[int], None]
+
+    def wait_for_staging(self) -> None:
+        """Returns once no background save is still reading the live state."""
+
+    def loadable_step(self) -> int | None:
+        """Returns the step of the checkpoint to go on from, if any. Call it on rank 0."""
+
+    def load(self, step: int) -> LoadedCheckpoint | None:
+        """Loads a checkpoint into the training state.
+
+        Returns None, with the state untouched, if it is damaged or gone. `loadable_step` then
+        gives another.
+        """
+
+    def save(
+        self, step: int, positions: tuple[int, ...], ending: Ending | None, fenced: bool
+    ) -> None:
+        """Starts a save, and for an ending waits for it. A failure is recorded and not raised.
+
+        `fenced` says that a later state may exist elsewhere. The checkpoint then gets a name of
+        its own, and is used only if nothing later is on disk.
+        """

@@ -1,0 +1,193 @@
+"""Runs exchanges and heals for a whole replica: each works on all its ranks, or counts on none."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from titan_elastic.ipc.trainer_messages import Healed, TransferFailed
+from titan_elastic.policy.hangs import Phase
+from titan_elastic.protocol.member import Member
+from titan_elastic.protocol.messages import StateVersion
+from titan_elastic.protocol.plans import Commit, Heal, Quorum
+from titan_elastic.replica.algorithms.base import Algorithm
+from titan_elastic.replica.comm import heal
+from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
+from titan_elastic.replica.comm.cursors import exchange_cursors
+from titan_elastic.replica.comm.group_thread import PeersLost
+from titan_elastic.replica.comm.reduce import TensorsBySlots
+from titan_elastic.replica.context import RankContext
+from titan_elastic.replica.fault_injector import FaultInjector
+from titan_elastic.replica.tensors import OptionalTensors
+
+
+@dataclass
+class ExchangedStep:
+    """A step that is ready to be applied."""
+
+    plan: Commit
+    # The sums over all slots of the step.
+    sums: OptionalTensors
+    # By slot, the position of its data stream after the step.
+    cursors: dict[int, bytes]
+
+
+@dataclass(frozen=True)
+class _HealUnderWay:
+    plan: Heal | Commit
+    # Returns once this rank's part of the heal is complete, or raises PeersLost.
+    wait: Callable[[], None]
+    started: float
+
+
+@dataclass(frozen=True)
+class _Backup:
+    """A copy in host memory of the state that a joiner had before its heal (promise 7)."""
+
+    state_version: StateVersion
+    restore: Callable[[], None]
+
+
+@dataclass(eq=False)
+class Transfers:
+    """Call every method on all ranks of all members of the plan.
+
+    A transfer that fails is not an error: the next round makes a new process group. Only if
+    transfers keep failing among the same members does a method raise RuntimeError.
+    """
+
+    context: RankContext
+    member: Member
+    cross_replica: CrossReplicaGroup
+    algorithm: Algorithm
+    injector: FaultInjector
+
+    def __post_init__(self) -> None:
+        self._heal: _HealUnderWay | None = None
+        self._backup: _Backup | None = None
+
+    @property
+    def is_half_healed(self) -> bool:
+        """Returns whether a part of this replica's state has yet to arrive."""
+        return self._heal is not None and self.context.replica in self._heal.plan.donors
+
+    def exchange(
+        self, plan: Commit, own: TensorsBySlots, cursor_after: Callable[[int], bytes]
+    ) -> ExchangedStep | None:
+        """Adds up the step's gradients and shares its cursors. Returns None if that failed.
+
+        If the failure has left `own` half summed, the member's contributions are dropped.
+        """
+        exchanged, own_is_intact = None, True
+
+        def transfer() -> None:
+            nonlocal exchanged, own_is_intact
+            self._connect(plan.quorum)
+            # The cursors go first, so a peer that has died since the round ruins no gradient.
+            cursors = exchange_cursors(self.cross_replica, plan.contributions, cursor_after)
+            self.injector.inject_due("exchange", plan.previous_step + 1)
+            own_is_intact = not self.algorithm.sums_in_place
+            sums = self.algorithm.exchange(self.cross_replica, plan, own)
+            exchanged = ExchangedStep(plan, sums, cursors)
+
+        if not self._attempt(plan.quorum, Phase.EXCHANGE, transfer):
+            if not self.context.intra_replica.all(own_is_intact):
+                self.member.drop_contributions()
+            return None
+        if not plan.donors:  # Otherwise this success would hide a heal that keeps failing.
+            self.member.record_transfer()
+        if self.context.replica in plan.quorum.holders:
+            self._backup = None
+        return exchanged
+
+    def begin_heal(self, plan: Heal | Commit) -> bool:
+        """Starts this replica's part of the plan's heals, if it has one. `end_heal` must follow.
+
+        A joiner returns once its weights are in, while the optimizer's state may still be on its
+        way. Returns whether this replica has weights to compute with.
+        """
+        version = plan.outcome if isinstance(plan, Commit) else plan.quorum.state_version
+        assert version
+        replica, state, started = self.context.replica, self.algorithm.state, time.monotonic()
+        own_donors, wait = plan.donors.get(replica), None
+
+        def transfer() -> None:
+            nonlocal wait
+            self._connect(plan.quorum)
+            if own_donors:
+                midway = partial(self.injector.inject_due, "heal", version.step + 1)
+                wait = heal.receive(self.cross_replica, state, own_donors, midway)
+            for joiner, donors in plan.donors.items():
+                if replica in donors:
+                    midway = partial(self.injector.inject_due, "donate", version.step + 1)
+                    wait = heal.donate(self.cross_replica, state, joiner, donors, midway)
+
+        if own_donors:
+            self._back_up()
+            self.member.adopt(None)
+        if self._attempt(plan.quorum, Phase.HEAL, transfer) and wait:
+            self._heal = _HealUnderWay(plan, wait, started)
+            if own_donors:
+                with self.context.heartbeat(Phase.HEAL):
+                    state.refresh()
+                self.member.adopt(version)
+        elif own_donors:
+            self._restore_backup()
+            return False
+        return self.member.state_version is not None
+
+    def end_heal(self) -> None:
+        """Waits for the heal under way, if any. Call before the state is reported or changed."""
+        if (under_way := self._heal) is None:
+            return
+        has_worked = self._attempt(under_way.plan.quorum, Phase.HEAL, under_way.wait)
+        self._heal = None  # Not sooner: if that call raised, this replica may be half healed.
+        own_donors = under_way.plan.donors.get(self.context.replica)
+        if has_worked:
+            self.member.record_transfer()
+        if own_donors and has_worked:
+            self._backup = None
+            seconds = self.cross_replica.background_ended - under_way.started
+            overlapped = isinstance(under_way.plan, Commit)
+            self.context.send_from_rank_0(Healed(self.member.step, own_donors, seconds, overlapped))
+        elif own_donors:
+            self._restore_backup()
+
+    def _back_up(self) -> None:
+        """Copies an outdated but sound state to host memory, in case the donors die in the heal."""
+        version, heartbeat = self.member.state_version, self.context.heartbeat
+        if not (version and version.step):
+            self._backup = None
+        elif not (self._backup and self._backup.state_version == version):
+            with heartbeat(Phase.HEAL):
+                on_progress = partial(heartbeat.switch, Phase.HEAL)
+                self._backup = _Backup(version, self.algorithm.state.back_up(on_progress))
+
+    def _restore_backup(self) -> None:
+        """Goes back to the state from before a failed heal, or to none if there was none."""
+        self.member.adopt(None)
+        if self._backup:
+            with self.context.heartbeat(Phase.HEAL):
+                self._backup.restore()
+            self.member.adopt(self._backup.state_version)
+
+    def _connect(self, quorum: Quorum) -> None:
+        self.cross_replica.connect(quorum, self.context.replica, self.context.rank)
+
+    def _attempt(self, quorum: Quorum, phase: Phase, transfer: Callable[[], None]) -> bool:
+        """Runs the transfer, and returns whether it worked on all ranks of this replica."""
+        has_worked, cause = True, "it failed on another rank"
+        with self.context.heartbeat(phase):
+            try:
+                transfer()
+            except PeersLost as error:
+                has_worked, cause = False, str(error)
+                self.context.agent.send(TransferFailed(self.member.step + 1, cause))
+                self.cross_replica.close()
+        if self.context.intra_replica.all(has_worked):
+            return True
+        self.cross_replica.close()
+        self.member.record_failed_transfer(quorum)
+        if self.member.should_exit_after_failed_transfers(quorum):
+            raise RuntimeError(f"transfers to the other replicas keep failing: {cause}")
+        return False
