@@ -26,7 +26,7 @@ from titan_elastic.job.checkpoint_index import newest_step
 from titan_elastic.job.source import JobSource
 from titan_elastic.protocol.messages import Ending
 
-NOTE = "titan_elastic.json"
+MANIFEST = "titan_elastic.json"
 FASTER = {"optimizer.lr": 8e-3}
 ASYNC_MODES = pytest.mark.parametrize("mode", ["disabled", "async"])
 
@@ -75,12 +75,12 @@ def damage(file, how, dice):
 
 def make_older(checkpoint, format):
     """Leaves a checkpoint as that writer would have."""
-    note = json.loads((checkpoint / NOTE).read_text())
+    note = json.loads((checkpoint / MANIFEST).read_text())
     if format == "plain":
-        (checkpoint / NOTE).unlink()
+        (checkpoint / MANIFEST).unlink()
     elif format == "version 1":
         names = "step", "run", "positions", "weights_only", "finished_steps"
-        (checkpoint / NOTE).write_text(json.dumps({"version": 1} | {n: note[n] for n in names}))
+        (checkpoint / MANIFEST).write_text(json.dumps({"version": 1} | {n: note[n] for n in names}))
 
 
 def weights_in(checkpoint):
@@ -98,8 +98,8 @@ def weights_in(checkpoint):
     [
         (format, name)
         for format in ("current", "version 1", "plain")
-        for name in ("__0_0.distcp", ".metadata", NOTE)
-        if (format, name) != ("plain", NOTE)
+        for name in ("__0_0.distcp", ".metadata", MANIFEST)
+        if (format, name) != ("plain", MANIFEST)
     ],
 )
 def test_whatever_befalls_a_file_the_job_ends_on_the_clean_weights_or_refuses(
@@ -121,7 +121,7 @@ def test_whatever_befalls_a_file_the_job_ends_on_the_clean_weights_or_refuses(
             assert "is damaged or set aside" in str(refusal)
             continue
         assert trainer.step in (victim, *others)
-        if is_damaged and format == "current" and (name, how) != (NOTE, "remove"):
+        if is_damaged and format == "current" and (name, how) != (MANIFEST, "remove"):
             assert f"step-{victim} is damaged: {name}" in trainer.warnings()
             aside = trainer.folder / f"damaged-{victim}"
             assert {path.name: path.read_bytes() for path in aside.iterdir()} == kept
@@ -182,7 +182,7 @@ def test_strays_in_the_folder_stop_neither_a_resume_nor_a_save(life, folder, cle
         (folder / name).write_text("a file")
     (folder / "step-36").symlink_to("step-36")
     (folder / "step-37").mkdir()
-    (folder / "step-37" / NOTE).write_text("42")
+    (folder / "step-37" / MANIFEST).write_text("42")
     assert newest_step(folder) == 30
     trainer = life().resume().train()
     assert (trainer.storage.saved_step, trainer.digest()) == (40, clean.digest())
@@ -190,12 +190,12 @@ def test_strays_in_the_folder_stop_neither_a_resume_nor_a_save(life, folder, cle
 
 
 def test_asking_for_the_newest_never_raises(life, folder):
-    (folder / "step-30" / NOTE).write_text('{"version": 99}')
+    (folder / "step-30" / MANIFEST).write_text('{"version": 99}')
     trainer = life()
     assert trainer.storage.loadable_step() == 0
     with pytest.raises(ConfigError, match="Upgrade"):
         trainer.storage.load(0)
-    assert newest_step(folder / "step-30" / NOTE) is None
+    assert newest_step(folder / "step-30" / MANIFEST) is None
 
 
 # Requests

@@ -12,7 +12,7 @@ from titan_elastic.adapters.titan_0_2.config import ElasticJobConfig
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.event_log import EventLog
 from titan_elastic.job import events
-from titan_elastic.job.checkpoint_index import CheckpointManifest, Damaged
+from titan_elastic.job.checkpoint_index import CheckpointManifest, Damaged, read_manifest
 from titan_elastic.job.event_file import read_raw_events
 from titan_elastic.report.console import Console
 
@@ -97,3 +97,12 @@ def test_a_checkpoint_from_a_later_release_is_refused(disk):
     disk.add(10, version=3)
     with pytest.raises(ConfigError, match="Upgrade"):
         disk.folder().choose()
+
+
+@pytest.mark.parametrize(
+    "fields", [{"positions": [10, "10"]}, {"posit1ons": []}, {"sizes": {"a": 1}}, {"version": "2"}]
+)
+def test_a_malformed_manifest_is_damage(disk, fields):
+    disk.add(10, **fields)
+    with pytest.raises(Damaged, match="cannot be read"):
+        read_manifest(disk.folder().of_step(10))

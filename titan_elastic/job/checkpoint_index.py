@@ -1,20 +1,22 @@
-"""Private. Lists a checkpoint folder without torch, for trainers, the controller and `status`."""
+"""Lists a checkpoint folder without torch, for trainers, the controller and `status`."""
 
 import contextlib
 import json
 import os
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from typeguard import TypeCheckError, check_type
+import msgspec
 
 from titan_elastic.config import ConfigError
 
 VERSION = 2
-NOTE = "titan_elastic.json"
+MANIFEST = "titan_elastic.json"
 METADATA = ".metadata"
-_MARKS = NOTE, METADATA, "model.safetensors.index.json"
+# A checkpoint that has one of these files was written to its end.
+_SIGNS_OF_COMPLETION = MANIFEST, METADATA, "model.safetensors.index.json"
+# The kinds of checkpoint, which begin their folders' names. docs/checkpoints.md explains them.
 # Only the first kind may contain "step-N", which TorchTitan looks for anywhere in a name.
 PUBLISHED, FENCED, FULL = "step", "fenced", "full"
 DAMAGED, ABANDONED, EXPORT, ORIGIN = "damaged", "abandoned", "export", "origin"
@@ -24,27 +26,37 @@ _NAME = re.compile(rf"({'|'.join(_KINDS)})-(0|[1-9][0-9]*)(-[\w.]+)?")
 
 
 class Damaged(Exception):
-    """A checkpoint is not what was written."""
+    """A checkpoint's files are not as they were written."""
 
 
-@dataclass(frozen=True)
-class CheckpointManifest:
-    """What we add to a checkpoint. The defaults describe one from plain TorchTitan."""
+class CheckpointManifest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The file that titan-elastic adds to a checkpoint. The field names are its format on disk.
+
+    The defaults describe a checkpoint from plain TorchTitan, which has no manifest. Format 1 lacks
+    the last three fields.
+    """
 
     step: int
+    """The step whose state the checkpoint holds."""
     run: str | None = None
-    positions: list[int] = field(default_factory=list)
+    """The id of the launch that wrote it."""
+    positions: list[int] = msgspec.field(default_factory=list)
+    """For each slot, the number of steps that have read from its data stream."""
     weights_only: bool = False
-    # The `training.steps` of the job that this checkpoint finished, even if data ran out first.
+    """Whether it holds the model alone, so that training cannot go on from it."""
     finished_steps: int | None = None
-    # Names the first-load options that its history began with, and the settings beside them.
+    """The `training.steps` of the job that it finished, even if the data ran out first. None if
+    it finished no job."""
     request: str | None = None
-    # By file name.
-    sizes: dict[str, int] = field(default_factory=dict)
-    digests: dict[str, str] = field(default_factory=dict)
+    """A digest of the first-load options that its history began with, and of the settings beside
+    them. None if there were no such options."""
+    sizes: dict[str, int] = msgspec.field(default_factory=dict)
+    """The length in bytes of each file, by its name."""
+    digests: dict[str, str] = msgspec.field(default_factory=dict)
+    """The digest of each file, by its name."""
 
     def as_json(self) -> str:
-        return json.dumps({"version": VERSION, **asdict(self)})
+        return json.dumps({"version": VERSION, **msgspec.to_builtins(self)})
 
 
 @dataclass(frozen=True)
@@ -53,11 +65,14 @@ class Entry:
 
     path: Path
     kind: str
+    """The first part of its name, such as `PUBLISHED`."""
     step: int
+    """The step in its name."""
 
     def is_in_use(self) -> bool:
         """Returns whether it was written to its end, and has not been set aside."""
-        return self.kind in _IN_USE and any((self.path / name).is_file() for name in _MARKS)
+        signs = (self.path / name for name in _SIGNS_OF_COMPLETION)
+        return self.kind in _IN_USE and any(sign.is_file() for sign in signs)
 
 
 def entries(folder: Path) -> list[Entry]:
@@ -75,22 +90,22 @@ def entries(folder: Path) -> list[Entry]:
 
 
 def read_manifest(checkpoint: Path) -> CheckpointManifest | None:
-    """Returns None if it has no note. Raises `Damaged` if the note makes no sense."""
+    """Returns a checkpoint's manifest, or None if it has none.
+
+    Raises `Damaged` if the manifest is malformed, and `ConfigError` if it is of a later format.
+    """
     try:
-        fields = json.loads((checkpoint / NOTE).read_bytes())
-        if (version := fields.pop("version")) <= VERSION:
-            note = CheckpointManifest(**fields)
-            for name, expected in CheckpointManifest.__annotations__.items():
-                check_type(getattr(note, name), expected)
+        fields = json.loads((checkpoint / MANIFEST).read_bytes())
+        if fields.pop("version") > VERSION:
+            raise ConfigError(f"{checkpoint} is from a later titan-elastic. Upgrade to read it")
+        manifest = msgspec.convert(fields, CheckpointManifest)
     except FileNotFoundError:
         return None
-    except (ValueError, TypeError, KeyError, AttributeError, TypeCheckError, IsADirectoryError):
-        raise Damaged(f"{NOTE} cannot be read") from None
-    if version > VERSION:
-        raise ConfigError(f"{checkpoint} is from a later titan-elastic. Upgrade to read it")
-    if note.sizes.keys() != note.digests.keys():
-        raise Damaged(f"{NOTE} cannot be read")
-    return note
+    except (ValueError, TypeError, KeyError, AttributeError, IsADirectoryError):
+        raise Damaged(f"{MANIFEST} cannot be read") from None
+    if manifest.sizes.keys() != manifest.digests.keys():
+        raise Damaged(f"{MANIFEST} cannot be read")
+    return manifest
 
 
 def check_size(file: Path, size: int) -> None:
@@ -107,8 +122,8 @@ def newest_step(folder: Path) -> int | None:
         for entry in reversed(entries(folder)):
             with contextlib.suppress(OSError, Damaged, ConfigError):
                 if entry.is_in_use():
-                    note = read_manifest(entry.path)
-                    for name, size in note.sizes.items() if note else ():
+                    manifest = read_manifest(entry.path)
+                    for name, size in manifest.sizes.items() if manifest else ():
                         check_size(entry.path / name, size)
                     return entry.step
     return None

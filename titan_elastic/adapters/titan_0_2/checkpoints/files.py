@@ -11,7 +11,13 @@ from typing import Any
 import xxhash
 from torch.distributed.checkpoint import FileSystemReader
 
-from titan_elastic.job.checkpoint_index import METADATA, NOTE, Damaged, check_size, read_manifest
+from titan_elastic.job.checkpoint_index import (
+    MANIFEST,
+    METADATA,
+    Damaged,
+    check_size,
+    read_manifest,
+)
 
 _CHUNK_BYTES = 8 << 20
 
@@ -77,7 +83,7 @@ def _digest(file: Path) -> str:
 def _check_file(file: Path, size: int, digest: str) -> None:
     check_size(file, size)
     if _digest(file) != digest:
-        raise Damaged(f"{file.name} does not match its digest in {NOTE}")
+        raise Damaged(f"{file.name} does not match its digest in {MANIFEST}")
 
 
 def _read_metadata(checkpoint: Path) -> Any:

@@ -72,7 +72,7 @@ def _note(entry: Entry) -> CheckpointManifest:
     if note := _own_note(entry):
         return note
     weights_only = False
-    if entry.step and not (entry.path / index.NOTE).exists():
+    if entry.step and not (entry.path / index.MANIFEST).exists():
         with contextlib.suppress(Damaged):
             weights_only = not (entry.path / index.METADATA).exists() or not any(
                 key.startswith(f"{OPTIMIZER}.") for key in saved_keys(entry.path)
@@ -179,8 +179,8 @@ class CheckpointFolder:
     ) -> list[str]:
         """Puts a written checkpoint in its place. Returns what the user should know."""
         written, target = self.written_in(workspace, note.step), self.of_step(note.step)
-        (written / index.NOTE).write_text(note.as_json())
-        _sync(written / index.NOTE)
+        (written / index.MANIFEST).write_text(note.as_json())
+        _sync(written / index.MANIFEST)
         _sync(written)
         news = []
         if fenced_as:
@@ -214,7 +214,9 @@ class CheckpointFolder:
 
     def _candidates(self, listed: list[Entry], in_use: list[Entry]) -> list[Entry]:
         """Returns the checkpoints that the first-load options allow, the best one last."""
-        readable = (e for e in in_use[::-1] if _own_note(e) or not (e.path / index.NOTE).exists())
+        readable = (
+            e for e in in_use[::-1] if _own_note(e) or not (e.path / index.MANIFEST).exists()
+        )
         if (newest := next(readable, None)) and self.is_ours(_own_note(newest)):
             return in_use
         candidates, wanted = in_use, self._settings.load_step

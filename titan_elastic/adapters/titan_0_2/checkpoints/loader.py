@@ -24,7 +24,7 @@ from titan_elastic.adapters.titan_0_2.checkpoints.optimizer import (
 )
 from titan_elastic.adapters.titan_0_2.checkpoints.writer import Ranks
 from titan_elastic.config import ConfigError
-from titan_elastic.job.checkpoint_index import DAMAGED, METADATA, NOTE, Damaged, Entry
+from titan_elastic.job.checkpoint_index import DAMAGED, MANIFEST, METADATA, Damaged, Entry
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.state import TrainingState
 from titan_elastic.replica.storage import LoadedCheckpoint
@@ -109,7 +109,7 @@ class Loader:
     def _load_initial(self) -> LoadedCheckpoint:
         settings, path = self.config.checkpoint, initial_path(self.config)
         assert path
-        if self._on_rank_0(lambda: (path / NOTE).exists() or (path / METADATA).exists()):
+        if self._on_rank_0(lambda: (path / MANIFEST).exists() or (path / METADATA).exists()):
             try:
                 self._together(lambda: verify(path, self.ranks.rank, self.ranks.size))
             except Damaged as damage:

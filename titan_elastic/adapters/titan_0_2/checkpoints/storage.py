@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 from torchtitan.components.checkpoint import DATALOADER, CheckpointManager
 
 from titan_elastic.adapters.titan_0_2.checkpoints.cursors import SlotCursors
@@ -154,7 +155,7 @@ class TitanStorage:
 
     def _save_in_full(self, export: Write, failure: Failure) -> Failure:
         """Keeps the work if the final export cannot be made. Returns the failure to report."""
-        note = replace(export.note, weights_only=False, finished_steps=None)
+        note = msgspec.structs.replace(export.note, weights_only=False, finished_steps=None)
         is_needed = not self._is_needless(note, export.fenced)
         if is_needed and (second := self._start(note, export.fenced, Ending.FINISH).conclude()):
             return second

@@ -7,10 +7,11 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import msgspec
 import torch.distributed as dist
 from torch.distributed.checkpoint.api import CheckpointException
 from torchtitan.components.checkpoint import CheckpointManager
@@ -113,7 +114,7 @@ class Write:
 
     def _publish(self, shares: list[dict[str, tuple[int, str]]]) -> None:
         files = sorted(item for share in shares for item in share.items())
-        note = replace(
+        note = msgspec.structs.replace(
             self.note,
             sizes={name: size for name, (size, _) in files},
             digests={name: digest for name, (_, digest) in files},
