@@ -1,4 +1,4 @@
-"""Private. The `titan-elastic` command, and what `launch` shares with it."""
+"""The `titan-elastic` command, and what `launch` shares with it."""
 
 import argparse
 import contextlib
@@ -23,9 +23,9 @@ from titan_elastic.version import __version__
 
 STOCK_TRAINER = "torchtitan.train:Trainer"
 # Seconds between two readings of the event log while `stop` waits.
-_LOOK_INTERVAL = 1.0
+_READ_INTERVAL = 1.0
 # Seconds that a job gets to make its lock and its log again, if they are deleted.
-_MENDING_TIME = 3.0
+_MEND_TIMEOUT = 3.0
 
 _RUN_HELP = """\
 Trains a TorchTitan job in replica groups that survive each other's failures.
@@ -36,11 +36,16 @@ the file. Without a file, CONFIG_FILE names it."""
 
 @dataclass
 class _Section:
+    """A config with only our section, from which tyro makes the text of `run --help`."""
+
     fault_tolerance: FaultTolerance
 
 
 def split_job(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The TOML comes first, or as TorchTitan's own flag, or from CONFIG_FILE."""
+    """Returns the TOML's path, or None, and the other arguments.
+
+    The path is the first argument, or TorchTitan's own flag, or CONFIG_FILE.
+    """
     if arguments and not arguments[0].startswith("-"):
         return arguments[0], list(arguments[1:])
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -50,6 +55,10 @@ def split_job(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
 
 
 def with_job(arguments: Sequence[str], action: Callable[[JobSource], int]) -> int:
+    """Reads the job that the arguments name, and returns the exit code of `action` on it.
+
+    A `ConfigError` is printed and gives the exit code 2.
+    """
     path, flags = split_job(arguments)
     try:
         if not path:
@@ -66,6 +75,11 @@ def run(
     afterwards: Callable[[Path], None] = lambda run_dir: None,
     script: str = "",
 ) -> int:
+    """Runs `titan-elastic run` with this process as the controller, and returns the exit code.
+
+    `trainer` is "module:Class". `script` is the launch script that trainers import, if any.
+    `afterwards` is called with the run folder once a fault-tolerant job has ended.
+    """
     dry_run = "--dry-run" in arguments
     arguments = [argument for argument in arguments if argument != "--dry-run"]
     if arguments[:1] in (["-h"], ["--help"]):
@@ -106,25 +120,26 @@ def _parser() -> argparse.ArgumentParser:
     drain.add_argument("host")
     drain.add_argument("run_dir", type=Path, nargs="?", default="outputs", help="job.dump_folder")
 
-    def on_a_run(name: str, purpose: str) -> argparse.ArgumentParser:
+    def add_run_command(name: str, purpose: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=purpose, description=purpose)
         command.add_argument("run_dir", type=Path, help="the job's dump_folder")
         return command
 
-    status = on_a_run("status", "show how a job stands, live or ended")
+    status = add_run_command("status", "show how a job stands, live or ended")
     status.add_argument("--json", action="store_true", help="print one JSON object")
     status.add_argument("--watch", action="store_true", help="keep on until the job ends")
-    report = on_a_run("report", "write one HTML page on a job, live or ended")
+    report = add_run_command("report", "write one HTML page on a job, live or ended")
     report.add_argument("--output", type=Path, metavar="FILE", help="RUN_DIR/report.html if absent")
     report.add_argument("--compare", type=Path, metavar="OTHER_RUN", help="overlay this run's loss")
-    stop = on_a_run("stop", "have a job write a checkpoint and exit, and wait for that")
+    stop = add_run_command("stop", "have a job write a checkpoint and exit, and wait for that")
     stop.add_argument("--without-checkpoint", action="store_true", help="even if it writes none")
-    inject = on_a_run("inject", "strike a running job with a fault, as a drill")
+    inject = add_run_command("inject", "inject a fault into a running job, as a drill")
     inject.add_argument("fault", help="such as kill:replica=1 or freeze:replica=0:rank=3")
     return parser
 
 
 def main() -> int:
+    """Runs the `titan-elastic` command, and returns its exit code."""
     parser = _parser()
     chosen, rest = parser.parse_known_args()
     if chosen.command == "run":
@@ -141,6 +156,7 @@ def main() -> int:
 
 
 def _operate(options: dict[str, Any]) -> int:
+    """Runs any command but `run` and `demo`, and returns its exit code."""
     # Imported on demand: some take seconds, and a trainer under torchrun needs none.
     match command := options.pop("command"):
         case "doctor":
@@ -184,34 +200,40 @@ def _report(run_dir: Path, output: Path | None = None, compare: Path | None = No
 
 
 def _await_end(run_dir: Path, sees_lock: bool, must_save: bool) -> int:
+    """Waits until a job that was asked to stop has ended, prints how, and returns the exit code.
+
+    `sees_lock` says that this host saw the job's lock, and so can tell when the controller is
+    gone. Otherwise only the log tells.
+    """
     from titan_elastic.report.formatting import newest_checkpoint, printable
     from titan_elastic.report.history import read_history
     from titan_elastic.report.status import status_of
 
-    said, next_look, seen_alive = "", 0.0, time.monotonic()
+    last_reason, next_read_at, seen_alive_at = "", 0.0, time.monotonic()
     while True:
         if is_alive := not sees_lock or run_lock.is_held(run_dir):
-            seen_alive = time.monotonic()
-        is_dead = time.monotonic() - seen_alive > _MENDING_TIME
-        if not is_alive or time.monotonic() >= next_look:
-            next_look = time.monotonic() + _LOOK_INTERVAL
+            seen_alive_at = time.monotonic()
+        is_dead = time.monotonic() - seen_alive_at > _MEND_TIMEOUT
+        if not is_alive or time.monotonic() >= next_read_at:
+            next_read_at = time.monotonic() + _READ_INTERVAL
             try:
-                story = read_history(run_dir)
+                history = read_history(run_dir)
             except ConfigError:
                 if is_dead:
                     raise
             else:
-                status = status_of(story)
-                if is_dead or (story.current.ended and not (sees_lock and is_alive)):
+                status = status_of(history)
+                if is_dead or (history.current.ended and not (sees_lock and is_alive)):
                     break
-                if status["reason"] not in (said, "") and not story.current.ended:
-                    print(printable(said := status["reason"]), flush=True)  # Such as a full disk.
+                if status["reason"] not in (last_reason, "") and not history.current.ended:
+                    last_reason = status["reason"]  # Such as a full disk.
+                    print(printable(last_reason), flush=True)
         time.sleep(requests.POLL_INTERVAL)
     print(printable(f"{status['state']} at step {status['step']}. {status['reason']}".strip()))
-    if folder := story.current.started.checkpoint_dir:
+    if folder := history.current.started.checkpoint_dir:
         print(printable(newest_checkpoint(status["checkpoint_step"], folder)))
     # Without `saved_step` the log is an earlier release's, whose outcome ignores a failed save.
-    must_save &= not story.current.ended or story.current.ended.saved_step is UNSET
+    must_save &= not history.current.ended or history.current.ended.saved_step is UNSET
     if must_save and (status["checkpoint_step"] or 0) < status["step"]:
         return 1
     return 0 if status["state"] in ("stopped", "finished") else 1

@@ -1,4 +1,4 @@
-"""What this machine computes on, and which backend can join replicas on it."""
+"""Finds this machine's GPUs through torch, and picks the backend between replicas."""
 
 import multiprocessing
 import os
@@ -13,7 +13,10 @@ _PROBE_TIMEOUT = 30.0
 
 
 def may_have_gpu() -> bool:
-    """Answers without touching a GPU runtime in this process, which would make a fork unsafe."""
+    """Returns False only if this process is sure to see no GPU.
+
+    It does not touch a GPU runtime in this process, which would make a fork unsafe.
+    """
     if not (torch.version.cuda or torch.version.hip):
         return False
     if masks.vendor():
@@ -51,7 +54,7 @@ def pick_backend(asked: str, shares_gpu: bool = False) -> tuple[str, str | None]
 
 
 def float8_dtype(device: torch.device) -> torch.dtype:
-    """MI300 and MI325 (gfx94x) have an FP8 type of their own."""
+    """Returns the device's FP8 type. MI300 and MI325 (gfx94x) have one of their own."""
     if device.type == "cuda" and torch.version.hip:
         architecture = torch.cuda.get_device_properties(device).gcnArchName
         if architecture.startswith("gfx94"):

@@ -32,10 +32,11 @@ _NVIDIA_QUERIES = (
 
 
 class _NoAnswer(Exception):
-    pass
+    """The vendor's program could not be started, failed or timed out."""
 
 
 def find_tool(vendor: Vendor | None) -> str | None:
+    """Returns the path of amd-smi or nvidia-smi, or None if it is not installed."""
     if vendor == "amd":
         rocm = os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "bin")
         return shutil.which("amd-smi") or shutil.which("amd-smi", path=rocm)
@@ -52,7 +53,10 @@ class Health:
     ecc_errors: dict[str, int] = field(default_factory=dict)
 
     def problem(self, earlier: "Health | None" = None) -> str | None:
-        """Says in one line why the host is unfit, if so. Only ECC errors since `earlier` count."""
+        """Returns in one line why the host is unfit, or None if it is fit.
+
+        Only ECC errors that are new since the check `earlier` count.
+        """
         # A check that failed has no counts to compare with.
         known = earlier.ecc_errors if earlier and not earlier.faults else self.ecc_errors
         new = [
@@ -63,6 +67,7 @@ class Health:
         return "; ".join(self.faults + new) or None
 
     def warnings(self) -> list[str]:
+        """Returns a warning for each GPU with ECC errors, new or old."""
         return [
             f"GPU {gpu} has had uncorrectable ECC errors ({count}); it is used until it has more"
             for gpu, count in self.ecc_errors.items()
@@ -94,7 +99,10 @@ def _check_amd(tool: str, timeout: float) -> Health:
 
 
 def _amd_records(output: str) -> Iterator[dict[str, Any]]:
-    """ROCm 6 prints a list and ROCm 7 puts it under "gpu_data". Warnings may surround either."""
+    """Yields amd-smi's JSON object for each GPU.
+
+    ROCm 6 prints a list and ROCm 7 puts it under "gpu_data". Warnings may surround either.
+    """
     for start in re.finditer(r"^[\[{]", output, re.MULTILINE):
         try:
             found, _ = json.JSONDecoder().raw_decode(output, start.start())
@@ -139,12 +147,12 @@ def _read_nvidia_rows(output: str) -> Health:
 
 
 def _count(value: object) -> int:
-    """Both programs print words such as N/A for a count that the GPU does not keep."""
+    """Returns a count, or 0 for a word such as N/A, which means that the GPU keeps none."""
     return int(str(value)) if re.fullmatch(r"[0-9]{1,20}", str(value)) else 0
 
 
 def _last_line(*texts: str) -> str:
-    """Of the first text that has one."""
+    """Returns the last line of the first text that is not blank."""
     return next((text.strip().splitlines()[-1].strip() for text in texts if text.strip()), "")
 
 
@@ -155,6 +163,7 @@ def _failure(code: int, output: str, errors: str) -> _NoAnswer:
 
 
 def _run(command: list[str], timeout: float) -> tuple[int, str, str]:
+    """Returns a command's exit code, stdout and stderr. Raises `_NoAnswer`."""
     # Not `subprocess.run`: it waits for ever on a process that is stuck in the driver.
     with (
         tempfile.TemporaryFile("w+", errors="replace") as output,

@@ -1,7 +1,10 @@
-"""Makes the GPU masks of an environment mean what their author meant. Needs no torch.
+"""Checks the variables that hide GPUs, such as CUDA_VISIBLE_DEVICES, and mends them on ROCm.
+
+Such a variable is called a mask. This module needs no torch.
 
 On ROCm, ROCR_VISIBLE_DEVICES masks first. HIP_VISIBLE_DEVICES, or else CUDA_VISIBLE_DEVICES, then
-counts among what is left. So a list that a scheduler puts in two of them is applied twice.
+counts among what is left. So a list that a scheduler puts in two of them is applied twice: "2,3" in
+both leaves two GPUs, and then asks for the third and fourth of those.
 """
 
 import os
@@ -29,7 +32,10 @@ def vendor() -> Vendor | None:
 
 
 def settle_masks(environment: dict[str, str], vendor: Vendor | None) -> dict[str, str]:
-    """Returns a copy in which torch and the GPU runtime both see the intended devices."""
+    """Returns a copy in which torch and the GPU runtime both see the intended devices.
+
+    Raises `ConfigError` if the masks contradict each other or name a GPU twice.
+    """
     if vendor == "nvidia" and _CUDA in environment:
         _parse(_CUDA, environment[_CUDA])  # The only mask that CUDA reads, so it needs no mending.
     if vendor != "amd":
@@ -40,7 +46,7 @@ def settle_masks(environment: dict[str, str], vendor: Vendor | None) -> dict[str
 
 
 def _parse(name: str, value: str) -> list[str]:
-    """As in the runtimes, the list ends at the first entry that names no device, such as -1."""
+    """Returns a mask's devices. As in the runtimes, it ends at an entry that is none, like -1."""
     devices = []
     for entry in map(str.strip, value.split(",")):
         if re.fullmatch(r"[0-9]+", entry):
@@ -54,7 +60,10 @@ def _parse(name: str, value: str) -> list[str]:
 
 
 def _settle_rocm(masks: dict[str, list[str]]) -> dict[str, list[str]]:
-    """Leaves one mask wherever it can: beside ROCR's, torch counts without reading CUDA's."""
+    """Returns masks that select the intended GPUs, and only one mask wherever that can be done.
+
+    One is better because, beside ROCR's mask, torch counts GPUs without reading CUDA's.
+    """
     outer = masks.get(_ROCR)
     # A copy of the outer list is the scheduler saying the same thing again.
     inner = {name: mask for name, mask in masks.items() if mask != outer}
@@ -87,7 +96,7 @@ def _settle_rocm(masks: dict[str, list[str]]) -> dict[str, list[str]]:
 
 
 def _choose(outer: list[str], inner: list[str]) -> list[str] | None:
-    """The devices of `outer` that `inner` picks, or None if it asks for others."""
+    """Returns the devices of `outer` that `inner` picks, or None if it asks for others."""
     by_position = {str(position): device for position, device in enumerate(outer)}
     if all(entry in by_position for entry in inner if entry.isdigit()):
         chosen = [by_position.get(entry, entry) for entry in inner]

@@ -1,4 +1,4 @@
-"""Private. `titan-elastic doctor`: what this host has, and whether replicas can regroup on it.
+"""`titan-elastic doctor`: shows what this host has, and tries whether replicas can regroup on it.
 
 Only child processes import torch, so a driver that hangs cannot hang the doctor.
 """
@@ -8,36 +8,25 @@ import ipaddress
 import os
 import platform
 import socket
-import subprocess
-import sys
-import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterator
 from importlib import metadata
-from multiprocessing.connection import Pipe
 from typing import Any
 
 import psutil
 
 from titan_elastic.config import ConfigError
 from titan_elastic.devices import health, masks
+from titan_elastic.doctor.probe_process import OVER_LOOPBACK, ProbeFailed, probe_processes
+from titan_elastic.doctor.regroup import try_regroup
 
 _PACKAGES = ("titan-elastic", "torch", "torchtitan", "torchft", "torchmonarch", "torchao")
-# For each answer of a child. Importing torch from a cold network disk can take a minute.
-_TIMEOUT = 120.0
 _RESOLVE_TIMEOUT = 5.0
 _REPLICAS = 3
-# Stands in for the missed heartbeats, and lets the survivors get stuck before they are told.
-_NOTICE_DELAY = 0.3
-_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo"}
-
-
-class _Failed(Exception):
-    pass
 
 
 class _Findings:
+    """Prints each finding as it is made, and remembers whether any was a failure."""
+
     failed = False
 
     def ok(self, topic: str, text: str) -> None:
@@ -55,6 +44,7 @@ class _Findings:
 
 
 def main() -> int:
+    """Runs every check, and returns the exit code: 1 if any has failed."""
     findings = _Findings()
     vendor = masks.vendor()
     _check_versions(findings)
@@ -64,7 +54,7 @@ def main() -> int:
     topic = "masks"
     try:
         environment = _check_masks(findings, vendor)
-        with _children(environment | _LOOPBACK) as start:
+        with probe_processes(environment | OVER_LOOPBACK) as start:
             topic = "devices"
             found = start("the device probe").ask("inspect")
             _check_devices(findings, vendor, found, environment)
@@ -72,11 +62,11 @@ def main() -> int:
             backend, gpus = found["backend"], len(found["devices"])
             # Each replica has a GPU of its own, unless there is only one.
             size = min(gpus, _REPLICAS) if backend == "nccl" and gpus > 1 else _REPLICAS
-            outcome = _regroup(start, found["store"], backend, size)
+            outcome = try_regroup(start, found["store"], backend, size)
             way = found["library"] if backend == "nccl" else "gloo"
             shared = " on one GPU" if backend == "nccl" and gpus == 1 else ""
             findings.ok(topic, f"over {way}{shared}, {outcome}")
-    except (ConfigError, _Failed) as error:
+    except (ConfigError, ProbeFailed) as error:
         findings.fail(topic, str(error))
     return int(findings.failed)
 
@@ -111,6 +101,7 @@ def _check_network(findings: _Findings) -> None:
 
 
 def _resolve(hostname: str) -> list[str]:
+    """Returns a name's addresses, or none if the lookup fails or times out."""
     addresses: set[str] = set()
 
     def look_up() -> None:
@@ -137,6 +128,7 @@ def _check_health(findings: _Findings, vendor: masks.Vendor | None) -> None:
 
 
 def _check_masks(findings: _Findings, vendor: masks.Vendor | None) -> dict[str, str]:
+    """Returns the environment that trainers would get. Raises `ConfigError` for bad masks."""
     environment = masks.settle_masks(dict(os.environ), vendor)
     given, settled = _masks_in(dict(os.environ)), _masks_in(environment)
     change = "" if given == settled else f"; trainers get {settled}"
@@ -154,6 +146,7 @@ def _check_devices(
     found: dict[str, Any],
     environment: dict[str, str],
 ) -> None:
+    """Judges `found`, the answer of `Probe.inspect`, against what the host should have."""
     devices = found["devices"]
     if vendor and not devices:
         # Without a mask or another build to explain it, the driver or its permissions are wrong.
@@ -172,113 +165,3 @@ def _check_devices(
     else:
         why = f"{found['library']} can abort a collective" if devices else "torch sees no GPU"
         findings.ok("backend", f'"auto" picks {found["backend"]}: {why}')
-
-
-def _regroup(start: Callable[[str], "_Child"], store: str, backend: str, size: int) -> str:
-    """Reduces, kills the last replica inside a collective, and reduces again without it."""
-
-    def start_replica(replica: int, device: int) -> _Child:
-        child = start(f"replica {replica}")
-        # A shorter timeout than ours, so that the backend's own account of a failure gets out.
-        child.tell("prepare", replica, backend, device, _TIMEOUT / 2)
-        return child
-
-    def reduce(group: str) -> None:
-        for child in replicas.values():
-            child.tell("reduce", store, group, list(replicas))
-        for child in replicas.values():
-            if not child.answer():
-                raise _Failed(f"{child.name} got a wrong sum {group} the kill")
-
-    replicas = {replica: start_replica(replica, replica) for replica in range(size)}
-    for child in replicas.values():
-        child.answer()
-    reduce("before")
-
-    for child in replicas.values():
-        child.tell("reduce_until_lost")
-    for child in replicas.values():
-        child.answer()
-    dead, victim = replicas.popitem()
-    victim.kill()
-    killed_at = time.monotonic()
-    time.sleep(_NOTICE_DELAY)
-    for child in replicas.values():
-        child.tell("lose", dead)
-    for child in replicas.values():
-        child.answer()
-
-    who = f"the {len(replicas)} survivors"
-    if len(replicas) == 1:  # Alone, it would make no new group.
-        who = "the survivor and a replacement"
-        replicas[size] = start_replica(size, dead)
-        replicas[size].answer()
-    reduce("after")
-    seconds = time.monotonic() - killed_at
-    return f"1 of {size} killed in a collective; {who} had the right sum {seconds:.1f} s later"
-
-
-class _Child:
-    def __init__(self, name: str, environment: dict[str, str]) -> None:
-        self.name = name
-        self._connection, theirs = Pipe()
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "titan_elastic.doctor.probe", str(theirs.fileno())],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=self._output,
-                pass_fds=[theirs.fileno()],
-            )
-
-    def tell(self, *command: Any) -> None:
-        with contextlib.suppress(OSError):  # `answer` reports its death.
-            self._connection.send(command)
-
-    def answer(self) -> Any:
-        try:
-            if self._connection.poll(_TIMEOUT):
-                return self._connection.recv()
-            what = f"gave no answer in {_TIMEOUT:g} s"
-        except (EOFError, OSError):
-            self.reap()
-            what = f"ended with code {self._process.returncode}"
-        self.kill()
-        self._output.seek(0)
-        last_words = self._output.read().decode(errors="replace").strip().splitlines()[-10:]
-        raise _Failed("\n    ".join([f"{self.name} {what}", *last_words]))
-
-    def ask(self, *command: Any) -> Any:
-        self.tell(*command)
-        return self.answer()
-
-    def kill(self) -> None:
-        self._process.kill()
-
-    def reap(self) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):  # It may be stuck in the driver.
-            self._process.wait(10)
-
-    def close(self) -> None:
-        self.reap()
-        self._connection.close()
-        self._output.close()
-
-
-@contextlib.contextmanager
-def _children(environment: dict[str, str]) -> Iterator[Callable[[str], _Child]]:
-    children: list[_Child] = []
-
-    def start(name: str) -> _Child:
-        children.append(_Child(name, environment))
-        return children[-1]
-
-    try:
-        yield start
-    finally:
-        for child in children:
-            child.kill()
-        for child in children:
-            child.close()

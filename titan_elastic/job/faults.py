@@ -1,4 +1,4 @@
-"""Private. Reads the schedule of faults in `fault_tolerance.inject`."""
+"""Parses the faults of a drill, from `fault_tolerance.inject` or `titan-elastic inject`."""
 
 import random
 from dataclasses import dataclass
@@ -27,80 +27,104 @@ _MAX_FAULTS = 10_000
 
 @dataclass(frozen=True)
 class Fault:
-    """Strikes once, the first time that its rank reaches `phase` at `step` or later."""
+    """A fault to inject once, the first time that its rank reaches `phase` at `step` or later."""
 
     number: int
+    """Its index in the launch's schedule, by which the controller knows that it has happened."""
     kind: str
+    """One of `KINDS`."""
     step: int
+    """The earliest step at which it happens."""
     replica: int
+    """The replica that it is aimed at. A "lighthouse_kill" ignores it, and `rank` and `phase`."""
     rank: int
+    """The rank of that replica that carries it out."""
     phase: str
+    """One of `PHASES`."""
     seconds: float
+    """The delay that a fault of kind "slow" causes."""
 
 
 def parse_schedule(
     entries: list[str], group_size: int, ranks: int, key: str = "fault_tolerance.inject"
 ) -> list[Fault]:
+    """Returns the faults of entries such as "kill:step=20:replica=1" and "random:count=10".
+
+    Raises `ConfigError` for a malformed entry, and names `key` as its source.
+    """
     faults: list[Fault] = []
     for entry in entries:
         try:
             kind, *pairs = (part.strip() for part in entry.lower().split(":"))
             options = dict(pair.partition("=")[::2] for pair in pairs)
-            drawn = _draw(options, group_size, ranks) if kind == "random" else [(kind, options)]
+            drawn = (
+                _draw_random(options, group_size, ranks) if kind == "random" else [(kind, options)]
+            )
             for kind, options in drawn:
-                faults.append(_fault(len(faults), kind, options, group_size, ranks))
+                faults.append(_make_fault(len(faults), kind, options, group_size, ranks))
         except ValueError as error:
             raise ConfigError(f'{key}: in "{entry}", {error}') from None
     return faults
 
 
-def _integer(options: dict[str, str], key: str, default: int, low: int, high: int = 10**12) -> int:
+def _pop_integer(
+    options: dict[str, str], key: str, default: int, low: int, high: int = 10**12
+) -> int:
     text = options.pop(key, str(default))
     if not (text.isdecimal() and low <= int(text) <= high):
         raise ValueError(f"{key} must be a whole number from {low} to {high}")
     return int(text)
 
 
-def _choice(what: str, value: str, known: tuple[str, ...]) -> str:
+def _require_one_of(what: str, value: str, known: tuple[str, ...]) -> str:
     if value not in known:
         raise ValueError(f'{what} "{value}" is not one of {", ".join(known)}')
     return value
 
 
-def _fault(number: int, kind: str, options: dict[str, str], group_size: int, ranks: int) -> Fault:
+def _make_fault(
+    number: int, kind: str, options: dict[str, str], group_size: int, ranks: int
+) -> Fault:
     for key in options:
-        _choice("option", key, ("step", "replica", "rank", "phase", "seconds"))
+        _require_one_of("option", key, ("step", "replica", "rank", "phase", "seconds"))
     only = _ONLY_PHASE.get(kind)
     seconds = float(options.get("seconds", 1))
     if not 0 <= seconds <= 86400:
         raise ValueError("seconds must be from 0 to 86400")
     return Fault(
         number=number,
-        kind=_choice("kind", kind, KINDS),
-        step=_integer(options, "step", 1, low=1),
-        replica=_integer(options, "replica", group_size - 1, 0, group_size - 1),
-        rank=_integer(options, "rank", 0, 0, ranks - 1),
-        phase=_choice(
+        kind=_require_one_of("kind", kind, KINDS),
+        step=_pop_integer(options, "step", 1, low=1),
+        replica=_pop_integer(options, "replica", group_size - 1, 0, group_size - 1),
+        rank=_pop_integer(options, "rank", 0, 0, ranks - 1),
+        phase=_require_one_of(
             "phase", options.get("phase", only or "compute"), (only,) if only else PHASES
         ),
         seconds=seconds,
     )
 
 
-def _draw(options: dict[str, str], group_size: int, ranks: int) -> list[tuple[str, dict[str, str]]]:
+def _draw_random(
+    options: dict[str, str], group_size: int, ranks: int
+) -> list[tuple[str, dict[str, str]]]:
+    """Returns the kind and the options of each fault that a "random" entry stands for."""
     for key in options:
-        _choice("option", key, ("count", "seed", "every", "kinds"))
-    dice = random.Random(_integer(options, "seed", 0, low=0))
-    every = _integer(options, "every", 10, low=1)
+        _require_one_of("option", key, ("count", "seed", "every", "kinds"))
+    generator = random.Random(_pop_integer(options, "seed", 0, low=0))
+    every = _pop_integer(options, "every", 10, low=1)
     kinds = options["kinds"].split("+") if "kinds" in options else KINDS
     drawn, step = [], 2
-    for _ in range(_integer(options, "count", 1, 1, _MAX_FAULTS)):
+    for _ in range(_pop_integer(options, "count", 1, 1, _MAX_FAULTS)):
         # A gap may be zero, so faults overlap.
-        step += dice.randint(0, 2 * every)
-        kind = dice.choice(kinds)
+        step += generator.randint(0, 2 * every)
+        kind = generator.choice(kinds)
         # A bit that flips in a donor would be copied, and then outvote the truth.
         phases = STEP_PHASES * 3 + (() if kind == "bit_flip" else ("donate", "heal"))
-        phase = _ONLY_PHASE.get(kind) or dice.choice(phases)
-        where = {"step": step, "replica": dice.randrange(group_size), "rank": dice.randrange(ranks)}
+        phase = _ONLY_PHASE.get(kind) or generator.choice(phases)
+        where = {
+            "step": step,
+            "replica": generator.randrange(group_size),
+            "rank": generator.randrange(ranks),
+        }
         drawn.append((kind, {"phase": phase, **{key: str(at) for key, at in where.items()}}))
     return drawn

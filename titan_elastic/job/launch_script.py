@@ -1,4 +1,4 @@
-"""Private. Carries the user's launch script to the processes that read the job.
+"""Carries the user's launch script to the processes that read the job.
 
 The script may register a model, a data set or a config, so each of them imports it first.
 """
@@ -24,6 +24,7 @@ _is_importing = False
 
 
 def refuse_second_launch() -> None:
+    """Raises `ConfigError` if `launch` is being called by a script that `load` is importing."""
     if _is_importing:
         raise ConfigError(
             "the launch script calls titan_elastic.launch when it is imported, and every trainer "
@@ -32,7 +33,10 @@ def refuse_second_launch() -> None:
 
 
 def locate() -> str:
-    """The running script's absolute path, or its module after `python -m`. A notebook has none."""
+    """Returns the running script's absolute path, or its module's name after `python -m`.
+
+    In a notebook there is neither, and the result is empty.
+    """
     main = sys.modules["__main__"]
     if (spec := getattr(main, "__spec__", None)) and spec.name != "__main__":
         return str(spec.name)
@@ -41,7 +45,7 @@ def locate() -> str:
 
 
 def is_guarded() -> bool:
-    """Whether the running script has got here through an `if` on `__name__`.
+    """Returns whether the running script has got here through an `if` on `__name__`.
 
     Importing any other script would do again all that it has done so far.
     """
@@ -69,6 +73,7 @@ def share(script: str) -> None:
 
 
 def name_of(trainer_class: type, script: str) -> str:
+    """Returns "module:Class" for `load`. Raises ValueError if no import could find the class."""
     module, name = trainer_class.__module__, trainer_class.__qualname__
     if "<locals>" in name or (module == "__main__" and not script):
         raise ValueError(f"define {trainer_class.__name__} at the top level of a module or script")
@@ -76,7 +81,10 @@ def name_of(trainer_class: type, script: str) -> str:
 
 
 def load(order: Message) -> Any:
-    """Imports the launch script, if there is one, and returns the trainer class."""
+    """Imports the launch script, if there is one, and returns the trainer class.
+
+    Raises `ConfigError` if either cannot be imported.
+    """
     global _is_importing
     script, trainer = order["script"], order["trainer"]
     defines_trainer = trainer.startswith("__main__:")
@@ -107,6 +115,7 @@ def load(order: Message) -> Any:
 
 
 def _module_name(script: str) -> str:
+    """Returns the name to import the script under: its file's, unless that is taken or invalid."""
     if not os.path.isabs(script):
         return script
     name = os.path.basename(script).removesuffix(".py")

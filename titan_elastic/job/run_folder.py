@@ -1,4 +1,4 @@
-"""Private. Opens files in the run folder, where anything may lie under their names."""
+"""Opens files in the run folder, even if something else, such as a FIFO, has taken their names."""
 
 import os
 import stat
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 Warn = Callable[[str], None]
+"""A function that shows the user a warning."""
 
 
 def set_aside(path: Path, warn: Warn) -> None:
@@ -18,10 +19,11 @@ def set_aside(path: Path, warn: Warn) -> None:
 
 
 def make_folder(path: Path, warn: Warn, mode: int = 0o777) -> None:
+    """Makes a folder if there is none, setting aside what is in the way. Raises OSError."""
     if path.is_dir():
         return
     try:
-        # A link whose target has been deleted gets it back.
+        # If it is a link whose target has been deleted, this makes the target again.
         Path(os.path.realpath(path)).mkdir(mode, parents=True, exist_ok=True)
     except OSError:
         if not os.path.lexists(path):
@@ -31,14 +33,17 @@ def make_folder(path: Path, warn: Warn, mode: int = 0o777) -> None:
 
 
 def open_to_write(path: Path, warn: Warn, flags: int = os.O_APPEND) -> int:
-    """Returns the descriptor of a regular file, which is made if need be."""
+    """Returns the descriptor of a regular file, which is made if need be. Raises OSError.
+
+    Anything else of that name is set aside.
+    """
     if os.path.lexists(path) and not path.is_file():
         set_aside(path, warn)
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | flags, 0o666)
 
 
 def open_to_read(path: Path) -> BinaryIO:
-    """Opens a regular file, or raises OSError. A plain `open` of a FIFO would wait for good."""
+    """Opens a regular file, or raises OSError. A plain `open` of a FIFO would block for ever."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
@@ -47,7 +52,7 @@ def open_to_read(path: Path) -> BinaryIO:
 
 
 def is_at(descriptor: int, path: Path) -> bool:
-    """Whether `path` still names this open file."""
+    """Returns whether `path` still names this open file."""
     try:
         return os.path.samestat(os.fstat(descriptor), path.stat())
     except OSError:
@@ -55,6 +60,7 @@ def is_at(descriptor: int, path: Path) -> bool:
 
 
 def is_full(folder: Path) -> bool:
+    """Returns whether the folder's disk is known to have no space left for this user."""
     try:
         disk = os.statvfs(folder)
     except OSError:

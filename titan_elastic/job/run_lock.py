@@ -1,4 +1,7 @@
-"""Private. The locks that a job holds on its dump folder for as long as it lives."""
+"""The lock that a running job holds on its run folder.
+
+It keeps a second job out, and tells `status` and `stop` whether the controller is alive.
+"""
 
 import contextlib
 import fcntl
@@ -15,15 +18,19 @@ _TRIES = 5
 
 
 class Lock:
-    """A `flock` that outlives its file. It lasts until it is closed or this process dies."""
+    """A `flock` that is taken again if its file is deleted. It ends with `close` or the process."""
 
     def __init__(self, path: Path, warn: Warn) -> None:
         self._path, self._warn = path, warn
         self._descriptor: int | None = None
-        self._since = time.time()
+        self._created_at = time.time()
 
     def take(self) -> bool:
-        """Returns False if another process holds it."""
+        """Tries to take the lock, and returns False if another process holds it.
+
+        On a file system without locks it warns and returns True. Raises OSError if the file cannot
+        be made.
+        """
         descriptor = run_folder.open_to_write(self._path, self._warn)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -34,21 +41,23 @@ class Lock:
             self._warn(f"cannot lock {self._path}: {error.strerror}. Launch no second job there")
         self.close()
         self._descriptor = descriptor
-        with contextlib.suppress(OSError):  # As the file's time, which a full disk has room for.
-            os.utime(descriptor, (self._since, self._since))
+        # `keep` compares the jobs' ages. A full disk has room for a file's time, but not for text.
+        with contextlib.suppress(OSError):
+            os.utime(descriptor, (self._created_at, self._created_at))
         return True
 
     def keep(self) -> bool:
-        """Makes the lock again if its file has gone. Returns False if an older job has it now.
+        """Takes the lock again if its file has gone. Returns False if an older job has it now.
 
-        A newer job that has slipped in loses it, and learns that from its own next call.
+        Call it often. A newer job that started while the file was gone loses the lock, and learns
+        that from its own next call.
         """
         if self._descriptor is not None and run_folder.is_at(self._descriptor, self._path):
             return True
         with contextlib.suppress(OSError):  # The next call tries again.
             run_folder.make_folder(self._path.parent, self._warn)
             if not self.take() and _is_locked(self._path):
-                if self._path.stat().st_mtime < self._since:
+                if self._path.stat().st_mtime < self._created_at:
                     return False
                 self._path.unlink()
                 self.take()
@@ -61,6 +70,10 @@ class Lock:
 
 
 def claim(run_dir: Path, warn: Warn) -> Lock:
+    """Takes the lock for a controller, making the run folder if need be.
+
+    Raises `ConfigError` if a job is running there or the folder cannot be written.
+    """
     lock = Lock(run_dir / _FILE_NAME, warn)
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
@@ -74,10 +87,12 @@ def claim(run_dir: Path, warn: Warn) -> Lock:
 
 
 def in_use(run_dir: Path) -> str:
+    """Returns the error message for a run folder in which another job is running."""
     return f"job.dump_folder: a job is running in {run_dir}. Stop it, or pick another folder"
 
 
 def is_held(run_dir: Path) -> bool:
+    """Returns whether a controller is running in the folder, as far as this host can tell."""
     return _is_locked(run_dir / _FILE_NAME)
 
 

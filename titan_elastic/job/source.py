@@ -1,4 +1,4 @@
-"""Private. A job as the user gave it: the TOML's text and the flags that override it."""
+"""A job as the user gave it: the TOML's text and the flags that override it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +11,18 @@ _MAX_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class JobSource:
+    """An unparsed job config. It travels as text, so other hosts do not need the file."""
+
     path: str
+    """The TOML's path, as the user gave it."""
     text: str
+    """The TOML's content."""
     flags: list[str]
+    """The command-line arguments that override it, such as `--training.steps 100`."""
 
     @classmethod
     def read(cls, path: str, flags: list[str]) -> Self:
+        """Reads the TOML at `path`. Raises `ConfigError` if it cannot be read as text."""
         try:
             if Path(path).stat().st_size > _MAX_BYTES:
                 raise ConfigError("this is over 1 MiB, too large for a job's TOML")

@@ -66,8 +66,8 @@ def launcher(tmp_path, monkeypatch):
     return make
 
 
-def names(doors):
-    return sorted(door.name for door in doors)
+def names(workers):
+    return sorted(worker.name for worker in workers)
 
 
 def test_the_8b_config_is_valid():
@@ -135,7 +135,7 @@ def test_a_toml_comes_back_from_its_config_map_unchanged(namespace, tmp_path):
     assert namespace.call("GET", "configmaps/titan-elastic-job")["data"] == {"job.toml": text}
 
 
-def test_running_pods_are_doors_and_only_lost_ones_are_deleted(namespace, launcher):
+def test_running_pods_are_workers_and_only_lost_ones_are_deleted(namespace, launcher):
     ours = launcher()
     with pytest.raises(LauncherError, match=r"no pod .* Apply the workers' Deployment"):
         ours.poll()
@@ -147,7 +147,7 @@ def test_running_pods_are_doors_and_only_lost_ones_are_deleted(namespace, launch
         namespace.schedule(node, f"127.0.0.{number}")
     namespace.call("DELETE", f"pods/{leaving['metadata']['name']}")
 
-    bad, good, lost = sorted(ours.poll(), key=lambda door: door.name)
+    bad, good, lost = sorted(ours.poll(), key=lambda worker: worker.name)
     assert (good.name, good.address, good.port) == ("good", "127.0.0.5", 1234)
     ours.discard(bad, avoid=True)
     ours.discard(lost, avoid=False)
@@ -181,7 +181,7 @@ def test_a_failure_is_reported_and_a_failed_deletion_is_made_up_for(namespace, l
     namespace.schedule("good", "127.0.0.2")
     namespace.schedule("lost", "127.0.0.3")
     ours = launcher()
-    good, lost = sorted(ours.poll(), key=lambda door: door.name)
+    good, lost = sorted(ours.poll(), key=lambda worker: worker.name)
 
     namespace.grant("list")
     with pytest.raises(LauncherError, match="cannot delete pods"):

@@ -1,4 +1,4 @@
-"""What the controller needs from a cluster."""
+"""The interface through which the controller gets hosts from a cluster."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,22 +11,27 @@ DEFAULT_PORT = 29610
 class WorkerAddress:
     """Where a worker listens."""
 
-    # The machine's name, by which users drain it and it is quarantined.
     name: str
+    """The host's name, by which users drain it and it is quarantined."""
     address: str
+    """The IP address or DNS name to connect to."""
     port: int
-    # The launcher's own handle on the worker, such as a job id or a pod.
+    """The port on which the worker grants leases."""
     key: str = ""
+    """The launcher's own handle on the worker, such as a job id or a pod."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """The parts of the job that launchers read. The last four are its TOML keys."""
+    """The settings of a job that launchers read."""
 
     run_dir: Path
+    """The run folder."""
     description: str
-    # Hosts for all replicas, and the spares.
+    """`job.description`, which names the SLURM jobs."""
     count: int
+    """The number of hosts for all replicas, plus the spare hosts."""
+    # The rest are the keys of these names in `[fault_tolerance]`.
     hosts: list[str]
     interface: str
     slurm_options: list[str]
@@ -34,22 +39,23 @@ class Request:
 
 
 class LauncherError(Exception):
-    """The cluster did not answer or said no. The controller says so once and tries again."""
+    """The cluster did not answer, or refused. The controller warns once and tries again."""
 
 
 class Launcher(Protocol):
-    """Made from a `Request`, raising `ConfigError` if it can never work.
+    """Gets hosts that run a worker from one kind of cluster.
 
-    Calls may block. They come one at a time, on a thread.
+    Its constructor takes a `Request`, and raises `ConfigError` if that can never work. The methods
+    may block and may raise `LauncherError`. The controller calls them one at a time, on a thread.
     """
 
     def poll(self) -> list[WorkerAddress]:
         """Asks for hosts where some are missing, and returns the workers that should be up.
 
-        Called twice a second. The controller knocks at each door until it opens.
+        Called twice a second. The controller tries to connect to each until it answers.
         """
 
-    def discard(self, door: WorkerAddress, avoid: bool) -> None:
+    def discard(self, address: WorkerAddress, avoid: bool) -> None:
         """Gives up a worker that is lost or done with, so that a later `poll` finds another.
 
         With `avoid`, the machine is quarantined or drained and is not wanted again.

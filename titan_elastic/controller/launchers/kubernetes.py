@@ -18,6 +18,7 @@ from titan_elastic.controller.launchers.base import LauncherError, Request, Work
 # Monarch's KubernetesJob is of no use here: it has fixed ports and plain TCP.
 
 _NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+# The name of the container port on which a worker listens. Users' manifests have it.
 _PORT_NAME = "door"
 _LIST_SECONDS = 2.0
 _TIMEOUT_SECONDS = (3.0, 10.0)  # To connect, and to read.
@@ -27,12 +28,16 @@ _GRACE_SECONDS = 1
 
 
 class _Refused(LauncherError):
+    """The API server answered with an HTTP error status."""
+
     def __init__(self, text: str, status: int) -> None:
         super().__init__(text)
         self.status = status
 
 
 class Kubernetes:
+    """The `Launcher` for the pods that `fault_tolerance.kubernetes_selector` selects."""
+
     def __init__(self, request: Request) -> None:
         self._selector = request.kubernetes_selector.strip()
         if not self._selector:
@@ -52,31 +57,32 @@ class Kubernetes:
 
     def poll(self) -> list[WorkerAddress]:
         if time.monotonic() >= self._next_listing:
-            for door in list(self._to_delete):
+            for worker in list(self._to_delete):
                 # `discard` has reported it, and it must not hide the other workers.
                 with contextlib.suppress(LauncherError):
-                    self._replace(door)
+                    self._delete_pod_of(worker)
             try:
-                self._listing = self._doors()
+                self._listing = self._list_workers()
             except LauncherError as error:
                 self._listing = error
             self._next_listing = time.monotonic() + _LIST_SECONDS
         if isinstance(self._listing, LauncherError):
             raise self._listing.with_traceback(None)
-        return [door for door in self._listing if door not in self._discarded]
+        return [worker for worker in self._listing if worker not in self._discarded]
 
-    def discard(self, door: WorkerAddress, avoid: bool) -> None:
-        self._discarded.add(door)
+    def discard(self, address: WorkerAddress, avoid: bool) -> None:
+        self._discarded.add(address)
         # A pod that stays keeps its node full, so that no other worker is put there.
         if not avoid:
-            self._to_delete.add(door)
-            self._replace(door)
+            self._to_delete.add(address)
+            self._delete_pod_of(address)
 
     def close(self) -> None:
-        """The Deployment is the user's, and its workers go on to serve the next controller."""
+        """Closes the connections. The Deployment is the user's, and serves the next controller."""
         self._api.api_client.rest_client.pool_manager.clear()
 
     def _check_access(self) -> None:
+        """Raises `ConfigError` if the selector is malformed or a right on pods is missing."""
         try:
             self._pods()
             # Better to learn of a missing right now than at the first lost node.
@@ -89,10 +95,10 @@ class Kubernetes:
         except LauncherError:
             pass  # The outage may end. Until then `poll` reports it.
 
-    def _doors(self) -> list[WorkerAddress]:
+    def _list_workers(self) -> list[WorkerAddress]:
         pods = self._pods()
-        doors = [door for pod in pods if (door := _door(pod))]
-        self._found_any |= bool(doors)
+        workers = [worker for pod in pods if (worker := _worker_address(pod))]
+        self._found_any |= bool(workers)
         # Until a worker has been seen, an empty list may well be a mistake that waiting won't mend.
         if not self._found_any and not any(map(_port, pods)):
             raise LauncherError(
@@ -100,16 +106,16 @@ class Kubernetes:
                 f"container port named {_PORT_NAME!r}. Apply the workers' Deployment, or correct "
                 "fault_tolerance.kubernetes_selector"
             )
-        return doors
+        return workers
 
     def _pods(self) -> list[dict[str, Any]]:
         call = self._api.list_namespaced_pod
-        return self._ask("list", call, label_selector=self._selector)["items"] or []
+        return self._call_api("list", call, label_selector=self._selector)["items"] or []
 
-    def _replace(self, door: WorkerAddress) -> None:
-        name, _, uid = door.key.partition("/")
+    def _delete_pod_of(self, worker: WorkerAddress) -> None:
+        name, _, uid = worker.key.partition("/")
         self._delete(name, uid)
-        self._to_delete.discard(door)
+        self._to_delete.discard(worker)
 
     def _delete(self, name: str, uid: str, dry_run: str | None = None) -> None:
         body = client.V1DeleteOptions(
@@ -118,13 +124,13 @@ class Kubernetes:
             dry_run=[dry_run] if dry_run else None,
         )
         try:
-            self._ask("delete", self._api.delete_namespaced_pod, name=name, body=body)
+            self._call_api("delete", self._api.delete_namespaced_pod, name=name, body=body)
         except _Refused as error:
             # Either way that pod is gone. A conflict means that another now has its name.
             if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                 raise
 
-    def _ask(self, verb: str, call: Callable[..., Any], **arguments: Any) -> Any:
+    def _call_api(self, verb: str, call: Callable[..., Any], **arguments: Any) -> Any:
         failure = f"cannot {verb} pods in namespace {self._namespace}"
         try:
             # Plain JSON: the client's models are slow to build, and refuse what they do not know.
@@ -147,7 +153,7 @@ class Kubernetes:
 
 
 def _find_cluster() -> tuple[client.Configuration, str]:
-    """How to reach the API server, and our namespace."""
+    """Returns the settings for reaching the API server, and our namespace."""
     settings = client.Configuration()
     with contextlib.suppress(config.ConfigException, OSError):
         config.load_incluster_config(settings)
@@ -171,7 +177,8 @@ def _port(pod: dict[str, Any]) -> int | None:
     return next((port["containerPort"] for port in ports if port.get("name") == _PORT_NAME), None)
 
 
-def _door(pod: dict[str, Any]) -> WorkerAddress | None:
+def _worker_address(pod: dict[str, Any]) -> WorkerAddress | None:
+    """Returns where a pod's worker listens, or None if the pod is not running or is no worker."""
     metadata, status = pod["metadata"], pod.get("status", {})
     if status.get("phase") != "Running" or metadata.get("deletionTimestamp"):
         return None
@@ -184,6 +191,7 @@ def _door(pod: dict[str, Any]) -> WorkerAddress | None:
 
 
 def _explain(status: int, body: str | bytes | None) -> str:
+    """Returns the API server's error message, with advice if it is about access."""
     try:
         text = str(json.loads(body or "")["message"])
     except (ValueError, LookupError, TypeError):  # A proxy's page, say.
@@ -196,7 +204,10 @@ def _explain(status: int, body: str | bytes | None) -> str:
 
 
 def _root_cause(error: BaseException) -> BaseException:
-    """urllib3's wrappers print object addresses, which would make each failure look new."""
+    """Returns the innermost error.
+
+    urllib3's wrappers print object addresses, which would make each failure look new.
+    """
     while error.__cause__:
         error = error.__cause__
     return error

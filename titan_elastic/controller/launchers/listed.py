@@ -7,22 +7,24 @@ from titan_elastic.controller.launchers.base import DEFAULT_PORT, Request, Worke
 
 
 class Listed:
+    """The `Launcher` for `fault_tolerance.hosts`. It starts and stops nothing."""
+
     def __init__(self, request: Request) -> None:
-        self._doors = [_door(host) for host in request.hosts]
-        if len({(door.address, door.port) for door in self._doors}) < len(self._doors):
+        self._workers = [_worker_address(host) for host in request.hosts]
+        if len({(worker.address, worker.port) for worker in self._workers}) < len(self._workers):
             raise ConfigError("fault_tolerance.hosts names a host twice")
 
     def poll(self) -> list[WorkerAddress]:
-        return self._doors
+        return self._workers
 
-    def discard(self, door: WorkerAddress, avoid: bool) -> None:
-        """There are no others to be had. A host that comes back is found by the next poll."""
+    def discard(self, address: WorkerAddress, avoid: bool) -> None:
+        """Does nothing: there are no other hosts, and the next poll finds one that comes back."""
 
     def close(self) -> None:
-        """Workers stay for the next job."""
+        """Does nothing: the workers stay for the next job."""
 
 
-def _door(host: str) -> WorkerAddress:
+def _worker_address(host: str) -> WorkerAddress:
     try:
         url = urlsplit(f"//{host.strip()}")
         if url.hostname and url.netloc == host.strip() and " " not in url.netloc:

@@ -5,10 +5,11 @@
 import os
 
 from titan_elastic.controller.launchers.base import Launcher, Request
-from titan_elastic.controller.launchers.slurm.jobs import Jobs
-from titan_elastic.controller.launchers.slurm.steps import Steps
+from titan_elastic.controller.launchers.slurm.jobs import JobLauncher
+from titan_elastic.controller.launchers.slurm.steps import StepLauncher
 
 
 def slurm_launcher(request: Request) -> Launcher:
+    """Returns the launcher of steps inside an allocation, and of batch jobs outside one."""
     allocation = os.environ.get("SLURM_JOB_ID")
-    return Steps(request, allocation) if allocation else Jobs(request)
+    return StepLauncher(request, allocation) if allocation else JobLauncher(request)

@@ -19,7 +19,7 @@ COMMAND_SECONDS = 60.0
 FIRST_PAUSE_SECONDS = 5.0
 LONGEST_PAUSE_SECONDS = 600.0
 
-ENDED = {
+ENDED_STATES = {
     "BOOT_FAIL",
     "CANCELLED",
     "COMPLETED",
@@ -32,8 +32,8 @@ ENDED = {
 }
 
 
-class Worker:
-    """One start of a worker, and the files through which it is heard."""
+class WorkerStart:
+    """One start of a worker: its command, its output file and, once it listens, its address."""
 
     def __init__(self, request: Request) -> None:
         folder = request.run_dir.absolute() / "slurm"
@@ -42,28 +42,31 @@ class Worker:
         except OSError as error:
             raise LauncherError(f"cannot make {folder}: {error.strerror}") from None
         # Never used twice, so what an earlier worker announced is not taken for this one's.
-        self.token = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
-        self.output = folder / f"{self.token}.log"
-        self._announcement = folder / f"{self.token}.json"
-        self.door: WorkerAddress | None = None
+        self.id = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
+        self.output = folder / f"{self.id}.log"
+        self._announcement = folder / f"{self.id}.json"
+        self.address: WorkerAddress | None = None
         # With no --name, it goes by SLURM's name for the node, which --exclude understands.
         self.command = [sys.executable, "-m", "titan_elastic", "worker", "--port", "0", "--once"]
         self.command += ["--announce", str(self._announcement)]
         if request.interface:
             self.command += ["--interface", request.interface]
 
-    def announces(self, key: str) -> bool:
-        """True once, when the worker is first found to listen."""
-        if self.door:
+    def read_announcement(self, key: str) -> bool:
+        """Sets `address` from the file that the worker writes. Returns True only the first time."""
+        if self.address:
             return False
         try:
-            said = json.loads(self._announcement.read_text())
+            announced = json.loads(self._announcement.read_text())
         except (OSError, ValueError):
             return False
-        self.door = WorkerAddress(said["name"], said["address"], said["port"], key)
+        self.address = WorkerAddress(
+            announced["name"], announced["address"], announced["port"], key
+        )
         return True
 
-    def last_words(self) -> str:
+    def describe_output(self) -> str:
+        """Returns the last lines of the worker's output, for an error message."""
         try:
             lines = self.output.read_text(errors="replace").strip().splitlines()
         except OSError:
@@ -73,6 +76,8 @@ class Worker:
 
 @dataclass
 class Backoff:
+    """A pause before the next try, which doubles with each failure."""
+
     pause: float = 0.0
     until: float = 0.0
 
@@ -80,35 +85,39 @@ class Backoff:
         self.pause = min(max(2 * self.pause, FIRST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS)
         self.until = time.monotonic() + self.pause
 
-    def over(self) -> bool:
+    def is_over(self) -> bool:
         return time.monotonic() >= self.until
 
 
 class Queue:
+    """Reads `squeue`, at most once in `QUEUE_SECONDS`."""
+
     def __init__(self) -> None:
-        self._next = 0.0
+        self._next_read_at = 0.0
 
     def read(self) -> dict[str, tuple[str, str]] | None:
-        """The state and nodes of each of the user's jobs, or None if it is too soon to ask."""
-        if time.monotonic() < self._next:
+        """Returns each of the user's jobs' state and nodes by its id, or None if it is too soon."""
+        if time.monotonic() < self._next_read_at:
             return None
         try:
             # Not --jobs, which fails once SLURM has forgotten the job.
             mine = ["--all", "--states=all", f"--user={os.getuid()}"]
             text = run("squeue", "--noheader", "--format=%i|%T|%N", *mine)
         finally:
-            self._next = time.monotonic() + QUEUE_SECONDS
+            self._next_read_at = time.monotonic() + QUEUE_SECONDS
         rows = (line.strip().split("|") for line in text.splitlines())
         return {row[0]: (row[1], row[2]) for row in rows if len(row) == 3}
 
 
 def require(*programs: str) -> None:
+    """Raises `ConfigError` unless all these programs are on PATH."""
     for program in programs:
         if not shutil.which(program):
             raise ConfigError(f'fault_tolerance.launcher is "slurm", but {program} is not on PATH')
 
 
 def run(program: str, *arguments: str) -> str:
+    """Runs a SLURM command and returns its output. Raises `LauncherError` if it fails."""
     # A user's own defaults for these two would hide our jobs from them.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     try:

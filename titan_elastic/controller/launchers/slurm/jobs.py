@@ -8,10 +8,10 @@ from pathlib import Path
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.launchers.base import LauncherError, Request, WorkerAddress
 from titan_elastic.controller.launchers.slurm.common import (
-    ENDED,
+    ENDED_STATES,
     Backoff,
     Queue,
-    Worker,
+    WorkerStart,
     require,
     run,
 )
@@ -20,8 +20,11 @@ from titan_elastic.controller.launchers.slurm.common import (
 UNUSABLE = re.compile(r"--(array|clusters?|test-only|wait|wrap)(=|$)|-[aMW]")
 
 
-class Jobs:
-    """A job for each host, because SLURM ends all of a job that loses its first node."""
+class JobLauncher:
+    """The `Launcher` that submits a batch job for each host.
+
+    One job for all would not do, because SLURM ends all of a job that loses its first node.
+    """
 
     def __init__(self, request: Request) -> None:
         require("sbatch", "squeue", "scancel", "scontrol")
@@ -29,7 +32,7 @@ class Jobs:
         self._options, self._excluded = _split_options(request.slurm_options)
         self._queue = Queue()
         self._backoff = Backoff()
-        self._jobs: dict[str, Worker] = {}
+        self._jobs: dict[str, WorkerStart] = {}
         # Told to end by SLURM. They are replaced at once, but may still finish their step.
         self._ending: set[str] = set()
         self._to_cancel: set[str] = set()
@@ -40,32 +43,34 @@ class Jobs:
 
     def poll(self) -> list[WorkerAddress]:
         for job, worker in list(self._jobs.items()):
-            if worker.announces(job):
+            if worker.read_announcement(job):
                 self._backoff = Backoff()
             # It was placed just before its node was excluded.
-            if worker.door and worker.door.name in self._excluded:
+            if worker.address and worker.address.name in self._excluded:
                 self._drop(job)
         if (queue := self._queue.read()) is not None:
-            self._follow(queue)
+            self._check_on_jobs(queue)
             self._cancel()
-        while len(self._jobs.keys() - self._ending) < self._request.count and self._backoff.over():
+        while (
+            len(self._jobs.keys() - self._ending) < self._request.count and self._backoff.is_over()
+        ):
             try:
                 self._submit()
             except LauncherError:
                 self._backoff.fail()
                 raise
-        return [worker.door for worker in self._jobs.values() if worker.door]
+        return [worker.address for worker in self._jobs.values() if worker.address]
 
-    def discard(self, door: WorkerAddress, avoid: bool) -> None:
-        if avoid and door.name not in self._excluded:
-            self._excluded.append(door.name)
+    def discard(self, address: WorkerAddress, avoid: bool) -> None:
+        if avoid and address.name not in self._excluded:
+            self._excluded.append(address.name)
             # Or a job that is waiting would get the very node that is about to be free.
             excluded = f"ExcNodeList={','.join(self._excluded)}"
-            for job in [job for job, worker in self._jobs.items() if not worker.door]:
+            for job in [job for job, worker in self._jobs.items() if not worker.address]:
                 with contextlib.suppress(LauncherError):  # It has started; `poll` sees where.
                     run("scontrol", "update", f"JobId={job}", excluded)
-        if door.key in self._jobs:
-            self._drop(door.key)
+        if address.key in self._jobs:
+            self._drop(address.key)
             with contextlib.suppress(LauncherError):  # `poll` tries again, and reports it.
                 self._cancel()
 
@@ -75,7 +80,7 @@ class Jobs:
         self._cancel()
 
     def _submit(self) -> None:
-        worker = Worker(self._request)
+        worker = WorkerStart(self._request)
         # Of two values for one option sbatch takes the later, so users can override only these.
         defaults = [
             f"--job-name={self._request.description[:200] or 'titan-elastic'}",
@@ -95,24 +100,25 @@ class Jobs:
             raise LauncherError(f"sbatch gave no job id: {answer.strip()}")
         self._jobs[ids[-1]] = worker
 
-    def _follow(self, queue: dict[str, tuple[str, str]]) -> None:
-        complaint = ""
+    def _check_on_jobs(self, queue: dict[str, tuple[str, str]]) -> None:
+        """Forgets ended jobs. Raises `LauncherError` if one ended before its worker was up."""
+        failure = ""
         for job, worker in list(self._jobs.items()):
             state, node = queue.get(job, ("", ""))
-            if state == "COMPLETING" and worker.door:
+            if state == "COMPLETING" and worker.address:
                 self._ending.add(job)
-            elif not state or state in ENDED:
+            elif not state or state in ENDED_STATES:
                 del self._jobs[job]
                 self._ending.discard(job)
-                if not worker.door:
+                if not worker.address:
                     where = f" on {node}" if node else ""
-                    complaint = (
+                    failure = (
                         f"SLURM job {job} ended{where} ({state or 'no longer listed'}) before its "
-                        f"worker was up. {worker.last_words()}"
+                        f"worker was up. {worker.describe_output()}"
                     )
-        if complaint:
+        if failure:
             self._backoff.fail()
-            raise LauncherError(complaint)
+            raise LauncherError(failure)
 
     def _drop(self, job: str) -> None:
         del self._jobs[job]
@@ -126,7 +132,10 @@ class Jobs:
 
 
 def _split_options(options: list[str]) -> tuple[list[str], list[str]]:
-    """Takes the user's --exclude out, because sbatch would heed only theirs or ours."""
+    """Returns the user's options without --exclude, and the nodes that it named.
+
+    sbatch would heed only one --exclude, so theirs is merged with ours.
+    """
     rest: list[str] = []
     excluded: list[str] = []
     words = iter(options)
@@ -152,6 +161,9 @@ def _split_options(options: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _as_file_pattern(path: Path) -> str:
-    """SLURM expands `%` in a file name, unless the name has a backslash, which then escapes."""
+    """Returns a path escaped for --output.
+
+    SLURM expands `%` in a file name, unless the name has a backslash, which then escapes.
+    """
     text = str(path)
     return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")

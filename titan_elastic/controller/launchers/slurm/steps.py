@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.launchers.base import LauncherError, Request, WorkerAddress
 from titan_elastic.controller.launchers.slurm.common import (
-    ENDED,
+    ENDED_STATES,
     Backoff,
     Queue,
-    Worker,
+    WorkerStart,
     require,
     run,
 )
@@ -26,19 +26,23 @@ TASK_SHAPE = re.compile(
 
 @dataclass
 class _Step:
-    worker: Worker
+    """A running `srun` with its worker. Once told to end, it is killed at `kill_at`."""
+
+    worker: WorkerStart
     srun: subprocess.Popen[bytes]
     kill_at: float = 0.0
 
 
 @dataclass
 class _Node:
+    """A node of the allocation, with its step if it has one."""
+
     step: _Step | None = None
     backoff: Backoff = field(default_factory=Backoff)
 
 
-class Steps:
-    """A step for each host, on the nodes of the allocation that the controller runs in."""
+class StepLauncher:
+    """The `Launcher` that starts a step on each node of the controller's own allocation."""
 
     def __init__(self, request: Request, allocation: str) -> None:
         require("srun", "squeue", "scontrol")
@@ -63,22 +67,22 @@ class Steps:
         self._forget_lost_nodes()
         for name, node in self._nodes.items():
             if node.step:
-                self._follow(name, node, node.step)
+                self._check_on_step(name, node, node.step)
         idle = [name for name, node in self._nodes.items() if not node.step]
         missing = self._request.count - (len(self._nodes) - len(idle))
-        ready = [name for name in idle if self._nodes[name].backoff.over()]
+        ready = [name for name in idle if self._nodes[name].backoff.is_over()]
         for name in sorted(ready, key=lambda name: self._nodes[name].backoff.pause)[:missing]:
             self._start(name)
         workers = [node.step.worker for node in self._nodes.values() if node.step]
-        return [worker.door for worker in workers if worker.door]
+        return [worker.address for worker in workers if worker.address]
 
-    def discard(self, door: WorkerAddress, avoid: bool) -> None:
-        if not (node := self._nodes.get(door.name)):
+    def discard(self, address: WorkerAddress, avoid: bool) -> None:
+        if not (node := self._nodes.get(address.name)):
             return
-        if avoid or (node.step and node.step.worker.token == door.key):
+        if avoid or (node.step and node.step.worker.id == address.key):
             self._stop(node)
         if avoid:
-            del self._nodes[door.name]
+            del self._nodes[address.name]
 
     def close(self) -> None:
         for node in self._nodes.values():
@@ -88,13 +92,14 @@ class Steps:
             self._reap()
 
     def _read_nodelist(self) -> str | None:
+        """Returns the allocation's nodes in SLURM's short form, or None if it is too soon."""
         if (queue := self._queue.read()) is None:
             return None
         state, nodelist = queue.get(self._allocation, ("", ""))
-        return "" if state in ENDED else nodelist
+        return "" if state in ENDED_STATES else nodelist
 
     def _forget_lost_nodes(self) -> None:
-        """SLURM takes a node that is down out of the allocation, and never gives it back."""
+        """Drops the nodes that have left the allocation. SLURM never gives one back."""
         nodelist = self._read_nodelist()
         if nodelist is None or nodelist == self._nodelist:
             return
@@ -102,20 +107,22 @@ class Steps:
             self._stop(self._nodes.pop(name))
         self._nodelist = nodelist
 
-    def _follow(self, name: str, node: _Node, step: _Step) -> None:
-        if step.worker.announces(step.worker.token):
+    def _check_on_step(self, name: str, node: _Node, step: _Step) -> None:
+        """Forgets an ended step. Raises `LauncherError` if it ended before its worker was up."""
+        if step.worker.read_announcement(step.worker.id):
             node.backoff = Backoff()
         if step.srun.poll() is None:
             return
         node.step = None
-        if not step.worker.door:
+        if not step.worker.address:
             node.backoff.fail()
             raise LauncherError(
-                f"the step on {name} ended before its worker was up. {step.worker.last_words()}"
+                f"the step on {name} ended before its worker was up. "
+                f"{step.worker.describe_output()}"
             )
 
     def _start(self, name: str) -> None:
-        node, worker = self._nodes[name], Worker(self._request)
+        node, worker = self._nodes[name], WorkerStart(self._request)
         command = ["srun", f"--jobid={self._allocation}", f"--nodelist={name}"]
         command += ["--nodes=1", "--ntasks=1", "--no-kill", "--overlap", "--job-name=titan-elastic"]
         # The worker shares the node's CPUs and GPUs out among its ranks itself.
@@ -148,6 +155,7 @@ class Steps:
             self._stopping.append(step)
 
     def _reap(self) -> None:
+        """Forgets the stopped steps that have exited, and kills those that are overdue."""
         self._stopping = [step for step in self._stopping if step.srun.poll() is None]
         for step in self._stopping:
             if time.monotonic() > step.kill_at:
