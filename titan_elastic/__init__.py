@@ -1,9 +1,11 @@
 """Drop-in fault tolerance for TorchTitan. Only `launch` and `FaultTolerance` are public."""
 
 import os as _os
+import pkgutil as _pkgutil
 import sys as _sys
 from collections.abc import Sequence as _Sequence
 
+from titan_elastic import adapters as _adapters
 from titan_elastic import cli as _cli
 from titan_elastic.config import FaultTolerance
 from titan_elastic.job import launch_script as _launch_script
@@ -28,9 +30,7 @@ def launch(trainer_class: type, args: _Sequence[str] | None = None) -> int:
         return _cli.run(arguments, trainer, script=script if is_imported else "")
 
     def train(job: _JobSource) -> int:
-        from titan_elastic.adapters.titan_0_2 import torchrun
-
-        torchrun.run(job, trainer_class)
+        _pkgutil.resolve_name(_adapters.entry_points().torchrun)(job, trainer_class)
         return 0
 
     return _cli.with_job(arguments, train)

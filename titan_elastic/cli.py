@@ -17,6 +17,7 @@ from titan_elastic.config import ConfigError, FaultTolerance
 from titan_elastic.controller.launchers.base import DEFAULT_PORT
 from titan_elastic.controller.nonblocking_output import outlets
 from titan_elastic.ipc import requests
+from titan_elastic.ipc.operator_messages import Drain, Inject, Stop
 from titan_elastic.job import run_folder, run_lock
 from titan_elastic.job.source import JobSource
 from titan_elastic.version import __version__
@@ -181,7 +182,8 @@ def _operate(options: dict[str, Any]) -> int:
         case "drain" | "inject" | "stop":
             run_dir = options.pop("run_dir")
             sees_lock = run_lock.is_held(run_dir)
-            print(requests.ask(run_dir, {"type": command, **options}), flush=True)
+            request = {"drain": Drain, "inject": Inject, "stop": Stop}[command](**options)
+            print(requests.ask(run_dir, request), flush=True)
             if command == "stop":
                 return _await_end(run_dir, sees_lock, not options["without_checkpoint"])
     return 0

@@ -1,3 +1,7 @@
-"""Private. The release's number. A checkout on PYTHONPATH has no package metadata to ask."""
+"""The release's number. It is here because a checkout on PYTHONPATH has no package metadata.
 
-__version__ = "0.1.0"
+A worker and a controller work together only if theirs are equal. So a release that changes any
+message in `ipc`, or moves the agent's class, needs a new number.
+"""
+
+__version__ = "0.2.0"

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from harness import DETERMINISTIC, flags
+from msgspec.structs import asdict
 from small_trainer import WIDTH, SmallTrainer
 from torchtitan.components import checkpoint as titan_checkpoint
 from torchtitan.models import llama3
@@ -22,8 +23,10 @@ from torchtitan.protocols import train_spec
 
 from titan_elastic.adapters.titan_0_2 import tasks, torchrun
 from titan_elastic.config import ConfigError
+from titan_elastic.ipc.child_messages import CheckJob, JobChecked
 from titan_elastic.job.checkpoint_index import newest_step
 from titan_elastic.job.source import JobSource
+from titan_elastic.job.spec import LaunchSpec
 from titan_elastic.protocol.messages import Ending
 
 MANIFEST = "titan_elastic.json"
@@ -437,11 +440,11 @@ def check(job_with):
     """Returns what the controller would be told of a job."""
 
     def check(settings=None):
-        told = {}
-        order = {"script": "", "trainer": "torchtitan.train:Trainer", "trains_here": True}
-        order |= {"job": dataclasses.asdict(job_with(settings)), "ranks": 1}
-        tasks.check(SimpleNamespace(send=lambda type, **fields: told.update(fields)), order)
-        return told
+        source, sent = job_with(settings), []
+        launch = LaunchSpec(source=source, trainer="torchtitan.train:Trainer", script="", ranks=1)
+        tasks.check(SimpleNamespace(send=sent.append), CheckJob(launch, on_worker=True))
+        [answer] = sent
+        return asdict(answer.job if isinstance(answer, JobChecked) else answer)
 
     return check
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from harness import wait_until
 
-from titan_elastic.agent.liveness import Vitals
+from titan_elastic.agent.liveness import SignsOfLife
 
 SPIN = "while True: pass"
 READ = "while True: open(sys.executable, 'rb').read()"
@@ -46,9 +46,9 @@ def cpu_seconds(process):
 )
 def test_signs_of_life(run_python, code, is_alive):
     process = run_python(code)
-    vitals = Vitals(process.pid)
+    signs = SignsOfLife(process.pid)
     wait_until(lambda: cpu_seconds(process) > 0.3, "it to start")
-    vitals.show_life([])
+    signs.look([])
     before = cpu_seconds(process)
     wait_until(lambda: cpu_seconds(process) > before + 0.1, "it to go on")
-    assert vitals.show_life([]) is is_alive
+    assert signs.look([]) is is_alive

@@ -11,6 +11,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc import requests
+from titan_elastic.ipc.operator_messages import Inject, Stop
 from titan_elastic.job.event_file import read_raw_events
 
 SAVING = {"checkpoint.enable": True, "checkpoint.interval": 1000}
@@ -71,9 +72,9 @@ def test_a_live_folder_is_refused_and_sigterm_stops_the_job(start):
     second = start()
     assert "a job is running in" in second.wait(code=2).console
     with pytest.raises(ConfigError, match="would lose its progress"):
-        requests.ask(job.folder, {"type": "stop", "without_checkpoint": False})
+        requests.ask(job.folder, Stop(without_checkpoint=False))
     with pytest.raises(ConfigError, match="only sound copy"):
-        requests.ask(job.folder, {"type": "inject", "fault": "bit_flip"})
+        requests.ask(job.folder, Inject("bit_flip"))
 
     job.process.terminate()
     assert job.wait(code=143).events("job_ended")[0]["outcome"] == "stopped"

@@ -14,13 +14,15 @@ from torchft._torchft import LighthouseServer
 
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc import tls
-from titan_elastic.ipc.channel import encode
+from titan_elastic.ipc.codec import encode
+from titan_elastic.ipc.worker_messages import Claim
 from titan_elastic.protocol.messages import Report
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 from titan_elastic.replica.comm.group_thread import PeersLost
 from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.identity import ReplicaIdentity
 from titan_elastic.replica.quorum_client import QuorumClient
+from titan_elastic.version import __version__
 
 
 @pytest.fixture
@@ -57,16 +59,16 @@ def test_a_worker_refuses_a_client_without_the_certificate(start, tmp_path, auth
     with tls.identity("127.0.0.1") as own:
         owner = own.context(ssl.Purpose.SERVER_AUTH)
 
-    note = tmp_path / "door.json"
-    arguments = ["worker", "--interface", "lo", "--port", "0", "--announce", str(note)]
+    announcement = tmp_path / "worker.json"
+    arguments = ["worker", "--interface", "lo", "--port", "0", "--announce", str(announcement)]
     start(command=[sys.executable, "-m", "titan_elastic"], toml=None, arguments=arguments)
-    wait_until(note.exists, "the worker")
-    door = json.loads(note.read_text())["port"]
-    with connect(owner, door) as connection:
-        connection.sendall(encode({"type": "claim", "run": "r", "interface": "", "timeout": 60}))
+    wait_until(announcement.exists, "the worker")
+    worker = json.loads(announcement.read_text())["port"]
+    with connect(owner, worker) as connection:
+        connection.sendall(encode(Claim("r", "", 60, __version__)))
         ready = next(m for m in map(json.loads, connection.makefile()) if m["type"] == "ready")
         monarch = urlsplit(ready["monarch"]).port
-        assert all(is_refused(c, port) for c in (stranger, anonymous) for port in (door, monarch))
+        assert all(is_refused(c, port) for c in (stranger, anonymous) for port in (worker, monarch))
 
 
 def test_credentials_are_for_their_owner_alone(authority):

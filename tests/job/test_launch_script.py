@@ -80,9 +80,7 @@ def test_the_workers_of_a_cluster_import_the_script(start, script, network):
 def test_a_script_may_have_any_file_name(tmp_path, name):
     json = sys.modules["json"]
     (tmp_path / name).write_text("class Mine: steps = 3")
-    assert (
-        launch_script.load({"script": str(tmp_path / name), "trainer": "__main__:Mine"}).steps == 3
-    )
+    assert launch_script.load(str(tmp_path / name), "__main__:Mine").steps == 3
     assert sys.modules["json"] is json
 
 
@@ -100,7 +98,7 @@ def test_a_script_that_trainers_cannot_import_is_refused(tmp_path, text, complai
     if text:
         (tmp_path / "job.py").write_text(text)
     with pytest.raises(ConfigError, match=complaint):
-        launch_script.load({"script": str(tmp_path / "job.py"), "trainer": "__main__:Mine"})
+        launch_script.load(str(tmp_path / "job.py"), "__main__:Mine")
 
 
 @pytest.mark.parametrize(
@@ -119,4 +117,4 @@ def test_a_script_that_would_run_again_is_not_imported(tmp_path, ending, is_impo
 
 
 def test_a_host_needs_no_script_that_only_names_an_installed_class():
-    assert launch_script.load({"script": "/elsewhere/job.py", "trainer": "builtins:dict"}) is dict
+    assert launch_script.load("/elsewhere/job.py", "builtins:dict") is dict

@@ -10,7 +10,7 @@ from run_folders import FULL, each_obstacle, fill, job_ended, job_started, train
 from titan_elastic.config import ConfigError
 from titan_elastic.controller import event_log
 from titan_elastic.controller.event_log import EventLog
-from titan_elastic.controller.upkeep import kept_up
+from titan_elastic.controller.upkeep import maintaining
 from titan_elastic.job import events, run_lock
 from titan_elastic.job.event_file import read_raw_events
 from titan_elastic.report.history import read_history
@@ -130,7 +130,7 @@ def test_a_job_that_gives_way_writes_nothing_into_the_older_ones_log(tmp_path):
 
     async def launch():
         log = EventLog(tmp_path, print)
-        async with kept_up(tmp_path, newer, log, print, lambda: ousted.append(True)):
+        async with maintaining(tmp_path, newer, log, print, lambda: ousted.append(True)):
             log.write(job_started())
 
     asyncio.run(launch())

@@ -2,16 +2,23 @@
 
 import pytest
 
-from titan_elastic.policy.hangs import PATIENT_PHASES, SILENCE, HangDetector, Heartbeat, Past, Phase
+from titan_elastic.policy.hangs import (
+    OPEN_ENDED_PHASES,
+    SILENCE,
+    HangDetector,
+    Heartbeat,
+    Phase,
+    PhaseDurations,
+)
 from titan_elastic.policy.restarts import RestartPolicy
 
 
-def first_hang(pulses, seconds, timeout=0, past=None, patience=1, at_stake=None):
-    """A pulse of None is a rank that has fallen silent in a step."""
-    detector = HangDetector(timeout, Past(past or {}), lambda place: patience)
+def first_hang(heartbeats, seconds, timeout=0, past=None, limit_factor=1, at_stake=None):
+    """A heartbeat of None is a rank that has fallen silent in a step."""
+    detector = HangDetector(timeout, PhaseDurations(past or {}), lambda phase: limit_factor)
     for now in range(seconds):
-        silent = Heartbeat(Phase.COMPUTE, silence=now)
-        detector.tick(1, {rank: pulse or silent for rank, pulse in enumerate(pulses)})
+        silent = Heartbeat(Phase.COMPUTE, silent_seconds=now)
+        detector.tick(1, {rank: heartbeat or silent for rank, heartbeat in enumerate(heartbeats)})
         if hang := detector.verdict(at_stake):
             return hang, now - 1
     return None, None
@@ -22,16 +29,16 @@ def watch(*args, **options):
     return hang and hang.rank
 
 
-def limit(pulse, **options):
-    return first_hang([pulse], 10_000, **options)[1]
+def limit(heartbeat, **options):
+    return first_hang([heartbeat], 10_000, **options)[1]
 
 
 def test_the_hang_timeout_follows_the_step_time_unless_it_is_set():
-    slow = Heartbeat(Phase.COMPUTE, usual=60)
+    slow = Heartbeat(Phase.COMPUTE, longest_recent_seconds=60)
     assert watch([slow], 290) is None
     assert watch([slow], 310) == 0
     assert watch([slow], 10, timeout=5) == 0
-    assert [watch([Heartbeat(Phase.APPLY, cold=True)], seconds) for seconds in (50, 70)] == [
+    assert [watch([Heartbeat(Phase.APPLY, is_cold=True)], seconds) for seconds in (50, 70)] == [
         None,
         0,
     ]
@@ -42,16 +49,16 @@ def test_ranks_that_wait_are_not_blamed():
     assert watch([waiting, waiting], 10_000) is None
     assert watch([waiting, Heartbeat(Phase.LOAD)], 20) == 1
     assert watch([computing, None], 20) == 1
-    assert watch([computing, Heartbeat(Phase.COMPILE, working=True)], 3000) is None
+    assert watch([computing, Heartbeat(Phase.COMPILE, is_working=True)], 3000) is None
     assert watch([computing, Heartbeat(Phase.SEEK)], 1000) == 1
 
 
-@pytest.mark.parametrize("phase", sorted(PATIENT_PHASES))
+@pytest.mark.parametrize("phase", sorted(OPEN_ENDED_PHASES))
 def test_a_phase_with_no_past_hangs_soon_only_if_it_shows_no_life(phase):
     assert limit(Heartbeat(phase)) == 300
     assert limit(Heartbeat(phase), timeout=2) == 12
-    assert limit(Heartbeat(phase, working=True), timeout=2) == 3600
-    assert first_hang([Heartbeat(phase)], 20, timeout=2)[0].place == phase
+    assert limit(Heartbeat(phase, is_working=True), timeout=2) == 3600
+    assert first_hang([Heartbeat(phase)], 20, timeout=2)[0].stuck_in == phase
 
 
 @pytest.mark.parametrize(
@@ -68,33 +75,33 @@ def test_a_phase_with_no_past_hangs_soon_only_if_it_shows_no_life(phase):
 )
 def test_a_phase_is_judged_by_how_long_it_took_before(phase, past, idle, working):
     assert limit(Heartbeat(phase), past=past) == idle
-    assert limit(Heartbeat(phase, working=True), past=past) == working
+    assert limit(Heartbeat(phase, is_working=True), past=past) == working
 
 
 def test_a_rank_that_works_while_it_holds_the_gil_is_not_frozen():
-    assert limit(Heartbeat(Phase.START, silence=1000, working=True)) == 3600
-    assert first_hang([Heartbeat(Phase.START, silence=1000)], 100)[0].place == SILENCE
+    assert limit(Heartbeat(Phase.START, silent_seconds=1000, is_working=True)) == 3600
+    assert first_hang([Heartbeat(Phase.START, silent_seconds=1000)], 100)[0].stuck_in == SILENCE
 
 
 def test_the_last_holder_gets_as_long_as_its_unsaved_work_took():
     loading, past = Heartbeat(Phase.LOAD), {Phase.CHECKPOINT: 5}
     assert [limit(loading, at_stake=at) for at in (None, 1, 900, 10**6)] == [10, 100, 900, 3600]
-    assert limit(Heartbeat(Phase.CHECKPOINT, working=True), past=past, at_stake=1) == 3600
+    assert limit(Heartbeat(Phase.CHECKPOINT, is_working=True), past=past, at_stake=1) == 3600
 
 
 def test_a_save_behind_training_hangs_unless_its_writer_is_the_last_holder():
-    training, past = Heartbeat(Phase.WAITING, saving=10), {Phase.CHECKPOINT: 90}
+    training, past = Heartbeat(Phase.WAITING, saving_step=10), {Phase.CHECKPOINT: 90}
     hang, after = first_hang([training], 10_000, past=past)
-    assert (hang.place, after) == (Phase.CHECKPOINT, 900)
+    assert (hang.stuck_in, after) == (Phase.CHECKPOINT, 900)
     assert limit(training, past=past, at_stake=1) is None
 
 
-def test_each_kill_doubles_the_limit_of_its_place_until_the_replica_gets_past_it():
+def test_each_kill_doubles_the_limit_of_its_phase_until_the_replica_gets_past_it():
     policy = RestartPolicy(group_size=2)
     for step in 1, 2:
         assert policy.hung(1, Phase.COMPILE) is not None
         policy.committed(0, step)
-    assert (policy.patience(Phase.COMPILE), policy.patience(Phase.LOAD)) == (4, 1)
-    assert limit(Heartbeat(Phase.COMPILE), patience=4) == 1200
+    assert (policy.limit_factor(Phase.COMPILE), policy.limit_factor(Phase.LOAD)) == (4, 1)
+    assert limit(Heartbeat(Phase.COMPILE), limit_factor=4) == 1200
     policy.committed(1, step=3)
-    assert policy.patience(Phase.COMPILE) == 1
+    assert policy.limit_factor(Phase.COMPILE) == 1

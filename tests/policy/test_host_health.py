@@ -1,12 +1,12 @@
 """When a host is blamed for faults or for being slow."""
 
-from titan_elastic.policy.host_health import Stragglers, Strikes
+from titan_elastic.policy.host_health import HostFailures, Stragglers
 
 
 def test_a_host_is_blamed_for_repeated_faults_only_while_the_job_goes_on():
     def last_verdict(*faults):
-        strikes = Strikes()
-        return [strikes.add("host", now, step) for now, step in faults][-1]
+        failures = HostFailures()
+        return [failures.add("host", now, step) for now, step in faults][-1]
 
     assert "3 faults" in last_verdict((0, 1), (60, 2), (120, 3))
     assert last_verdict((0, 1), (60, 1), (120, 1)) is None

@@ -3,7 +3,7 @@
 import pytest
 
 from titan_elastic.policy.hangs import SILENCE, Phase
-from titan_elastic.policy.restarts import RestartPolicy, WarmUps
+from titan_elastic.policy.restarts import RestartPolicy, WarmUpPolicy
 
 
 def test_restarts_back_off_until_the_replica_commits():
@@ -24,7 +24,7 @@ def test_an_exception_on_every_replica_is_final_unless_the_job_got_further():
 
 
 @pytest.mark.parametrize(
-    ("place", "replicas", "progress", "gives_up"),
+    ("phase", "replicas", "progress", "gives_up"),
     [
         (Phase.WARM_UP, [0, 1, 0], False, True),
         (Phase.WARM_UP, [1, 1, 1], False, False),
@@ -33,12 +33,12 @@ def test_an_exception_on_every_replica_is_final_unless_the_job_got_further():
         (Phase.CHECKPOINT, [0, 1, 0], True, True),
     ],
 )
-def test_a_hang_is_final_if_replicas_keep_sticking_in_one_place(
-    place, replicas, progress, gives_up
+def test_a_hang_is_final_if_replicas_keep_sticking_in_one_phase(
+    phase, replicas, progress, gives_up
 ):
     policy, delays = RestartPolicy(group_size=2), []
     for step, replica in enumerate(replicas, 1):
-        delays.append(policy.hung(replica, place))
+        delays.append(policy.hung(replica, phase))
         policy.committed(replica, step * progress)
     assert [delay is None for delay in delays] == [False, False, gives_up]
 
@@ -54,8 +54,8 @@ def test_a_published_checkpoint_clears_the_hangs_in_saving():
     ("shrink", "cold", "skipped"), [(False, 1.5, True), (False, 3, False), (True, 1.5, False)]
 )
 def test_a_warm_up_is_skipped_only_where_it_costs_more_than_it_saves(shrink, cold, skipped):
-    warm_ups = WarmUps(group_size=16, shrink=shrink)
-    warm_ups.cold_slot(cold)
-    assert not warm_ups.needless_at
-    warm_ups.slot(1.0)
-    assert warm_ups.needless_at == cold * skipped
+    warm_ups = WarmUpPolicy(group_size=16, shrink=shrink)
+    warm_ups.add_cold_slot(cold)
+    assert not warm_ups.assumed_cold_seconds
+    warm_ups.add_slot(1.0)
+    assert warm_ups.assumed_cold_seconds == cold * skipped

@@ -9,34 +9,35 @@ from titan_elastic.policy.hangs import Phase
 from titan_elastic.replica.heartbeat import HeartbeatSender
 
 
-def test_the_agent_hears_at_once_when_a_phase_with_no_deadline_begins_or_ends():
-    heard = []
-    activity = HeartbeatSender(SimpleNamespace(send=lambda type, phase, **_: heard.append(phase)))
+def test_the_agent_hears_at_once_when_an_open_ended_phase_begins_or_ends():
+    sent = []
+    sender = HeartbeatSender(SimpleNamespace(send=sent.append))
     for phase in Phase.COMPUTE, Phase.BETWEEN_STEPS, Phase.LOAD:
-        activity.switch(phase)
-        assert heard[-1] is phase
+        sender.switch(phase)
+        assert sent[-1].heartbeat.phase is phase
 
 
 def test_a_first_optimizer_step_stays_cold_after_it_has_waited_for_other_ranks():
-    heard = []
-    activity = HeartbeatSender(SimpleNamespace(send=lambda type, cold, **_: heard.append(cold)))
+    sent = []
+    sender = HeartbeatSender(SimpleNamespace(send=sent.append))
     for is_first in True, False:
-        with activity(Phase.APPLY):
-            with activity(Phase.WAITING):
+        with sender(Phase.APPLY):
+            with sender(Phase.WAITING):
                 pass
-            activity._pulse()
-            assert heard[-1] is is_first
+            sender._send()
+            assert sent[-1].heartbeat.is_cold is is_first
 
 
-def test_a_long_compilation_is_no_progress_and_the_pulse_thread_no_sign_of_life():
-    heard = []
-    activity = HeartbeatSender(SimpleNamespace(send=lambda type, **pulse: heard.append(pulse)))
-    activity.switch(Phase.COMPUTE)
-    activity.set_compiling(True)
-    first = heard[-1]
-    count = len(heard)
-    wait_until(lambda: len(heard) > count + 1, "two more pulses")
+def test_a_long_compilation_is_no_progress_and_the_heartbeat_thread_no_sign_of_life():
+    sent, threads_before = [], set(threading.enumerate())
+    sender = HeartbeatSender(SimpleNamespace(send=sent.append))
+    [own_thread] = set(threading.enumerate()) - threads_before
+    sender.switch(Phase.COMPUTE)
+    sender.set_compiling(True)
+    first, count = sent[-1], len(sent)
+    wait_until(lambda: len(sent) > count + 1, "two more heartbeats")
 
-    assert (heard[-1]["phase"], heard[-1]["serial"]) == (Phase.COMPILE, first["serial"])
-    pulsing = {thread.native_id for thread in threading.enumerate() if thread.name == "pulse"}
-    assert threading.get_native_id() in first["threads"] and pulsing.isdisjoint(first["threads"])
+    last = sent[-1].heartbeat
+    assert (last.phase, last.phase_changes) == (Phase.COMPILE, first.heartbeat.phase_changes)
+    assert threading.get_native_id() in first.threads
+    assert own_thread.native_id not in first.threads

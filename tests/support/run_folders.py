@@ -9,10 +9,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from titan_elastic.ipc import requests
+from titan_elastic.ipc.operator_messages import Stop
 from titan_elastic.job import events
 
 FULL = "No space left on device"
-STOP = {"type": "stop", "without_checkpoint": False}
+STOP = Stop(without_checkpoint=False)
 OBSTACLES = {
     "folder": os.mkdir,
     "fifo": os.mkfifo,

@@ -5,6 +5,7 @@ from functools import reduce
 from types import SimpleNamespace
 
 import torch
+from msgspec.structs import asdict
 from torchtitan.components.checkpoint import CheckpointManager
 from torchtitan.components.dataloader import ParallelAwareDataloader
 from torchtitan.components.lr_scheduler import build_lr_schedulers
@@ -74,7 +75,7 @@ class SmallTrainer:
             SameNames(None, None),
             str(folder),
         )
-        channel = SimpleNamespace(send=lambda type, **fields: self.events.append((type, fields)))
+        channel = SimpleNamespace(send=self.events.append)
         identity = ReplicaIdentity(0, token, "", "", launch_id=run)
         cursors = SlotCursors(self.streams, [0], 1, has_usual_form=True)
         self.storage = TitanStorage(
@@ -135,8 +136,8 @@ class SmallTrainer:
     def names(self):
         return sorted(path.name for path in self.folder.iterdir())
 
-    def told(self, type):
-        return [fields for each, fields in self.events if each == type]
+    def told(self, tag):
+        return [asdict(message) for message in self.events if message.__struct_config__.tag == tag]
 
     def warnings(self):
         return "\n".join(fields["text"] for fields in self.told("warning"))

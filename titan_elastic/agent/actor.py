@@ -7,73 +7,91 @@ import re
 import signal
 import socket
 import time
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Coroutine, Sequence
+from typing import Any, assert_never
 
 from monarch.actor import Actor, concurrent_endpoint, endpoint
 
+from titan_elastic import adapters
 from titan_elastic.agent.fork_client import Child, ForkClient
-from titan_elastic.agent.watcher import ProcessWatcher
+from titan_elastic.agent.watcher import FirstMessage, ProcessWatcher
 from titan_elastic.compat.linux import ignore_preemption_signals
 from titan_elastic.config import ConfigError
 from titan_elastic.devices import health, masks
-from titan_elastic.ipc.channel import Message
-from titan_elastic.policy.hangs import Hang
+from titan_elastic.ipc.agent_messages import (
+    AgentClosed,
+    AgentLost,
+    CheckHealth,
+    CloseChannel,
+    Command,
+    Exited,
+    Forward,
+    FromAgent,
+    HealthChecked,
+    Kill,
+    KillHung,
+    Notification,
+    NotificationBatch,
+    PrepareTrainers,
+    SendSignal,
+    Started,
+    StartProcess,
+    StartRanks,
+)
+from titan_elastic.ipc.child_messages import (
+    CheckJob,
+    JobChecked,
+    JobRefused,
+    PrepareTrainer,
+    RunLighthouse,
+    Task,
+    WriteMetrics,
+)
+from titan_elastic.job.spec import LaunchSpec
 
-_TRAIN = "titan_elastic.adapters.titan_0_2.tasks:train"
-_OF_ONE_HOST = re.compile(r"SLURM|HOSTNAME$|\w+_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$")
-_MONARCHS = re.compile(r"HYPERACTOR_|MONARCH_|BOOTSTRAP_")
-
-
-def _trainer_environment(given: dict[str, str], interface: str, remote: bool) -> dict[str, str]:
-    """The user's environment. On a worker, what the worker itself was started with wins."""
-    if remote:
-        paths = filter(None, (os.environ.get("PYTHONPATH"), given.get("PYTHONPATH")))
-        given = {name: value for name, value in given.items() if not _OF_ONE_HOST.match(name)}
-        given |= {name: value for name, value in os.environ.items() if not _MONARCHS.match(name)}
-        given["PYTHONPATH"] = os.pathsep.join(paths)
-    # Without the "=", NCCL takes the name as a prefix, and ib1 also means ib10.
-    sockets = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    return {"RUST_LOG": "warn"} | sockets | given
-
-
-async def _check_health() -> health.Health:
-    return await asyncio.to_thread(health.check, masks.vendor())
+# Environment variables that describe one host, and so are not copied from the controller's.
+_HOST_VARIABLES = re.compile(r"SLURM|HOSTNAME$|\w+_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$")
+_MONARCH_VARIABLES = re.compile(r"HYPERACTOR_|MONARCH_|BOOTSTRAP_")
+_POLL_SECONDS = 1.0
 
 
 class Agent(Actor):
+    """Carries out the controller's commands on one host, and queues what happens there."""
+
     def __init__(
-        self, environment: dict[str, str], directory: str, interface: str, remote: bool
+        self, environment: dict[str, str], directory: str, interface: str, on_worker: bool
     ) -> None:
+        """`environment` and `directory` are the controller's. `interface` is this host's."""
         ignore_preemption_signals()
-        self._environment = _trainer_environment(environment, interface, remote)
+        self._environment = _child_environment(environment, interface, on_worker)
         self._directory = directory
-        self._current_nursery: ForkClient | None = None
-        self._crews: dict[str, ProcessWatcher] = {}
-        self._warm: list[Child] = []
-        self._reserved: list[socket.socket] = []
-        self._events: asyncio.Queue[Message] = asyncio.Queue()
-        self._commands: asyncio.Queue[tuple[str, dict[str, Any]]] = asyncio.Queue()
+        self._fork_client: ForkClient | None = None
+        self._watchers: dict[str, ProcessWatcher] = {}
+        self._warm_trainers: list[Child] = []
+        self._reserved_ports: list[socket.socket] = []
+        # What the check of the job found. Only ECC errors since then make the host unfit.
+        self._health_at_start: health.Health | None = None
+        self._notifications: asyncio.Queue[Notification] = asyncio.Queue()
+        self._commands: asyncio.Queue[Command] = asyncio.Queue()
         self._tasks: set[asyncio.Task[None]] = set()
 
     @concurrent_endpoint
-    async def events(self) -> list[Message]:
-        """Waits for news, but only briefly, so that an answer also shows a living agent."""
-        events = []
+    async def poll(self) -> NotificationBatch:
+        """Returns what has happened. It waits only briefly, so an answer shows a living agent."""
+        batch = []
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(1):
-                events.append(await self._events.get())
-        while not self._events.empty():
-            events.append(self._events.get_nowait())
-        return [{"type": "clock", "name": None, "at": time.monotonic()}, *events]
+            async with asyncio.timeout(_POLL_SECONDS):
+                batch.append(await self._notifications.get())
+        while not self._notifications.empty():
+            batch.append(self._notifications.get_nowait())
+        return NotificationBatch(time.monotonic(), tuple(batch))
 
     @endpoint
-    async def command(self, name: str, arguments: dict[str, Any]) -> None:
-        """Queues a call of `_do_<name>`. They run in order, and answer through `events`."""
+    async def submit(self, command: Command) -> None:
+        """Queues a command. Commands run in order, and their results come through `poll`."""
         if not self._tasks:
-            self._keep(self._obey())
-            self._first_health = asyncio.create_task(_check_health())
-        self._commands.put_nowait((name, arguments))
+            self._run_in_background(self._run_commands())
+        self._commands.put_nowait(command)
 
     @endpoint
     async def reserve_port(self, host: str) -> int:
@@ -81,101 +99,145 @@ class Agent(Actor):
         holder = socket.socket()
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((host, 0))
-        self._reserved.append(holder)
+        self._reserved_ports.append(holder)
         return int(holder.getsockname()[1])
 
     @concurrent_endpoint
     async def close(self) -> None:
-        for crew in self._crews.values():
-            crew.signal(signal.SIGKILL)
-        for child in self._warm:
+        """Kills all processes of this agent, and returns when they are gone."""
+        for watcher in self._watchers.values():
+            watcher.signal(signal.SIGKILL)
+        for child in self._warm_trainers:
             child.signal(signal.SIGKILL)
-        if self._current_nursery:
-            await self._current_nursery.close()
+        if self._fork_client:
+            await self._fork_client.close()
         for task in self._tasks:
             task.cancel()
-        self._events.put_nowait({"type": "closed", "name": None})
+        self._notify(AgentClosed())
 
-    @property
-    def _nursery(self) -> ForkClient:
-        if not (self._current_nursery and self._current_nursery.alive):
-            environment = masks.settle_masks(self._environment, masks.vendor())
-            self._current_nursery = ForkClient(environment, self._directory)
-        return self._current_nursery
+    def _notify(self, message: FromAgent, name: str | None = None) -> None:
+        self._notifications.put_nowait(Notification(message, time.monotonic(), name))
 
-    def _keep(self, coroutine: Coroutine[Any, Any, None]) -> None:
+    def _run_in_background(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Runs a coroutine as a task. If it raises, the controller gives this agent up."""
+
         def finished(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and task.exception():
-                reason = f"the agent failed: {task.exception()!r}"
-                self._events.put_nowait({"type": "agent_lost", "name": None, "reason": reason})
+                self._notify(AgentLost(f"the agent failed: {task.exception()!r}"))
 
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(finished)
 
-    async def _obey(self) -> None:
+    async def _run_commands(self) -> None:
         while True:
-            name, arguments = await self._commands.get()
-            await getattr(self, f"_do_{name}")(**arguments)
+            match command := await self._commands.get():
+                case StartProcess():
+                    await self._start_process(command)
+                case PrepareTrainers(launch, count):
+                    await self._prepare_trainers(launch, count)
+                case StartRanks():
+                    await self._start_ranks(command)
+                case CheckHealth():
+                    self._run_in_background(self._check_health())
+                case _ if watcher := self._watchers.get(command.name):
+                    self._command_group(watcher, command)
 
-    def _launch(
-        self, name: str, children: list[Child], orders: list[Message], watched: bool
+    def _command_group(
+        self,
+        watcher: ProcessWatcher,
+        command: Forward | SendSignal | Kill | KillHung | CloseChannel,
     ) -> None:
-        def emit(message: Message) -> None:
-            if message["type"] == "exited":
-                del self._crews[name]
-            self._events.put_nowait({"at": time.monotonic(), **message, "name": name})
+        match command:
+            case Forward(message=message):
+                watcher.send(message)
+            case SendSignal(number=number):
+                watcher.signal(number)
+            case Kill():
+                watcher.kill()
+            case KillHung(hang=hang):
+                self._run_in_background(watcher.kill_hung(hang))
+            case CloseChannel():
+                watcher.close_channels()
+            case _:
+                assert_never(command)
 
-        self._crews[name] = crew = ProcessWatcher(children, orders, watched, emit)
-        emit({"type": "started", "pids": [child.pid for child in children]})
-        self._keep(crew.run())
-
-    async def _do_start_helper(self, name: str, task: str, order: Message, watched: bool) -> None:
+    async def _start_process(self, command: StartProcess) -> None:
         try:
-            self._launch(name, [await self._nursery.fork(task)], [order], watched)
+            child = await self._fork(command.task)
         except (ConfigError, FileNotFoundError) as error:  # Bad masks, or no such directory here.
-            self._events.put_nowait({"type": "refused", "name": name, "reason": str(error)})
+            self._notify(JobRefused(str(error)), command.name)
+        else:
+            self._watch(command.name, [child], [command.task], command.report_heartbeats)
 
-    async def _do_check_health(self) -> None:
-        async def check() -> None:
-            earlier = await self._first_health
-            problem = (await _check_health()).problem(earlier)
-            self._events.put_nowait({"type": "health", "name": None, "problem": problem})
-
-        self._keep(check())
-
-    async def _do_kill(self, name: str) -> None:
-        if crew := self._crews.get(name):
-            crew.kill()
-
-    async def _do_put_down(self, name: str, hang: Message) -> None:
-        if crew := self._crews.get(name):
-            self._keep(crew.put_down(Hang(**hang)))
-
-    async def _do_warm_up(self, order: Message, count: int) -> None:
-        for child in [child for child in self._warm if child.code.done()]:
-            self._warm.remove(child)
+    async def _prepare_trainers(self, launch: LaunchSpec, count: int) -> None:
+        for child in [child for child in self._warm_trainers if child.exit_code.done()]:
+            self._warm_trainers.remove(child)
             child.close()
-        for _ in range(count - len(self._warm)):
-            self._warm.append(await self._nursery.fork(_TRAIN))
-            self._warm[-1].tell(order)
+        task = PrepareTrainer(launch)
+        while len(self._warm_trainers) < count:
+            child = await self._fork(task)
+            child.send(task)
+            self._warm_trainers.append(child)
 
-    async def _do_start_replica(
-        self, name: str, order: Message, places: list[Message], watched: bool
+    async def _start_ranks(self, command: StartRanks) -> None:
+        count = len(command.assignments)
+        await self._prepare_trainers(command.launch, count)
+        children, self._warm_trainers = self._warm_trainers[:count], self._warm_trainers[count:]
+        self._watch(command.name, children, command.assignments, command.report_heartbeats)
+
+    async def _check_health(self) -> None:
+        now = await asyncio.to_thread(health.check, masks.vendor())
+        self._notify(HealthChecked(now.problem(self._health_at_start)))
+
+    async def _fork(self, task: Task) -> Child:
+        """Returns a child that waits for this task. It starts a fork server if none is alive."""
+        if not (self._fork_client and self._fork_client.is_alive):
+            environment = masks.settle_masks(self._environment, masks.vendor())
+            self._fork_client = ForkClient(environment, self._directory)
+        return await self._fork_client.fork(_entry_point(task))
+
+    def _watch(
+        self,
+        name: str,
+        children: list[Child],
+        first_messages: Sequence[FirstMessage],
+        report_heartbeats: bool,
     ) -> None:
-        await self._do_warm_up(order, len(places))
-        children, self._warm = self._warm[: len(places)], self._warm[len(places) :]
-        self._launch(name, children, places, watched)
+        def notify(notification: Notification) -> None:
+            match notification.message:
+                case JobChecked(gpu_health=gpu_health):
+                    self._health_at_start = gpu_health
+                case Exited():
+                    del self._watchers[name]
+            self._notifications.put_nowait(notification)
 
-    async def _do_tell(self, name: str, message: Message) -> None:
-        if crew := self._crews.get(name):
-            crew.tell(message)
+        self._watchers[name] = watcher = ProcessWatcher(name, children, first_messages, notify)
+        self._notify(Started(tuple(child.pid for child in children)), name)
+        self._run_in_background(watcher.run(report_heartbeats))
 
-    async def _do_signal(self, name: str, number: int) -> None:
-        if crew := self._crews.get(name):
-            crew.signal(number)
 
-    async def _do_hang_up(self, name: str) -> None:
-        if crew := self._crews.get(name):
-            crew.hang_up()
+def _entry_point(task: Task) -> str:
+    """Returns the function that carries out a task, as MODULE:NAME."""
+    match task:
+        case CheckJob():
+            return adapters.entry_points().check
+        case PrepareTrainer():
+            return adapters.entry_points().train
+        case RunLighthouse():
+            return "titan_elastic.services.lighthouse:serve"
+        case WriteMetrics():
+            return "titan_elastic.services.metrics_writer:serve"
+
+
+def _child_environment(given: dict[str, str], interface: str, on_worker: bool) -> dict[str, str]:
+    """Returns the user's environment, as the children get it. A worker's own variables win."""
+    if on_worker:
+        paths = filter(None, (os.environ.get("PYTHONPATH"), given.get("PYTHONPATH")))
+        own = {key: value for key, value in os.environ.items() if not _MONARCH_VARIABLES.match(key)}
+        given = {key: value for key, value in given.items() if not _HOST_VARIABLES.match(key)} | own
+        given["PYTHONPATH"] = os.pathsep.join(paths)
+    # Without the "=", NCCL takes the name as a prefix, and ib1 also means ib10.
+    sockets = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    return {"RUST_LOG": "warn"} | sockets | given

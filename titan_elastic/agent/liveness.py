@@ -5,18 +5,21 @@ from collections.abc import Collection
 
 import psutil
 
-# Between two looks, about a second apart. Heartbeats, logs and idle workers stay below these.
+# What counts as work between two looks, about a second apart. Heartbeats, logs and idle loader
+# workers stay below these.
 _CPU_SECONDS = 0.025
 _BYTES = 32_000
 
 
-class Vitals:
+class SignsOfLife:
+    """Compares the CPU time and I/O of one process and its children from look to look."""
+
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._cpu: dict[int, float] = {}
         self._bytes: dict[int, float] = {}
 
-    def show_life(self, threads: Collection[int]) -> bool:
+    def look(self, threads: Collection[int]) -> bool:
         """Returns whether it or its children have computed, read or written since the last look.
 
         Of its own threads, only the main one, autograd's and `threads` count for CPU time. Those

@@ -1,4 +1,4 @@
 """The process that starts a job, restarts what fails and writes the event log. One for each job.
 
-It runs on Monarch and never imports torch. `main.py` is its entry.
+It runs on Monarch and never imports torch. `main.py` is its entry, and `supervisor.py` its loop.
 """

@@ -1,4 +1,4 @@
-"""The controller's handle on one host's agent."""
+"""The controller's handle on one host's agent, and the calls to Monarch that lead up to one."""
 
 import asyncio
 import os
@@ -9,52 +9,60 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import monarch.actor
-from monarch._rust_bindings.monarch_hyperactor.config import reload_config_from_env
 
 from titan_elastic.agent.actor import Agent
-from titan_elastic.ipc.channel import Message
+from titan_elastic.compat.monarch import configure_from_environment, this_host_quietly
+from titan_elastic.controller.inbox import Delivery, Inbox, InboxMessage
+from titan_elastic.ipc.agent_messages import AgentClosed, AgentLost, Command, NotificationBatch
 from titan_elastic.ipc.network import Interface
 from titan_elastic.ipc.tls import Identity
 
 _CLOSE_TIMEOUT = 30
-_SILENT_SECONDS = 60
+_POLL_TIMEOUT = 60
 _CLOCK_READINGS = 200
 
 
 class AgentClient:
-    """Its agent's events arrive in `inbox`, each with this object under "host".
+    """Starts an agent on a host, sends it commands, and puts its notifications in `inbox`.
 
-    Where an event has "at", that is when it happened, by this process's `time.monotonic`.
+    This object also stands for the host itself in the rest of the controller.
     """
 
     def __init__(
-        self, mesh: Any, name: str, interface: Interface, environment: dict[str, str], remote: bool
+        self,
+        mesh: Any,
+        name: str,
+        interface: Interface,
+        environment: dict[str, str],
+        on_worker: bool,
     ) -> None:
+        """`mesh` is Monarch's host mesh of that one host."""
         self.name = name
         self.address = interface.address
-        self.inbox: asyncio.Queue[Message] = asyncio.Queue()
+        # A worker's host has an inbox of its own until it has passed the check.
+        self.inbox = Inbox()
         self._procs = mesh.spawn_procs(name="agent")
         self._agent = self._procs.spawn(
-            "agent", Agent, environment, os.getcwd(), interface.name, remote
+            "agent", Agent, environment, os.getcwd(), interface.name, on_worker
         )
         self._relaying = asyncio.create_task(self._relay())
 
-    def do(self, command: str, **arguments: Any) -> None:
+    def send(self, command: Command) -> None:
+        """Sends a command without waiting. It is dropped if the agent is lost."""
         if not self._relaying.done():
             with suppress(Exception):  # A lost agent is reported by `_relay`.
-                self._agent.command.broadcast(command, arguments)
+                self._agent.submit.broadcast(command)
 
-    def tell(self, name: str, type: str, **fields: Any) -> None:
-        self.do("tell", name=name, message={"type": type, **fields})
-
-    def post(self, type: str, **fields: Any) -> None:
-        self.inbox.put_nowait({"type": type, "name": None, "host": self, **fields})
+    def post(self, message: InboxMessage) -> None:
+        """Puts a message about this host in the inbox."""
+        self.inbox.put_nowait(Delivery(message, self))
 
     async def reserve_port(self) -> int:
+        """Returns a port on this host that stays free for the lighthouse, across its restarts."""
         return int(await self._agent.reserve_port.call_one(self.address))
 
     async def close(self) -> None:
-        """Kills what still runs there. A lost agent's children are wound up by their nursery."""
+        """Kills what still runs there. A lost agent's children are ended by their fork server."""
         if not (self._relaying.done() or self._relaying.cancelling()):
             with suppress(Exception):
                 await asyncio.wait_for(self._agent.close.call_one(), _CLOSE_TIMEOUT)
@@ -62,73 +70,59 @@ class AgentClient:
                 await asyncio.wait_for(self._procs.stop(), _CLOSE_TIMEOUT)
 
     def abandon(self) -> None:
-        """Stops nothing there. On a host that cannot be reached, that would hang."""
+        """Stops listening, and stops nothing there. On an unreachable host, `close` would hang."""
         self._relaying.cancel()
 
-    async def _next_events(self) -> list[Message]:
-        call = asyncio.ensure_future(self._agent.events.call_one())
+    async def _poll(self) -> NotificationBatch:
+        call = asyncio.ensure_future(self._agent.poll.call_one())
         try:
             # In short waits, so that a pause of this process is not held against the agent.
-            for _ in range(_SILENT_SECONDS):
+            for _ in range(_POLL_TIMEOUT):
                 if (await asyncio.wait([call], timeout=1))[0]:
-                    return list(call.result())
-            raise TimeoutError(f"no answer for {_SILENT_SECONDS} s")
+                    return call.result()
+            raise TimeoutError(f"no answer for {_POLL_TIMEOUT} s")
         finally:
             call.cancel()
 
     async def _relay(self) -> None:
         # How far this clock seems ahead of the agent's. The least is from the quickest answer.
-        leads: deque[float] = deque(maxlen=_CLOCK_READINGS)
+        offsets: deque[float] = deque(maxlen=_CLOCK_READINGS)
         try:
             while True:
-                for event in await self._next_events():
-                    if event["type"] == "closed":
+                batch = await self._poll()
+                offsets.append(time.monotonic() - batch.clock)
+                offset = min(offsets)
+                for each in batch.notifications:
+                    if isinstance(each.message, AgentClosed):
                         return
-                    if event["type"] == "clock":
-                        leads.append(time.monotonic() - event["at"])
-                        continue
-                    if "at" in event:
-                        event["at"] += min(leads)
-                    self.inbox.put_nowait({**event, "host": self})
+                    delivery = Delivery(each.message, self, each.name, each.rank, each.at + offset)
+                    self.inbox.put_nowait(delivery)
         except Exception as error:
-            self.post("agent_lost", reason=f"the agent was lost: {error!s:.200}")
+            self.post(AgentLost(f"the agent was lost: {error!s:.200}"))
 
 
 def use_tls(own: Identity, interface: Interface) -> None:
-    """Call before anything else in Monarch."""
-    os.environ.update(own.monarch_environment())
-    reload_config_from_env()
+    """Has Monarch talk to other hosts over mutual TLS. Call it before anything else in Monarch."""
+    configure_from_environment(own.monarch_environment())
     monarch.actor.enable_transport(f"tls://{interface.address}:0")
 
 
 async def attach(address: str) -> Any:
+    """Returns the host mesh of the Monarch host that a worker has started at `address`."""
     mesh = monarch.actor.attach_to_workers(workers=[address], ca="trust_all_connections")
     await mesh.initialized
     return mesh
-
-
-async def _local_mesh() -> Any:
-    """Monarch announces its own log file on stderr, and has no setting to stop that."""
-    stderr = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        mesh = monarch.actor.this_host()
-        await mesh.initialized
-        return mesh
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
 
 
 @asynccontextmanager
 async def this_machine(
     interface: Interface, environment: dict[str, str]
 ) -> AsyncIterator[AgentClient]:
-    """No process of it outlives the block."""
+    """Starts an agent on the controller's own host, and kills its processes after the block."""
     # By default a failed actor ends this process. Each host's own calls report it instead.
     monarch.actor.unhandled_fault_hook = lambda failure: None
-    host = AgentClient(await _local_mesh(), "localhost", interface, environment, remote=False)
+    mesh = await this_host_quietly()
+    host = AgentClient(mesh, "localhost", interface, environment, on_worker=False)
     try:
         yield host
     finally:

@@ -9,30 +9,40 @@ from titan_elastic.config import ConfigError
 from titan_elastic.controller.launchers.base import Launcher, Request
 from titan_elastic.controller.launchers.listed import Listed
 from titan_elastic.controller.launchers.slurm import slurm_launcher
-from titan_elastic.ipc.channel import Message
 from titan_elastic.job.source import JobSource
+from titan_elastic.job.spec import JobSpec
 
 
-def peek(job: JobSource, key: str) -> str:
-    """A string of the section, ahead of the real parser, which needs Monarch to be running.
+def peek_setting(source: JobSource, key: str) -> str:
+    """Returns the text of a `[fault_tolerance]` key, or "" if it has none.
 
-    Anything malformed is left for that parser to explain.
+    The real parser runs in an agent's child, and so needs Monarch to be running. Anything
+    malformed is left for that parser to explain.
     """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     spellings = f"--fault_tolerance.{key}", f"--fault-tolerance.{key}"
     parser.add_argument(*spellings, dest="value", nargs="?")
-    value = parser.parse_known_args(job.flags)[0].value
+    value = parser.parse_known_args(source.flags)[0].value
     with contextlib.suppress(tomllib.TOMLDecodeError, RecursionError, KeyError, TypeError):
-        value = tomllib.loads(job.text)["fault_tolerance"][key] if value is None else value
+        value = tomllib.loads(source.text)["fault_tolerance"][key] if value is None else value
     return value.strip() if isinstance(value, str) else ""
 
 
-def make_launcher(job: Message) -> Launcher:
-    keys = "count", "hosts", "interface", "slurm_options", "kubernetes_selector"
-    request = Request(Path(job["run_dir"]), job["title"], **{key: job[key] for key in keys})
-    if job["launcher"] == "hosts":
+def make_launcher(job: JobSpec) -> Launcher:
+    """Returns the job's launcher. It may block, and raises ConfigError if none can work."""
+    cluster = job.cluster
+    request = Request(
+        Path(job.run_dir),
+        job.title,
+        cluster.wanted_hosts,
+        cluster.hosts,
+        cluster.interface,
+        cluster.slurm_options,
+        cluster.kubernetes_selector,
+    )
+    if cluster.launcher == "hosts":
         return Listed(request)
-    if job["launcher"] == "slurm":
+    if cluster.launcher == "slurm":
         return slurm_launcher(request)
     try:
         from titan_elastic.controller.launchers.kubernetes import Kubernetes

@@ -1,4 +1,4 @@
-"""Brings together what the agents see of each replica, and has those that hang put down."""
+"""Puts together the heartbeats from all hosts of a replica, and has replicas that hang killed."""
 
 import time
 from dataclasses import dataclass, field
@@ -8,9 +8,9 @@ from titan_elastic.controller.agent_client import AgentClient
 from titan_elastic.controller.incarnation import Incarnation, Stage
 from titan_elastic.controller.recorder import Recorder
 from titan_elastic.controller.replicas import Replicas
-from titan_elastic.ipc.channel import Message
+from titan_elastic.ipc.agent_messages import Heartbeats, KillHung
 from titan_elastic.job import events
-from titan_elastic.policy.hangs import READING_PHASES, Hang, HangDetector, Heartbeat, Past, Phase
+from titan_elastic.policy.hangs import READING_PHASES, Hang, HangDetector, PhaseDurations
 
 # Time in which an agent or this process did not run either is not held against the ranks.
 _LONGEST_TICK = 1.0
@@ -19,108 +19,119 @@ _BREAK_OFF_SECONDS = 10.0
 
 
 @dataclass
-class _Watched:
-    detector: HangDetector
-    # What each host has said since the last tick.
-    heard: dict[AgentClient, dict[int, Heartbeat]] = field(default_factory=dict)
-    ticked_at: float = field(default_factory=time.monotonic)
-    host_of: dict[int, AgentClient] = field(default_factory=dict)
-    is_spared: bool = False
-    broken_off_at: float | None = None
-    is_condemned: bool = False
+class _Monitored:
+    """One incarnation or service, and how near it is to being killed."""
 
-    def hear(self, host: AgentClient, event: Message, hosts: list[AgentClient]) -> bool:
-        """Returns whether all of `hosts` have now spoken, so that there is something to judge."""
-        self.heard[host] = {
-            rank: Heartbeat(**{**pulse, "phase": Phase(pulse["phase"])})
-            for rank, pulse in event["pulses"]
-        }
-        if any(each not in self.heard for each in hosts):
+    name: str
+    detector: HangDetector
+    # What each host has sent since the last tick.
+    pending: dict[AgentClient, Heartbeats] = field(default_factory=dict)
+    ticked_at: float = field(default_factory=time.monotonic)
+    host_of_rank: dict[int, AgentClient] = field(default_factory=dict)
+    # Whether the user has been told that it hangs, but gets more time as the last holder.
+    has_warned: bool = False
+    read_broken_off_at: float | None = None
+    is_being_killed: bool = False
+
+    def add(self, host: AgentClient, heartbeats: Heartbeats, hosts: list[AgentClient]) -> bool:
+        """Takes one host's heartbeats. Returns whether all `hosts` have now sent theirs."""
+        self.pending[host] = heartbeats
+        if any(each not in self.pending for each in hosts):
             return False
-        heard, self.heard = self.heard, {}
-        self.host_of = {rank: each for each in hosts for rank in heard[each]}
+        complete, self.pending = self.pending, {}
+        self.host_of_rank = {rank: each for each in hosts for rank in complete[each].by_rank}
+        by_rank = {rank: complete[each].by_rank[rank] for rank, each in self.host_of_rank.items()}
         before, self.ticked_at = self.ticked_at, time.monotonic()
-        pulses = {rank: heard[each][rank] for rank, each in self.host_of.items()}
-        self.detector.tick(min(self.ticked_at - before, _LONGEST_TICK), pulses)
+        self.detector.tick(min(self.ticked_at - before, _LONGEST_TICK), by_rank)
         return True
 
-    def put_down(self, name: str, hang: Hang) -> None:
-        self.is_condemned = True
-        self.host_of[hang.rank].do(
-            "put_down", name=name, hang={**vars(hang), "place": str(hang.place)}
-        )
+    def kill(self, hang: Hang) -> None:
+        self.is_being_killed = True
+        self.host_of_rank[hang.rank].send(KillHung(self.name, hang))
 
 
 class HangMonitor:
-    def __init__(self, timeout: float, replicas: Replicas, record: Recorder) -> None:
+    """Judges each replica when its heartbeats arrive. The last holder of a step gets more time."""
+
+    def __init__(self, timeout: float, replicas: Replicas, recorder: Recorder) -> None:
         """A `timeout` of zero adapts."""
-        self.past = Past()
+        self.durations = PhaseDurations()
         self._timeout = timeout
         self._replicas = replicas
-        self._record = record
-        # By a life's token, or a helper's name.
-        self._watched: dict[str, _Watched] = {}
+        self._recorder = recorder
+        # By incarnation id, or by the service's name.
+        self._monitored: dict[str, _Monitored] = {}
         self._saved_step, self._saved_at = 0, time.monotonic()
 
     def saved(self, step: int) -> None:
-        """Call when that step is known to be on disk."""
+        """Notes that a step is on disk, so that nothing is lost with a replica that holds it."""
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def forget(self, name: str) -> None:
-        self._watched.pop(name, None)
+        """Drops an incarnation or a service that has exited."""
+        self._monitored.pop(name, None)
 
-    def hear_helper(self, name: str, event: Message) -> None:
-        if name not in self._watched:
-            self._watched[name] = _Watched(HangDetector(0, Past(), lambda place: 1))
-        watched, host = self._watched[name], event["host"]
-        if watched.hear(host, event, [host]) and (hang := watched.detector.verdict()):
-            watched.put_down(name, hang)
+    def judge_service(self, name: str, host: AgentClient, heartbeats: Heartbeats) -> None:
+        """Takes a service's heartbeats, and has it killed if it hangs."""
+        if name not in self._monitored:
+            detector = HangDetector(0, PhaseDurations(), lambda stuck_in: 1)
+            self._monitored[name] = _Monitored(name, detector)
+        monitored = self._monitored[name]
+        if monitored.add(host, heartbeats, [host]) and (hang := monitored.detector.verdict()):
+            monitored.kill(hang)
 
-    def hear(self, life: Incarnation, event: Message) -> None:
-        if life.token not in self._watched:
-            detector = HangDetector(self._timeout, self.past, self._replicas.policy.patience)
-            self._watched[life.token] = _Watched(detector)
-        watched = self._watched[life.token]
-        if not watched.hear(event["host"], event, [h for h in life.hosts if h not in life.causes]):
+    def judge_replica(
+        self, incarnation: Incarnation, host: AgentClient, heartbeats: Heartbeats
+    ) -> None:
+        """Takes the heartbeats from one of a replica's hosts, and has it killed if it hangs."""
+        if incarnation.id not in self._monitored:
+            limit_factor = self._replicas.restart_policy.limit_factor
+            detector = HangDetector(self._timeout, self.durations, limit_factor)
+            self._monitored[incarnation.id] = _Monitored(incarnation.id, detector)
+        monitored = self._monitored[incarnation.id]
+        running_hosts = [each for each in incarnation.hosts if each not in incarnation.exits]
+        if not monitored.add(host, heartbeats, running_hosts):
             return
-        if not (hang := watched.detector.verdict()):
-            watched.is_spared, watched.broken_off_at = False, None
+        if not (hang := monitored.detector.verdict()):
+            monitored.has_warned, monitored.read_broken_off_at = False, None
             return
-        at_stake = self._at_stake(life)
-        if final := watched.detector.verdict(at_stake):
-            if at_stake is None or not self._may_yet_save(life, watched, final):
-                watched.put_down(life.token, final)
-        elif not watched.is_spared:
-            watched.is_spared = True
-            self._record.write(
-                events.Warning(
-                    text=f"replica {life.replica} is {hang.cause}. It gets more time, since no "
-                    f"sound replica and no checkpoint has step {life.step}",
-                )
+        at_stake = self._seconds_at_stake(incarnation)
+        if final := monitored.detector.verdict(at_stake):
+            if at_stake is None or not self._break_off_read(incarnation, monitored, final):
+                monitored.kill(final)
+        elif not monitored.has_warned:
+            monitored.has_warned = True
+            text = (
+                f"replica {incarnation.replica} is {hang.cause}. It gets more time, since no sound "
+                f"replica and no checkpoint has step {incarnation.step}"
             )
+            self._recorder.write(events.Warning(text=text))
 
-    def _may_yet_save(self, life: Incarnation, watched: _Watched, hang: Hang) -> bool:
-        """Turns a stuck read into an exception, on which a last holder saves (promise 7)."""
-        if hang.place not in READING_PHASES:
+    def _break_off_read(self, incarnation: Incarnation, monitored: _Monitored, hang: Hang) -> bool:
+        """Turns a stuck read into an exception, on which a last holder saves (promise 7).
+
+        Returns whether that may still work, so that the replica should not be killed yet.
+        """
+        if hang.stuck_in not in READING_PHASES:
             return False
-        if watched.broken_off_at is None:
-            watched.broken_off_at = time.monotonic()
-            life.signal(BREAK_OFF_READ)
-        return time.monotonic() < watched.broken_off_at + _BREAK_OFF_SECONDS
+        if monitored.read_broken_off_at is None:
+            monitored.read_broken_off_at = time.monotonic()
+            incarnation.signal(BREAK_OFF_READ)
+        return time.monotonic() < monitored.read_broken_off_at + _BREAK_OFF_SECONDS
 
-    def _at_stake(self, life: Incarnation) -> float | None:
-        """Returns the seconds of training that would be lost with this life, if any."""
-        if life.ended or life.step <= self._saved_step:
+    def _seconds_at_stake(self, incarnation: Incarnation) -> float | None:
+        """Returns the seconds of training that would be lost with an incarnation, if any."""
+        if incarnation.has_ended or incarnation.step <= self._saved_step:
             return None
-        for other in self._replicas.lives.values():
-            watched = self._watched.get(other.token)
+        for other in self._replicas.incarnations.values():
+            monitored = self._monitored.get(other.id)
             if (
-                other is not life
+                other is not incarnation
                 and other.stage is Stage.ADMITTED
-                and other.step >= max(life.previous_step, 1)  # One step is soon done again.
-                and watched
-                and not watched.is_condemned
-                and watched.detector.is_sound
+                and other.step >= max(incarnation.previous_step, 1)  # One step is soon done again.
+                and monitored
+                and not monitored.is_being_killed
+                and monitored.detector.is_sound
             ):
                 return None
-        return max(0.0, life.stepped_at - self._saved_at)
+        return max(0.0, incarnation.stepped_at - self._saved_at)

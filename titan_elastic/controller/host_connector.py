@@ -1,4 +1,4 @@
-"""Turns a launcher's doors into checked hosts, and notices when one is lost."""
+"""Connects to the workers that a launcher finds, checks their hosts, and notices a lost one."""
 
 import asyncio
 import contextlib
@@ -6,214 +6,263 @@ import math
 import socket
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.agent_client import AgentClient, attach
+from titan_elastic.controller.inbox import CannotContinue, HostLost, HostReady, HostUnfit
 from titan_elastic.controller.launchers.base import Launcher, LauncherError, WorkerAddress
-from titan_elastic.controller.preflight import Interrupted, check_job
-from titan_elastic.ipc.channel import Message
-from titan_elastic.ipc.lease import Connection, Silence
-from titan_elastic.ipc.network import Interface
+from titan_elastic.controller.preflight import CheckInterrupted, check_job
+from titan_elastic.ipc.child_messages import CheckJob
+from titan_elastic.ipc.lease import Lease, LeaseTimeout
 from titan_elastic.ipc.tls import Identity
+from titan_elastic.ipc.trainer_messages import Warned
+from titan_elastic.ipc.worker_messages import (
+    UNVERSIONED_RELEASE,
+    Busy,
+    Claim,
+    ClaimAnswer,
+    Greeting,
+    HostLent,
+    Preempted,
+    Unfit,
+    describe_version_mismatch,
+)
+from titan_elastic.job.spec import ClusterSpec, LaunchSpec
+from titan_elastic.version import __version__
 
 _POLL_INTERVAL = 0.5
-_KNOCK_TIMEOUT = 3.0
-_KNOCK_SAY_SECONDS = 15.0
-_KNOCK_GIVE_UP_SECONDS = 60.0
-_SAY_AGAIN_SECONDS = 900.0
+_CONNECT_TIMEOUT = 3.0
+# After this long with no answer from a worker, the user is warned, and then it is given up.
+_UNREACHABLE_WARN_SECONDS = 15.0
+_UNREACHABLE_GIVE_UP_SECONDS = 60.0
+_REPEAT_WARNING_SECONDS = 900.0
 _CHECK_TIMEOUT = 900.0
 
 
-class _Unfit(Exception):
-    pass
+class _UnfitError(Exception):
+    """The host cannot run this job."""
 
 
 @dataclass
-class _Visit:
-    door: WorkerAddress
+class _Worker:
+    """One attempt to use a worker, from connecting to it until its lease ends."""
+
+    address: WorkerAddress
     host: AgentClient | None = None
-    instance: str = ""
-    # Set, to whether the machine is to be avoided, when the controller is done with it.
+    # Whether the supervisor has been given the host.
+    has_joined: bool = False
+    # Is set when the controller is done with the host, to whether to avoid it from now on.
     released: asyncio.Future[bool] = field(default_factory=asyncio.Future)
 
 
 class HostConnector:
-    """Posts `host_ready`, `host_unfit`, `host_lost`, `preempted`, `notice` and `cluster_failed`."""
+    """Keeps a lease on each worker that the launcher lists, from tasks of its own.
+
+    It posts `HostReady`, `HostUnfit`, `HostLost`, `Preempted`, `Warned` and `CannotContinue`.
+    """
 
     def __init__(
         self,
         launcher: Launcher,
-        inbox: asyncio.Queue[Message],
+        local: AgentClient,
         own: Identity,
         environment: dict[str, str],
-        order: Message,
-        claim: Message,
+        launch: LaunchSpec,
+        cluster: ClusterSpec,
     ) -> None:
-        self.barred: set[str] = set()
+        """`local` is the controller's own host, whose inbox all hosts that join will share."""
+        # The names of the hosts that this launch will not use again.
+        self.quarantined: set[str] = set()
         self._launcher = launcher
-        self._inbox = inbox
+        self._local = local
         self._context = own.context(ssl.Purpose.SERVER_AUTH)
         self._environment = environment
-        self._order = order
-        self._claim = claim
-        self._visits: dict[WorkerAddress, tuple[_Visit, asyncio.Task[None]]] = {}
-        self._shut_since: dict[WorkerAddress, float] = {}
+        self._launch = launch
+        self._claim = Claim(launch.launch_id, cluster.interface, cluster.host_timeout, __version__)
+        self._workers: dict[WorkerAddress, tuple[_Worker, asyncio.Task[None]]] = {}
+        self._unreachable_since: dict[WorkerAddress, float] = {}
+        # The `Greeting.instance` of each worker that was released to be avoided.
         self._retired_instances: set[str] = set()
-        self._refused: set[WorkerAddress] = set()
-        self._said: dict[str, float] = {}
-        self._thread = ThreadPoolExecutor(1)
+        # The workers on quarantined hosts that the launcher has been told to discard.
+        self._discarded: set[WorkerAddress] = set()
+        self._warned_at: dict[str, float] = {}
+        self._launcher_thread = ThreadPoolExecutor(1)
         self._polling = asyncio.create_task(self._poll())
 
     def release(self, host: AgentClient, avoid: bool) -> None:
-        for visit, _ in self._visits.values():
-            if visit.host is host and not visit.released.done():
-                visit.released.set_result(avoid)
+        """Ends the lease on a host. With `avoid`, the launcher is told not to offer it again."""
+        for worker, _ in self._workers.values():
+            if worker.host is host and not worker.released.done():
+                worker.released.set_result(avoid)
 
     async def close(self) -> None:
+        """Ends all leases, and has the launcher give back all hosts."""
         self._polling.cancel()
         tasks = []
-        for visit, task in self._visits.values():
+        for worker, task in self._workers.values():
             tasks.append(task)
-            if visit.host and visit.host.inbox is self._inbox:
-                self.release(visit.host, avoid=False)
+            if worker.host and worker.has_joined:
+                self.release(worker.host, avoid=False)
             else:
                 task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await self._ask(self._launcher.close)
+        await self._call_launcher(self._launcher.close)
 
-    def _post(self, type: str, **fields: Any) -> None:
-        self._inbox.put_nowait({"type": type, "name": None, **fields})
+    def _warn(self, text: str) -> None:
+        if time.monotonic() - self._warned_at.get(text, -math.inf) > _REPEAT_WARNING_SECONDS:
+            self._warned_at[text] = time.monotonic()
+            self._local.post(Warned(text))
 
-    def _say(self, text: str) -> None:
-        if time.monotonic() - self._said.get(text, -math.inf) > _SAY_AGAIN_SECONDS:
-            self._said[text] = time.monotonic()
-            self._post("notice", text=text)
-
-    async def _ask(self, call: Callable[..., Any], *arguments: Any) -> Any:
+    async def _call_launcher(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a method that may block. If it raises, this posts why and returns None."""
+        loop = asyncio.get_running_loop()
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, call, *arguments)
+            return await loop.run_in_executor(self._launcher_thread, method, *arguments)
         except LauncherError as error:
-            self._say(str(error))
+            self._warn(str(error))
         except Exception as error:
             reason = str(error) if isinstance(error, ConfigError) else repr(error)
-            self._post("cluster_failed", reason=reason)
+            self._local.post(CannotContinue(reason))
         return None
 
     async def _poll(self) -> None:
         while True:
-            for door in await self._ask(self._launcher.poll) or []:
-                if door in self._visits or door in self._refused:
+            for address in await self._call_launcher(self._launcher.poll) or []:
+                if address in self._workers or address in self._discarded:
                     continue
-                if door.name in self.barred:  # The launcher may not have heard.
-                    self._refused.add(door)
-                    await self._ask(self._launcher.discard, door, True)
+                if address.name in self.quarantined:  # The launcher may not have heard.
+                    self._discarded.add(address)
+                    await self._call_launcher(self._launcher.discard, address, True)
                 else:
-                    visit = _Visit(door)
-                    self._visits[door] = visit, asyncio.create_task(self._visit(visit))
+                    worker = _Worker(address)
+                    self._workers[address] = worker, asyncio.create_task(self._attempt(worker))
             await asyncio.sleep(_POLL_INTERVAL)
 
-    async def _visit(self, visit: _Visit) -> None:
+    async def _attempt(self, worker: _Worker) -> None:
+        """Uses a worker for as long as that works. A later poll may try it again."""
         try:
-            if connection := await self._knock(visit):
-                with contextlib.closing(connection):
-                    avoid = await self._stay(visit, connection)
+            if connected := await self._connect(worker.address):
+                lease, greeting = connected
+                with contextlib.closing(lease):
+                    avoid = await self._hold_lease(worker, lease, greeting)
                 if avoid is not None and not self._polling.cancelled():
-                    await self._ask(self._launcher.discard, visit.door, avoid)
+                    await self._call_launcher(self._launcher.discard, worker.address, avoid)
         finally:
-            del self._visits[visit.door]
+            del self._workers[worker.address]
 
-    async def _knock(self, visit: _Visit) -> Connection | None:
-        door = visit.door
+    async def _connect(self, address: WorkerAddress) -> tuple[Lease, Greeting] | None:
+        """Returns a connection and the worker's greeting, or None if it cannot be used now."""
         try:
-            async with asyncio.timeout(_KNOCK_TIMEOUT):
-                # The certificate names an address, and the user may have listed a name.
-                loop = asyncio.get_running_loop()
-                [(*_, (address, *_)), *_] = await loop.getaddrinfo(
-                    door.address, None, family=socket.AF_INET
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
+                # The certificate names an IP address, and the user may have listed a host name.
+                found = await asyncio.get_running_loop().getaddrinfo(
+                    address.address, None, family=socket.AF_INET
                 )
-                streams = await asyncio.open_connection(str(address), door.port, ssl=self._context)
-                connection = Connection(*streams)
-                visit.instance = (await connection.receive())["instance"]
+                ip = str(found[0][4][0])
+                lease = Lease(*await asyncio.open_connection(ip, address.port, ssl=self._context))
+                greeting: Greeting = await lease.receive(Greeting)
         except OSError as error:
-            shut_for = time.monotonic() - self._shut_since.setdefault(door, time.monotonic())
-            if isinstance(error, ssl.SSLError):
-                self._say(f"{door.name} has other credentials than this controller: {error}")
-            elif shut_for > _KNOCK_SAY_SECONDS:
-                self._say(f"no worker answers at {door.address}:{door.port} ({door.name})")
-            if shut_for > _KNOCK_GIVE_UP_SECONDS:
-                del self._shut_since[door]
-                await self._ask(self._launcher.discard, door, False)
+            await self._note_unreachable(address, error)
             return None
-        self._shut_since.pop(door, None)
-        if visit.instance in self._retired_instances:  # Drained, and not restarted since.
-            connection.close()
-            await asyncio.sleep(_KNOCK_TIMEOUT)
+        self._unreachable_since.pop(address, None)
+        if greeting.instance in self._retired_instances:  # Drained, and not restarted since.
+            lease.close()
+            await asyncio.sleep(_CONNECT_TIMEOUT)
             return None
-        return connection
+        return lease, greeting
 
-    async def _stay(self, visit: _Visit, connection: Connection) -> bool | None:
-        """Returns whether to avoid the machine from now on, or None to leave it as it is."""
-        name, patience = visit.door.name, self._claim["timeout"]
+    async def _note_unreachable(self, address: WorkerAddress, error: OSError) -> None:
+        seconds = time.monotonic() - self._unreachable_since.setdefault(address, time.monotonic())
+        if isinstance(error, ssl.SSLError):
+            self._warn(f"{address.name} has other credentials than this controller: {error}")
+        elif seconds > _UNREACHABLE_WARN_SECONDS:
+            self._warn(f"no worker answers at {address.address}:{address.port} ({address.name})")
+        if seconds > _UNREACHABLE_GIVE_UP_SECONDS:
+            del self._unreachable_since[address]
+            await self._call_launcher(self._launcher.discard, address, False)
+
+    async def _hold_lease(self, worker: _Worker, lease: Lease, greeting: Greeting) -> bool | None:
+        """Claims a host, and keeps it until it is released or lost.
+
+        Returns the `avoid` with which to discard the worker, or None if it should not be discarded.
+        """
+        name = worker.address.name
         try:
-            connection.send("claim", **self._claim)
-            answer = await connection.receive(patience)
-            if answer["type"] == "refused":
-                self._say(f"{name}: {answer['reason']}")
-                return None
-            if answer["type"] == "unfit":
-                raise _Unfit(answer["reason"])
-            if answer["type"] != "ready":
-                return False
-            await _first_to_end(self._use(visit, answer), self._watch(visit, connection, patience))
-        except (_Unfit, ConfigError, Interrupted) as error:
-            self.barred.add(name)
-            self._post("host_unfit", host_name=name, reason=str(error).strip())
+            match answer := await self._claim_host(lease, greeting):
+                case Busy(reason):
+                    self._warn(f"{name}: {reason}")
+                    return None
+                case Unfit(reason):
+                    raise _UnfitError(reason)
+                case Preempted():
+                    return False
+                case HostLent():
+                    await _first_to_end(self._use_host(worker, answer), self._watch(worker, lease))
+        except (_UnfitError, ConfigError, CheckInterrupted) as error:
+            self.quarantined.add(name)
+            self._local.post(HostUnfit(name, str(error).strip()))
             return True
         except Exception as error:  # Monarch's errors have no common class.
-            if visit.host and visit.host.inbox is self._inbox and not visit.released.done():
-                age = patience * isinstance(error, Silence)
-                visit.host.post("host_lost", cause=str(error) or repr(error), age=age)
-            elif not visit.released.done():
-                self._say(f"{name} was lost while it was being set up: {error}")
+            if not worker.released.done():
+                self._report_loss(worker, error)
         finally:
-            if visit.host:
-                visit.host.abandon()
-        avoid = visit.released.done() and visit.released.result()
+            if worker.host:
+                worker.host.abandon()
+        avoid = worker.released.done() and worker.released.result()
         if avoid:
-            self._retired_instances.add(visit.instance)
+            self._retired_instances.add(greeting.instance)
         return avoid
 
-    async def _watch(self, visit: _Visit, connection: Connection, patience: float) -> None:
-        while True:
-            await connection.receive(patience)
-            if not (visit.host and visit.host.inbox is self._inbox):
-                raise ConnectionError("it was preempted")
-            visit.host.post("preempted")
+    async def _claim_host(self, lease: Lease, greeting: Greeting) -> ClaimAnswer:
+        """Returns the worker's answer to a claim, or `Unfit` if it is of another version."""
+        # A worker of another version logs why it refuses the claim. One that predates versions
+        # would accept it, and then fail to load the agent.
+        if greeting.version != UNVERSIONED_RELEASE:
+            lease.send(self._claim)
+        if greeting.version != __version__:
+            return Unfit(describe_version_mismatch(worker=greeting.version, controller=__version__))
+        return await lease.receive(ClaimAnswer, self._claim.timeout)
 
-    async def _use(self, visit: _Visit, answer: Message) -> None:
-        mesh = await attach(answer["monarch"])
-        interface = Interface(**answer["interface"])
-        visit.host = host = AgentClient(
-            mesh, visit.door.name, interface, self._environment, remote=True
+    def _report_loss(self, worker: _Worker, error: Exception) -> None:
+        if worker.host and worker.has_joined:
+            age = self._claim.timeout if isinstance(error, LeaseTimeout) else 0.0
+            worker.host.post(HostLost(str(error) or repr(error), age))
+        else:
+            self._warn(f"{worker.address.name} was lost while it was being set up: {error}")
+
+    async def _watch(self, worker: _Worker, lease: Lease) -> None:
+        """Passes on a preemption, and raises OSError when the lease breaks."""
+        while True:
+            preempted: Preempted = await lease.receive(Preempted, self._claim.timeout)
+            if not (worker.host and worker.has_joined):
+                raise ConnectionError("it was preempted")
+            worker.host.post(preempted)
+
+    async def _use_host(self, worker: _Worker, lent: HostLent) -> None:
+        """Starts an agent, checks the job there, and leaves the host to the supervisor."""
+        mesh = await attach(lent.monarch)
+        worker.host = host = AgentClient(
+            mesh, worker.address.name, lent.interface, self._environment, on_worker=True
         )
         try:
             async with asyncio.timeout(_CHECK_TIMEOUT):
-                job = await check_job(host, self._order, trains_here=True)
+                job = await check_job(host, CheckJob(self._launch, on_worker=True))
         except TimeoutError:
-            raise _Unfit(f"it did not read the job within {_CHECK_TIMEOUT:g} s") from None
-        if job["problems"]:
-            raise _Unfit(job["problems"][0])
-        host.inbox = self._inbox
-        host.post("host_ready", job=job)
-        await asyncio.shield(visit.released)
+            raise _UnfitError(f"it did not read the job within {_CHECK_TIMEOUT:g} s") from None
+        if job.problems:
+            raise _UnfitError(job.problems[0])
+        host.inbox, worker.has_joined = self._local.inbox, True
+        host.post(HostReady(job))
+        await asyncio.shield(worker.released)
         await host.close()
 
 
-async def _first_to_end(*coroutines: Any) -> None:
+async def _first_to_end(*coroutines: Coroutine[Any, Any, None]) -> None:
+    """Runs coroutines until one returns or raises, and then cancels the others."""
     tasks = list(map(asyncio.create_task, coroutines))
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

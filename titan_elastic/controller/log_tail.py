@@ -13,10 +13,12 @@ _INTERVAL = 0.2
 
 
 def log_path(run_dir: Path, replica: int, rank: int) -> Path:
+    """Returns the path of a rank's log, which all its incarnations append to."""
     return run_dir / "logs" / f"replica{replica}_rank{rank}.log"
 
 
 def ranks_to_show(default: str) -> list[int]:
+    """Returns the ranks in LOG_RANK, or those in `default` if it is not set."""
     text = os.environ.get("LOG_RANK", default)
     ranks = text.replace(",", " ").split()
     if not all(map(str.isdecimal, ranks)):
@@ -48,6 +50,7 @@ class _Tail:
 
 @asynccontextmanager
 async def following(paths: Sequence[Path]) -> AsyncIterator[None]:
+    """Prints what is added to these files, for the length of the block."""
     tails = list(map(_Tail, paths))
 
     def copy() -> None:

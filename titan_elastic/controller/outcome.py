@@ -2,19 +2,25 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from titan_elastic.job import checkpoint_index
 
 
 @dataclass
 class Outcome:
-    name: str
+    """The result of one launch."""
+
+    name: Literal["finished", "stopped", "failed"]
+    # The controller's exit code.
     code: int
+    # Why it failed, and the traceback or stack dump that goes with that.
     reason: str = ""
     detail: str = ""
+    # The checksum of the final state, if this launch finished the job.
     checksum: int | None = None
-    # Trainers may still be saving, and must be left to end by themselves.
-    orphans: bool = False
+    # Whether trainers may still be saving, and must be left to end by themselves.
+    has_orphans: bool = False
 
 
 @dataclass
@@ -36,7 +42,7 @@ class SaveStatus:
         is_missing = outcome.name == "finished" or last_step > (on_disk or 0)
         if last_step <= (self.step or 0) and not (self.error and is_missing):
             return outcome
-        if outcome.orphans:
+        if outcome.has_orphans:
             loss = "the trainers are saving by themselves, which can take 10 minutes"
         elif on_disk == last_step:  # As a full checkpoint, where a final export was asked for.
             loss = f"the last save failed: {self.error}"

@@ -1,4 +1,4 @@
-"""Which hosts are free, and which may not be used again."""
+"""Keeps track of where there is room for a replica, and of the hosts that are to be given up."""
 
 import time
 from dataclasses import dataclass
@@ -7,92 +7,102 @@ from titan_elastic.controller.agent_client import AgentClient
 from titan_elastic.controller.host_connector import HostConnector
 from titan_elastic.controller.recorder import Recorder
 from titan_elastic.job import events
-from titan_elastic.policy.host_health import Strikes
+from titan_elastic.policy.host_health import HostFailures
 
 
 @dataclass(frozen=True)
 class DeviceRange:
-    """Room for one replica's ranks on one host. Only this machine has more than one."""
+    """Room for one replica's ranks on one host. A worker's host has exactly one."""
 
     host: AgentClient
+    # The index of the first of its GPUs, among those that are visible on the host.
     first_device: int = 0
 
 
 @dataclass(frozen=True)
 class _Retirement:
+    # The reason in the event log.
     reason: str
+    # Whether the launcher should not offer the host again.
     avoid: bool
 
 
 class Placement:
-    def __init__(self, pool: HostConnector | None, record: Recorder, fewest: int) -> None:
-        """With no pool there is only this machine, which is never given up."""
+    """Hands out device ranges, and releases retiring hosts once they are free."""
+
+    def __init__(self, connector: HostConnector | None, recorder: Recorder, min_hosts: int) -> None:
+        """With no connector the job has only this machine, which is never given up."""
         self.hosts: list[AgentClient] = []
-        self.free: list[DeviceRange] = []
-        self._pool = pool
-        self._record = record
-        self._fewest = fewest
-        self._strikes = Strikes()
+        self._free: list[DeviceRange] = []
+        self._connector = connector
+        self._recorder = recorder
+        self._min_hosts = min_hosts
+        self._failures = HostFailures()
         self._retiring: dict[AgentClient, _Retirement] = {}
 
     @property
-    def spares(self) -> int:
-        """Free hosts that no replica is about to need."""
-        return len(self.free) - len(self._retiring)
+    def spare_hosts(self) -> int:
+        """The number of free hosts that no replica from a retiring host is about to need."""
+        return len(self._free) - len(self._retiring)
 
-    def add(self, host: AgentClient, berths: int, ranks: int) -> None:
+    def add(self, host: AgentClient, replicas: int = 1, ranks: int = 0) -> None:
+        """Adds a host with room for that many replicas, of that many ranks each."""
         self.hosts.append(host)
-        self.free += [DeviceRange(host, index * ranks) for index in range(berths)]
+        self._free += [DeviceRange(host, index * ranks) for index in range(replicas)]
 
     def take(self, count: int) -> list[DeviceRange] | None:
-        if len(self.free) < count:
+        """Returns that many free ranges, or None if there are too few."""
+        if len(self._free) < count:
             return None
-        taken, self.free = self.free[:count], self.free[count:]
+        taken, self._free = self._free[:count], self._free[count:]
         return taken
 
-    def give_back(self, berth: DeviceRange) -> None:
-        """To the front, so that a replica restarts in place before a spare is used."""
-        if berth.host in self._retiring:
-            self._release(berth.host)
-        elif berth.host in self.hosts:
-            self.free.insert(0, berth)
+    def give_back(self, devices: DeviceRange) -> None:
+        """Frees a range. It is taken first, so a replica restarts in place and not on a spare."""
+        if devices.host in self._retiring:
+            self._release(devices.host)
+        elif devices.host in self.hosts:
+            self._free.insert(0, devices)
 
     def is_retiring(self, host: AgentClient) -> bool:
         return host in self._retiring
 
-    def strike(self, host: AgentClient) -> None:
-        reason = self._strikes.add(host.name, time.monotonic(), self._record.step)
+    def count_failure(self, host: AgentClient) -> None:
+        """Holds a failure against a host, and quarantines it if it keeps failing."""
+        reason = self._failures.add(host.name, time.monotonic(), self._recorder.step)
         others = [each for each in self.hosts if each is not host and each not in self._retiring]
-        if reason and len(others) >= self._fewest:  # A poor host is better than none.
+        if reason and len(others) >= self._min_hosts:  # A poor host is better than none.
             self.quarantine(host, reason)
 
     def quarantine(self, host: AgentClient, reason: str) -> None:
-        if self._pool and host.name not in self._pool.barred:
-            self._pool.barred.add(host.name)
-            self._record.write(events.Quarantined(host=host.name, reason=reason))
+        """Retires a host, and keeps this launch from using it again."""
+        if self._connector and host.name not in self._connector.quarantined:
+            self._connector.quarantined.add(host.name)
+            self._recorder.write(events.Quarantined(host=host.name, reason=reason))
             self.retire(host, "quarantined", avoid=True)
 
     def retire(self, host: AgentClient, reason: str, avoid: bool) -> None:
-        """Gives the host up as soon as no replica is on it."""
+        """Gives a host up as soon as no replica is on it."""
         if host in self.hosts:
             self._retiring.setdefault(host, _Retirement(reason, avoid))
-            if any(berth.host is host for berth in self.free):
+            if any(devices.host is host for devices in self._free):
                 self._release(host)
 
     def lose(self, host: AgentClient, cause: str) -> None:
+        """Removes a host that no longer answers, which counts as one of its failures."""
         if host in self.hosts:
-            self._record.write(events.HostLost(host=host.name, cause=cause))
+            self._recorder.write(events.HostLost(host=host.name, cause=cause))
             self._remove(host, avoid=host in self._retiring and self._retiring[host].avoid)
-            self.strike(host)
+            self.count_failure(host)
 
     def _release(self, host: AgentClient) -> None:
         retirement = self._retiring[host]
-        self._record.write(events.HostReleased(host=host.name, reason=retirement.reason))
+        self._recorder.write(events.HostReleased(host=host.name, reason=retirement.reason))
         self._remove(host, retirement.avoid)
 
     def _remove(self, host: AgentClient, avoid: bool) -> None:
-        assert self._pool
+        assert self._connector
         self.hosts.remove(host)
         self._retiring.pop(host, None)
-        self.free = [berth for berth in self.free if berth.host is not host]
-        self._pool.release(host, avoid)
+        self._free = [devices for devices in self._free if devices.host is not host]
+        self._connector.release(host, avoid)

@@ -1,39 +1,45 @@
-"""Has a host's agent read the job, since the controller has no torch to do it with."""
+"""Has a host's agent parse and check the job, since the controller has no torch to do it with."""
 
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.agent_client import AgentClient
-from titan_elastic.ipc.channel import Message
+from titan_elastic.controller.inbox import SignalReceived
+from titan_elastic.ipc.agent_messages import AgentLost, ExitCause, Exited, StartProcess
+from titan_elastic.ipc.child_messages import CheckJob, JobChecked, JobRefused
+from titan_elastic.ipc.trainer_messages import Warned
+from titan_elastic.job.spec import JobSpec
 
 
-class Interrupted(Exception):
-    """The check ended without an answer: with this exit code, and perhaps something to show."""
+class CheckInterrupted(Exception):
+    """The check ended without an answer. It has an exit code, and perhaps text to show."""
 
     def __init__(self, code: int, text: str = "") -> None:
         super().__init__(text)
         self.code = code
 
 
-async def check_job(host: AgentClient, order: Message, trains_here: bool) -> Message:
-    host.do(
-        "start_helper",
-        name="check",
-        task="titan_elastic.adapters.titan_0_2.tasks:check",
-        order={**order, "trains_here": trains_here},
-        watched=False,
-    )
+async def check_job(host: AgentClient, task: CheckJob) -> JobSpec:
+    """Returns what the check finds on a host. Nothing else may read that host's inbox meanwhile.
+
+    Raises ConfigError if the job is refused, ConnectionError if the agent is lost, and
+    CheckInterrupted on a signal or if the check's process fails.
+    """
+    host.send(StartProcess("check", task))
+    job, last_warning = None, ""
     while True:
-        event = await host.inbox.get()
-        match event["type"]:
-            case "checked":
-                job = event
-            case "refused":
-                raise ConfigError(event["reason"])
-            case "agent_lost":
-                raise ConnectionError(event["reason"])
-            case "signal":
-                raise Interrupted(128 + event["number"])
-            case "exited" if not event["cause"]:
+        match (await host.inbox.get()).message:
+            case JobChecked(job=checked):
+                job = checked
+            case JobRefused(reason):
+                raise ConfigError(reason)
+            case Warned(text):
+                last_warning = text
+            case AgentLost(reason):
+                raise ConnectionError(reason)
+            case SignalReceived(number):
+                raise CheckInterrupted(128 + number)
+            case Exited(ExitCause() as cause):  # As after TorchTitan's parser has printed its help.
+                raise CheckInterrupted(2 if cause.code else 0, cause.detail or cause.summary)
+            case Exited() if job:
                 return job
-            case "exited":  # As when TorchTitan's parser has printed its help or its complaint.
-                cause = event["cause"]
-                raise Interrupted(2 if cause["code"] else 0, cause["detail"] or cause["summary"])
+            case Exited():
+                raise CheckInterrupted(2, f"the job's check gave no answer. {last_warning}")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from titan_elastic.controller.event_log import EventLog
-from titan_elastic.ipc.channel import Message
+from titan_elastic.ipc.agent_messages import ExitCause
 from titan_elastic.job import events
 from titan_elastic.report.console import Console
 from titan_elastic.report.history import history_of
@@ -60,7 +60,7 @@ class Recorder:
             self._console.show(logged, self._status)
 
     def process_fault(
-        self, process: str, replica: int | None, cause: Message, host: str | None = None
+        self, process: str, replica: int | None, cause: ExitCause, host: str | None = None
     ) -> None:
         """Logs the failure of a replica or, with no `replica` and `host`, of a service."""
         self.write(
@@ -68,12 +68,12 @@ class Recorder:
                 replica=replica,
                 process=process,
                 host=host,
-                rank=cause["rank"],
+                rank=cause.rank,
                 step=self.step,
-                kind=cause["kind"],
-                cause=cause["summary"],
-                detect_seconds=round(cause["age"], 3),
-                detail=cause["detail"][-_DETAIL_CHARACTERS:],
+                kind=cause.kind.value,
+                cause=cause.summary,
+                detect_seconds=round(cause.age, 3),
+                detail=cause.detail[-_DETAIL_CHARACTERS:],
             )
         )
 

@@ -1,239 +1,292 @@
 """Starts replicas where there is room, and starts them again when they fail."""
 
+import dataclasses
 import signal
-from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from collections.abc import Iterable
 from functools import partial
 from itertools import count
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from titan_elastic.controller.agent_client import AgentClient
+from titan_elastic.controller.inbox import CallLater
 from titan_elastic.controller.incarnation import Incarnation, Stage
 from titan_elastic.controller.log_tail import log_path
 from titan_elastic.controller.placement import DeviceRange, Placement
 from titan_elastic.controller.recorder import Recorder
 from titan_elastic.controller.services import Services
-from titan_elastic.ipc.channel import Message
+from titan_elastic.ipc.agent_messages import (
+    CheckHealth,
+    ExitCause,
+    FailureKind,
+    PrepareTrainers,
+    StartRanks,
+)
+from titan_elastic.ipc.child_messages import RankAssignment
+from titan_elastic.ipc.trainer_messages import Admit, InjectFaults, PeerLost
 from titan_elastic.job import events
 from titan_elastic.job.faults import Fault
-from titan_elastic.policy.restarts import RestartPolicy, WarmUps
+from titan_elastic.job.spec import JobSpec, LaunchSpec
+from titan_elastic.policy.restarts import RestartPolicy, WarmUpPolicy
+
+# The failures that the job's own code is likely to be the cause of.
+_EXCEPTION_KINDS = (FailureKind.EXCEPTION, FailureKind.OUT_OF_MEMORY, FailureKind.EXIT)
+
+
+@dataclasses.dataclass
+class _PendingRestart:
+    # The hosts whose health has yet to be checked.
+    unchecked_hosts: set[AgentClient]
+    # The seconds to wait after that.
+    delay: float
 
 
 class Replicas:
+    """Takes each replica through its incarnations: start, admit, remove, check health, restart."""
+
     def __init__(
         self,
-        order: Message,
-        job: Message,
-        fleet: Placement,
-        helpers: Services,
-        record: Recorder,
-        later: Callable[[float, Callable[[], None]], None],
+        launch: LaunchSpec,
+        job: JobSpec,
+        placement: Placement,
+        services: Services,
+        recorder: Recorder,
+        call_later: CallLater,
     ) -> None:
-        """`order` is what a trainer needs to warm up, and `job` what the check found."""
-        self.lives: dict[str, Incarnation] = {}
-        self.warm_ups = WarmUps(job["group_size"], job["shrink"])
-        self.policy = RestartPolicy(job["group_size"])
+        # The incarnations that still have processes, by id.
+        self.incarnations: dict[str, Incarnation] = {}
+        self.warm_up_policy = WarmUpPolicy(job.group_size, job.shrink)
+        self.restart_policy = RestartPolicy(job.group_size)
         self.restarts = 0
-        self.ending = False
+        # Once this is set, no replica is started any more.
+        self.is_ending = False
         # The replicas in the last commit.
-        self.holders: list[int] = []
-        self._order = order
-        self.lay_out(job)
-        self._fleet = fleet
-        self._helpers = helpers
-        self._record = record
-        self._later = later
-        self._unplaced = list(range(job["group_size"]))
-        self._started: set[int] = set()
-        # For each life that has failed, the hosts still to be checked, and the delay after that.
-        self._unchecked: dict[Incarnation, tuple[set[AgentClient], float]] = {}
+        self.holders: tuple[int, ...] = ()
+        self._launch = launch
+        self.set_job(job)
+        self._placement = placement
+        self._services = services
+        self._recorder = recorder
+        self._call_later = call_later
+        self._waiting_for_room = list(range(job.group_size))
+        self._ever_started: set[int] = set()
+        self._pending_restarts: dict[Incarnation, _PendingRestart] = {}
 
-    def lay_out(self, job: Message) -> None:
-        """On a cluster this comes again, from the first host: the controller may have no GPUs."""
-        self.faults = {fault["number"]: fault for fault in job["faults"]}
+    def set_job(self, job: JobSpec) -> None:
+        """Takes the job's layout, before any replica starts.
+
+        On a cluster it is called again with the first host's, since the controller's own host may
+        have no GPUs.
+        """
+        self.job = job
+        # The faults of a drill that have not been carried out yet, by number.
+        self.faults = {fault.number: fault for fault in job.faults}
         self._fault_numbers = count(len(self.faults))
-        self._order, self._job = {**self._order, "ranks": job["ranks"]}, job
-        self._ranks_per_host = job["ranks"] // job["hosts_per_replica"]
+        self._launch = replace(self._launch, ranks=job.ranks)
+        self._ranks_per_host = job.ranks // job.cluster.hosts_per_replica
 
     def on(self, host: AgentClient) -> list[Incarnation]:
-        return [life for life in self.lives.values() if host in life.hosts]
+        """Returns the incarnations that have ranks on a host."""
+        return [each for each in self.incarnations.values() if host in each.hosts]
 
-    def place(self) -> None:
-        while self._unplaced and not self.ending:
-            if (berths := self._fleet.take(self._job["hosts_per_replica"])) is None:
+    def start_where_there_is_room(self) -> None:
+        while self._waiting_for_room and not self.is_ending:
+            if (ranges := self._placement.take(self.job.cluster.hosts_per_replica)) is None:
                 return
-            self._start(self._unplaced.pop(0), berths)
+            self._start(self._waiting_for_room.pop(0), ranges)
 
-    def warm_spares(self, hosts: list[AgentClient]) -> None:
+    def prepare_trainers(self, hosts: list[AgentClient]) -> None:
+        """Has each host keep warm processes waiting, enough for one more start of a replica."""
         for host in hosts:
-            host.do("warm_up", order=self._order, count=self._ranks_per_host)
+            host.send(PrepareTrainers(self._launch, self._ranks_per_host))
 
-    def started(self, life: Incarnation, host: AgentClient, pids: list[int]) -> None:
-        life.pids[host] = pids
-        if len(life.pids) == len(life.hosts):
-            self._record.write(
+    def started(self, incarnation: Incarnation, host: AgentClient, pids: tuple[int, ...]) -> None:
+        """Notes the processes on one host, and logs the start once all hosts have theirs."""
+        incarnation.pids[host] = pids
+        if len(incarnation.pids) == len(incarnation.hosts):
+            self._recorder.write(
                 events.ReplicaStarted(
-                    replica=life.replica,
-                    pids=[pid for each in life.hosts for pid in life.pids[each]],
-                    hosts=[each.name for each in life.hosts],
+                    replica=incarnation.replica,
+                    pids=[pid for each in incarnation.hosts for pid in incarnation.pids[each]],
+                    hosts=[each.name for each in incarnation.hosts],
                 )
             )
 
-    def start_without_laggards(self) -> None:
+    def go_on_without_laggards(self) -> None:
         """Tells the replicas that are ready that those still starting hold no state."""
-        for life in self.lives.values():
-            if life.stage is Stage.STARTING:
-                self._helpers.call_vacant(life.replica)
+        for incarnation in self.incarnations.values():
+            if incarnation.stage is Stage.STARTING:
+                self._services.post_death_notice(incarnation.replica)
 
-    def admit(self, life: Incarnation) -> None:
-        life.stage = Stage.ADMITTED
-        self._hand_over(life, self.faults.values())
-        life.tell("admit")
+    def admit(self, incarnation: Incarnation) -> None:
+        """Lets an incarnation join the quorum."""
+        incarnation.stage = Stage.ADMITTED
+        self._send_faults(incarnation, self.faults.values())
+        incarnation.send(Admit())
 
     def inject(self, fault: Fault) -> None:
-        number = next(self._fault_numbers)
-        self.faults[number] = asdict(fault) | {"number": number}
-        for life in self.lives.values():
-            if life.stage is Stage.ADMITTED:
-                self._hand_over(life, [self.faults[number]])
+        """Adds a fault to the drill, under the next free number."""
+        fault = dataclasses.replace(fault, number=next(self._fault_numbers))
+        self.faults[fault.number] = fault
+        for incarnation in self.incarnations.values():
+            if incarnation.stage is Stage.ADMITTED:
+                self._send_faults(incarnation, [fault])
 
-    def _hand_over(self, life: Incarnation, faults: Iterable[Message]) -> None:
-        own = [f for f in faults if f["replica"] == life.replica and f["kind"] != "lighthouse_kill"]
-        if own:
-            life.tell("inject", faults=own)
-
-    def ask_to_leave(self, life: Incarnation) -> None:
-        """One that is not in the quorum yet has nothing to lose."""
-        life.leaving = True
-        if life.stage is Stage.ADMITTED:
-            life.signal(signal.SIGTERM)
-        elif not life.ended:
-            life.kill()
+    def ask_to_leave(self, incarnation: Incarnation) -> None:
+        """Has an incarnation leave at a step boundary, or kills it if it holds no state yet."""
+        incarnation.is_leaving = True
+        if incarnation.stage is Stage.ADMITTED:
+            incarnation.signal(signal.SIGTERM)
+        elif not incarnation.has_ended:
+            incarnation.kill()
 
     def move_off_retiring_hosts(self) -> None:
-        """A replica that may hold the state stays until another does, and is staying."""
-        for life in self.lives.values():
-            if life.leaving or not any(map(self._fleet.is_retiring, life.hosts)):
-                continue
-            if life.stage is not Stage.ADMITTED or any(
-                other.replica in self.holders and other.has_committed and not other.leaving
-                for other in self.lives.values()
-                if other is not life and other.stage is Stage.ADMITTED
+        """Asks those on retiring hosts to leave, as soon as the state is safe without them."""
+        for incarnation in self.incarnations.values():
+            if incarnation.is_leaving or not any(
+                map(self._placement.is_retiring, incarnation.hosts)
             ):
-                self.ask_to_leave(life)
+                continue
+            if incarnation.stage is not Stage.ADMITTED or self._another_holder_stays(incarnation):
+                self.ask_to_leave(incarnation)
 
-    def vacate(self, life: Incarnation) -> None:
-        if life.stage is Stage.OUT:
+    def remove_from_quorum(self, incarnation: Incarnation) -> None:
+        """Makes sure that no peer waits for an incarnation. Unless it has ended, it is killed."""
+        if incarnation.stage is Stage.OUT:
             return
-        life.stage = Stage.OUT
-        self._helpers.call_vacant(life.replica)
-        if life.ended:
+        incarnation.stage = Stage.OUT
+        self._services.post_death_notice(incarnation.replica)
+        if incarnation.has_ended:
             return
-        life.kill()
-        for peer in self.lives.values():
+        incarnation.kill()
+        for peer in self.incarnations.values():
             if peer.stage is Stage.ADMITTED:
-                peer.tell("lost", incarnation_id=life.token)
+                peer.send(PeerLost(incarnation.id))
 
     def host_lost(
         self, host: AgentClient, cause: str, age: float
-    ) -> list[tuple[Incarnation, Message | None]]:
-        """Returns the lives that were on it, each with what to pass to `exited`."""
-        self.health_checked(host)
-        return [
-            (
-                life,
-                None
-                if life.ended
-                else {
-                    "rank": life.hosts.index(host) * self._ranks_per_host,
-                    "kind": "host lost",
-                    "summary": f"host {host.name} was lost: {cause}",
-                    "signature": "host lost",
-                    "detail": "",
-                    "age": age,
-                },
-            )
-            for life in self.on(host)
-            if host not in life.causes
-        ]
+    ) -> list[tuple[Incarnation, ExitCause | None]]:
+        """Returns the incarnations that ran on a lost host, each with what to pass to `exited`."""
+        self.health_checked(host)  # No answer will come.
 
-    def exited(self, life: Incarnation, host: AgentClient, cause: Message | None) -> Message | None:
-        """Returns the cause if restarting is of no use."""
-        life.causes.setdefault(host, cause)
-        if cause or len(life.causes) == len(life.hosts):
-            self.vacate(life)
-        if len(life.causes) < len(life.hosts):
-            return None
-        del self.lives[life.token]
-        blamed = life.root_cause()
-        if self.ending and not (blamed and blamed[1]["kind"] == "hang"):
-            return None
-        delay: float | None = 0.0
-        if blamed:
-            culprit, cause = blamed
-            self._record.process_fault("trainer", life.replica, cause, host=culprit.name)
-            is_exception = cause["kind"] in ("exception", "out of memory", "exit")
-            if cause["kind"] == "hang":
-                delay = self.policy.hung(life.replica, cause["signature"])
-            else:
-                delay = self.policy.failed(life.replica, cause["signature"], is_exception)
-            if self.ending:
+        def exit_cause(incarnation: Incarnation) -> ExitCause | None:
+            if incarnation.has_ended:
                 return None
-            if delay is None:
-                return cause
-            if not life.drilled and cause["kind"] != "host lost":
-                self._fleet.strike(culprit)
-        else:
-            self._record.moving(life.replica)
-        self._check_then_restart(life, delay or 0.0)
+            return ExitCause(
+                rank=incarnation.hosts.index(host) * self._ranks_per_host,
+                kind=FailureKind.HOST_LOST,
+                summary=f"host {host.name} was lost: {cause}",
+                signature="host lost",
+                age=age,
+            )
+
+        return [(each, exit_cause(each)) for each in self.on(host) if host not in each.exits]
+
+    def exited(
+        self, incarnation: Incarnation, host: AgentClient, cause: ExitCause | None
+    ) -> ExitCause | None:
+        """Notes that the ranks on one host are gone. After the last host, arranges a restart.
+
+        Returns the root cause if it keeps coming back, so that the job should give up.
+        """
+        incarnation.exits.setdefault(host, cause)
+        is_gone = len(incarnation.exits) == len(incarnation.hosts)
+        if cause or is_gone:
+            self.remove_from_quorum(incarnation)
+        if not is_gone:
+            return None
+        del self.incarnations[incarnation.id]
+        if failure := incarnation.root_cause():
+            return self._failed(incarnation, *failure)
+        if not self.is_ending:
+            self._recorder.moving(incarnation.replica)
+            self._check_health_then_restart(incarnation, delay=0.0)
         return None
 
     def health_checked(self, host: AgentClient) -> None:
-        for life in [life for life in self._unchecked if host in life.hosts]:
-            hosts, delay = self._unchecked[life]
-            hosts.discard(host)
-            if not hosts:
-                del self._unchecked[life]
-                self._later(delay, partial(self._restart, life))
+        """Goes on with the restarts that were waiting for this host's health check."""
+        for incarnation, pending in list(self._pending_restarts.items()):
+            if host in incarnation.hosts:
+                pending.unchecked_hosts.discard(host)
+                if not pending.unchecked_hosts:
+                    del self._pending_restarts[incarnation]
+                    self._call_later(pending.delay, partial(self._restart, incarnation))
 
-    def _check_then_restart(self, life: Incarnation, delay: float) -> None:
-        self._unchecked[life] = set(life.hosts), delay
-        for host in life.hosts:
-            if host in self._fleet.hosts:
-                host.do("check_health")
+    def _failed(
+        self, incarnation: Incarnation, host: AgentClient, cause: ExitCause
+    ) -> ExitCause | None:
+        """Logs a failure and arranges a restart. Returns `cause` if the job should give up."""
+        replica, is_hang = incarnation.replica, cause.kind is FailureKind.HANG
+        if self.is_ending and not is_hang:
+            return None
+        self._recorder.process_fault("trainer", replica, cause, host=host.name)
+        if self.is_ending:
+            return None
+        if is_hang:
+            delay = self.restart_policy.hung(replica, cause.signature)
+        else:
+            is_exception = cause.kind in _EXCEPTION_KINDS
+            delay = self.restart_policy.failed(replica, cause.signature, is_exception)
+        if delay is None:
+            return cause
+        # The placement has already counted a lost host.
+        if not incarnation.has_injected_fault and cause.kind is not FailureKind.HOST_LOST:
+            self._placement.count_failure(host)
+        self._check_health_then_restart(incarnation, delay)
+        return None
+
+    def _another_holder_stays(self, incarnation: Incarnation) -> bool:
+        return any(
+            other.replica in self.holders and other.has_committed and not other.is_leaving
+            for other in self.incarnations.values()
+            if other is not incarnation and other.stage is Stage.ADMITTED
+        )
+
+    def _send_faults(self, incarnation: Incarnation, faults: Iterable[Fault]) -> None:
+        own = tuple(
+            fault
+            for fault in faults
+            if fault.replica == incarnation.replica and fault.kind != "lighthouse_kill"
+        )
+        if own:
+            incarnation.send(InjectFaults(own))
+
+    def _check_health_then_restart(self, incarnation: Incarnation, delay: float) -> None:
+        self._pending_restarts[incarnation] = _PendingRestart(set(incarnation.hosts), delay)
+        for host in incarnation.hosts:
+            if host in self._placement.hosts:
+                host.send(CheckHealth())
             else:
                 self.health_checked(host)
 
-    def _restart(self, life: Incarnation) -> None:
-        for berth in reversed(life.berths):
-            self._fleet.give_back(berth)
-        self._unplaced.insert(0, life.replica)
-        self.place()
+    def _restart(self, incarnation: Incarnation) -> None:
+        for devices in reversed(incarnation.device_ranges):
+            self._placement.give_back(devices)
+        self._waiting_for_room.insert(0, incarnation.replica)
+        self.start_where_there_is_room()
 
-    def _start(self, replica: int, berths: list[DeviceRange]) -> None:
-        self.restarts += replica in self._started
-        self._started.add(replica)
-        token = f"{self._order['run']}.{len(self._started) + self.restarts}"
-        self.lives[token] = Incarnation(replica, token, berths)
-        for index, berth in enumerate(berths):
-            first = index * self._ranks_per_host
-            places = [
-                {
-                    "replica": replica,
-                    "rank": first + offset,
-                    "device": berth.first_device + offset,
-                    "host": berth.host.address,
-                    "log": str(log_path(Path(self._job["run_dir"]), replica, first + offset)),
-                    "token": token,
-                    "committed_term": self._record.term,
-                    "cold_slot_seconds": self.warm_ups.needless_at,
-                }
+    def _start(self, replica: int, ranges: list[DeviceRange]) -> None:
+        if replica in self._ever_started:
+            self.restarts += 1
+        self._ever_started.add(replica)
+        incarnation_id = f"{self._launch.launch_id}.{len(self._ever_started) + self.restarts}"
+        self.incarnations[incarnation_id] = Incarnation(replica, incarnation_id, ranges)
+        for index, devices in enumerate(ranges):
+            first_rank = index * self._ranks_per_host
+            assignments = tuple(
+                RankAssignment(
+                    replica=replica,
+                    rank=first_rank + offset,
+                    device=devices.first_device + offset,
+                    host=devices.host.address,
+                    log=str(log_path(Path(self.job.run_dir), replica, first_rank + offset)),
+                    incarnation_id=incarnation_id,
+                    committed_term=self._recorder.term,
+                    cold_slot_seconds=self.warm_up_policy.assumed_cold_seconds,
+                )
                 for offset in range(self._ranks_per_host)
-            ]
-            berth.host.do(
-                "start_replica",
-                name=token,
-                order=self._order,
-                places=places,
-                watched=True,
+            )
+            devices.host.send(
+                StartRanks(incarnation_id, self._launch, assignments, report_heartbeats=True)
             )

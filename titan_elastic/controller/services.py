@@ -1,90 +1,113 @@
 """Keeps the lighthouse and the metrics writer running on the controller's own host."""
 
 import signal
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from titan_elastic.controller.agent_client import AgentClient
+from titan_elastic.controller.inbox import CallLater
 from titan_elastic.controller.recorder import Recorder
-from titan_elastic.ipc.channel import Message
+from titan_elastic.ipc.agent_messages import (
+    CloseChannel,
+    ExitCause,
+    FailureKind,
+    Forward,
+    SendSignal,
+    StartProcess,
+)
+from titan_elastic.ipc.child_messages import (
+    LogMetrics,
+    PostDeathNotice,
+    RewindMetrics,
+    RunLighthouse,
+    WithdrawDeathNotice,
+    WriteMetrics,
+)
+from titan_elastic.job.spec import LaunchSpec
 from titan_elastic.policy.restarts import RestartPolicy
 
+# These names are in the event log.
 LIGHTHOUSE = "lighthouse"
-METRICS = "metrics writer"
-_TASKS = {
-    LIGHTHOUSE: "titan_elastic.services.lighthouse:serve",
-    METRICS: "titan_elastic.adapters.titan_0_2.metrics:write",
-}
-_DELAY = 1.0
+METRICS_WRITER = "metrics writer"
+
+_RESTART_DELAY = 1.0
 
 
 class Services:
+    """Starts and restarts the two services, and sends them their messages."""
+
     def __init__(
         self,
         host: AgentClient,
-        order: Message,
+        launch: LaunchSpec,
         run_dir: Path,
-        record: Recorder,
-        later: Callable[[float, Callable[[], None]], None],
+        recorder: Recorder,
+        call_later: CallLater,
     ) -> None:
-        """`order` has the job, and the lighthouse's address and secret."""
+        # The names of the services that have been started and have not exited.
         self.running: set[str] = set()
         # Whether the curves go on from those of an earlier launch or writer.
-        self.resumed = False
+        self.metrics_are_resumed = False
         self._host = host
-        self._order = order
+        self._launch = launch
         self._run_dir = run_dir
-        self._record = record
-        self._later = later
-        self._policy = RestartPolicy(1)
-        # The last word on each place, which a new lighthouse must hear again.
-        self._places: dict[int, Message] = {}
-        record.on_rewind = lambda step: host.tell(METRICS, "rewind", step=step)
+        self._recorder = recorder
+        self._call_later = call_later
+        self._policy = RestartPolicy(group_size=1)
+        # The last message about each replica, which a new lighthouse must get again.
+        self._notices: dict[int, PostDeathNotice | WithdrawDeathNotice] = {}
+        recorder.on_rewind = lambda step: host.send(Forward(METRICS_WRITER, RewindMetrics(step)))
 
     def start(self, name: str) -> None:
+        """Starts `LIGHTHOUSE` or `METRICS_WRITER`."""
         self.running.add(name)
-        paths = {
-            "log": str(self._run_dir / "logs" / f"{name.split()[0]}.log"),
-            "lock": str(self._run_dir / ".lighthouse.lock"),
-        }
-        self._host.do(
-            "start_helper",
-            name=name,
-            task=_TASKS[name],
-            order=self._order | paths,
-            watched=name == LIGHTHOUSE,
+        launch, logs = self._launch, self._run_dir / "logs"
+        if name == METRICS_WRITER:
+            self._host.send(StartProcess(name, WriteMetrics(launch, str(logs / "metrics.log"))))
+            return
+        task = RunLighthouse(
+            address=launch.lighthouse,
+            secret=launch.secret,
+            lock=str(self._run_dir / ".lighthouse.lock"),
+            log=str(logs / "lighthouse.log"),
         )
-        if name == LIGHTHOUSE:
-            for message in self._places.values():
-                self._host.tell(LIGHTHOUSE, **message)
+        self._host.send(StartProcess(name, task, report_heartbeats=True))
+        for notice in self._notices.values():
+            self._host.send(Forward(name, notice))
 
-    def call_vacant(self, replica: int) -> None:
-        self._announce(replica, type="vacant", committed_term=self._record.term)
-
-    def clear(self, replica: int, token: str) -> None:
-        """The lighthouse answers with "cleared"."""
-        self._announce(replica, type="clear", token=token)
-
-    def log(self, step: int, values: Message) -> None:
-        self._host.tell(METRICS, "metrics", step=step, values=values, resumed=self.resumed)
-
-    def kill_lighthouse(self) -> None:
-        self._host.do("signal", name=LIGHTHOUSE, number=signal.SIGKILL)
-
-    def finish_metrics(self) -> None:
-        self._host.do("hang_up", name=METRICS)
-
-    def failed(self, name: str, cause: Message) -> bool:
-        """Returns whether it will be started again."""
-        self._record.process_fault(name, None, cause)
-        self.resumed |= name == METRICS and self._record.step > 0
-        self._policy.committed(0, self._record.step)
+    def restart_after(self, name: str, cause: ExitCause) -> bool:
+        """Logs a service's failure, and returns whether it will be started again."""
+        self._recorder.process_fault(name, None, cause)
+        if name == METRICS_WRITER and self._recorder.step > 0:
+            self.metrics_are_resumed = True
+        self._policy.committed(0, self._recorder.step)
         if self._policy.failed(0, name, is_exception=False) is None:
             return False
-        # Training stands still without a lighthouse, so there is no backing off.
-        self._later(0 if cause["kind"] == "signal" else _DELAY, lambda: self.start(name))
+        # Training stands still without a lighthouse, so the delay does not grow.
+        delay = 0.0 if cause.kind is FailureKind.SIGNAL else _RESTART_DELAY
+        self._call_later(delay, lambda: self.start(name))
         return True
 
-    def _announce(self, replica: int, **message: object) -> None:
-        self._places[replica] = {"replica": replica, **message}
-        self._host.tell(LIGHTHOUSE, **self._places[replica])
+    def post_death_notice(self, replica: int) -> None:
+        """Tells the quorum that a replica holds no state, so that nobody waits for it."""
+        self._send_notice(PostDeathNotice(replica, self._recorder.term))
+
+    def withdraw_death_notice(self, replica: int, incarnation_id: str) -> None:
+        """Makes way for a new incarnation. The lighthouse answers with `DeathNoticeWithdrawn`."""
+        self._send_notice(WithdrawDeathNotice(replica, incarnation_id))
+
+    def kill_lighthouse(self) -> None:
+        """Carries out a drill's `lighthouse_kill`."""
+        self._host.send(SendSignal(LIGHTHOUSE, signal.SIGKILL))
+
+    def log_metrics(self, step: int, values: dict[str, Any]) -> None:
+        message = LogMetrics(step, values, self.metrics_are_resumed)
+        self._host.send(Forward(METRICS_WRITER, message))
+
+    def finish_metrics(self) -> None:
+        """Has the metrics writer write what it has been sent, and exit."""
+        self._host.send(CloseChannel(METRICS_WRITER))
+
+    def _send_notice(self, notice: PostDeathNotice | WithdrawDeathNotice) -> None:
+        self._notices[notice.replica] = notice
+        self._host.send(Forward(LIGHTHOUSE, notice))

@@ -12,33 +12,42 @@ from titan_elastic.job.run_folder import Warn
 
 
 @asynccontextmanager
-async def kept_up(
-    run_dir: Path, lock: run_lock.Lock, log: EventLog | None, warn: Warn, oust: Callable[[], None]
+async def maintaining(
+    run_dir: Path,
+    lock: run_lock.Lock,
+    log: EventLog | None,
+    warn: Warn,
+    on_lock_lost: Callable[[], None],
 ) -> AsyncIterator[None]:
-    """Calls `oust` if the folder turns out to be an older job's. A plain job has no `log`."""
+    """Makes those files again if they are deleted, for the length of the block.
+
+    It calls `on_lock_lost` if the folder turns out to belong to an older job that still runs. A job
+    without fault tolerance has no `log`.
+    """
 
     def is_ours() -> bool:
         if lock.keep():
             return True
-        oust()
+        on_lock_lost()
         if log:
             log.abandon()
         return False
 
-    async def keep_up() -> None:
+    async def maintain() -> None:
         while is_ours():
             if log:
                 log.mend()
-                requests.keep_folder(run_dir, warn)
+                requests.make_folder(run_dir, warn)
             await asyncio.sleep(requests.POLL_INTERVAL)
 
-    # An older job takes the lock back before it makes its log again, so `log` is not that one.
+    # Checked first, so that an older job's requests are left alone. That job takes its lock back
+    # before it makes its log again, so `log` cannot be its file.
     if log and is_ours():
         requests.open_folder(run_dir, warn)
-    keeping = asyncio.create_task(keep_up())
+    task = asyncio.create_task(maintain())
     try:
         yield
     finally:
-        keeping.cancel()
+        task.cancel()
         if log and lock.keep():
             log.close()

@@ -33,4 +33,5 @@ def decode(line: bytes | str, expected: Any) -> Any:
 
 def _to_scalar(value: Any) -> Any:
     """Converts a NumPy or torch scalar, as metrics often are, without importing either."""
-    return value.item() if hasattr(value, "item") else float(value)
+    scalar = value.item() if hasattr(value, "item") else value
+    return scalar if isinstance(scalar, int | str) else float(scalar)

@@ -1,66 +1,85 @@
-"""A worker's door: a TLS connection that hands over a Monarch address and is then a lease.
+"""The TLS connection over which a worker lends its host to a controller.
 
-Monarch cannot attach twice to one address and does not report a lost host, so each session gets
-a new address, and this connection tells both sides when the other is gone.
+The worker first hands over a new Monarch address, because Monarch cannot attach twice to one. The
+connection then stays open as a lease, because Monarch does not report a lost host: when it breaks,
+each side knows that the other is gone.
 """
 
 import asyncio
 import contextlib
 import errno
-import json
 import socket
 from typing import Any
 
-from titan_elastic.ipc.channel import Message, encode
+from titan_elastic.ipc.codec import Message, decode, encode
+from titan_elastic.ipc.worker_messages import KeepAlive
 
-BEAT_INTERVAL = 0.25
+_KEEP_ALIVE_INTERVAL = 0.25
 
 
-class Silence(OSError):
+class LeaseTimeout(OSError):
     """The other side has stopped answering, without having closed the connection."""
 
 
-class Connection:
+class Lease:
+    """One end of the connection, for use on an event loop."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
 
-    def send(self, type: str, **fields: Any) -> None:
+    def send(self, message: Message) -> None:
+        """Queues a message, or drops it if the connection is closing."""
         if not self._writer.is_closing():
-            self._writer.write(encode({"type": type, **fields}))
+            self._writer.write(encode(message))
 
-    async def receive(self, patience: float | None = None) -> Message:
-        """The next message other than a beat. Raises OSError once there can be none."""
-        silent = 0.0
+    async def receive(self, expected: Any, timeout: float | None = None) -> Any:
+        """Returns the next message other than `KeepAlive`, as the class or union `expected`.
+
+        Raises LeaseTimeout after `timeout` seconds without any message, and another OSError if the
+        connection is closed or the message is not what was expected.
+        """
+        while True:
+            line = await self._read_line(timeout)
+            try:
+                message = decode(line, expected | KeepAlive)
+            except ValueError as error:
+                raise ConnectionError(f"its message cannot be read: {error}") from None
+            if not isinstance(message, KeepAlive):
+                return message
+
+    async def keep_alive(self, timeout: float) -> None:
+        """Sends `KeepAlive` until it is cancelled. The worker calls this.
+
+        If the controller's kernel acknowledges none for `timeout` seconds, `receive` raises. The
+        controller need not answer, so one that is merely busy or suspended keeps its hosts.
+        """
+        connection = self._writer.get_extra_info("socket")
+        with contextlib.suppress(OSError, AttributeError):  # It has closed already.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * timeout))
+        while True:
+            self.send(KeepAlive())
+            await asyncio.sleep(_KEEP_ALIVE_INTERVAL)
+
+    def close(self) -> None:
+        self._writer.close()
+
+    async def _read_line(self, timeout: float | None) -> bytes:
+        silent_seconds = 0.0
         # Counted in short waits, so that a pause of this process is not held against the other.
-        while patience is None or silent < patience:
-            timer = asyncio.timeout(BEAT_INTERVAL)
+        while timeout is None or silent_seconds < timeout:
+            timer = asyncio.timeout(_KEEP_ALIVE_INTERVAL)
             try:
                 async with timer:
                     line = await self._reader.readline()
             except OSError as error:
                 if error.errno in (errno.ETIMEDOUT, errno.ENETUNREACH, errno.EHOSTUNREACH):
-                    raise Silence("the network no longer reaches the other side") from None
+                    raise LeaseTimeout("the network no longer reaches the other side") from None
                 if not timer.expired():
                     raise
-                silent += BEAT_INTERVAL
+                silent_seconds += _KEEP_ALIVE_INTERVAL
                 continue
             if not line.endswith(b"\n"):
                 raise ConnectionError("the connection was closed")
-            silent, message = 0.0, json.loads(line)
-            if message["type"] != "beat":
-                return dict(message)
-        raise Silence(f"no sign of life for {patience:g} s")
-
-    async def beat(self, patience: float) -> None:
-        """Beats are acknowledged by the other kernel, so a controller that is merely busy or
-        suspended does not lose its hosts."""
-        connection = self._writer.get_extra_info("socket")
-        with contextlib.suppress(OSError, AttributeError):  # It has closed already.
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * patience))
-        while True:
-            self.send("beat")
-            await asyncio.sleep(BEAT_INTERVAL)
-
-    def close(self) -> None:
-        self._writer.close()
+            return line
+        raise LeaseTimeout(f"no sign of life for {timeout:g} s")

@@ -12,6 +12,8 @@ from titan_elastic.config import ConfigError
 
 @dataclass(frozen=True)
 class Interface:
+    """A network interface's name, and its IPv4 address."""
+
     name: str
     address: str
 
@@ -20,7 +22,10 @@ LOOPBACK = Interface("lo", "127.0.0.1")
 
 
 def find_interface(choice: str) -> Interface:
-    """By name or address. By default that of the default route, or the only one there is."""
+    """Returns the interface with this name or address, or raises ConfigError.
+
+    With no `choice` it is that of the default route, or else the only one that is not a loopback.
+    """
     networks = [
         (name, ipaddress.IPv4Interface(f"{entry.address}/{entry.netmask}"))
         for name, entries in psutil.net_if_addrs().items()

@@ -1,97 +1,84 @@
-"""Requests to a running job, as files in a folder that only its owner can open.
+"""Carries an operator's requests to a running job, as files in a folder that only its owner opens.
 
-Files, because on a cluster the operator's shell is seldom on the controller's host.
+They are files because on a cluster the operator's shell is seldom on the controller's host. The
+operator writes KEY.request, and the controller replaces it with KEY.answer.
 """
 
-import json
 import os
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import get_args
 from urllib.parse import quote_plus, unquote_plus
 
+from msgspec import Struct
+
 from titan_elastic.config import ConfigError
-from titan_elastic.ipc.channel import Message
+from titan_elastic.ipc.codec import decode, encode
+from titan_elastic.ipc.operator_messages import Answer, OperatorRequest
 from titan_elastic.job import run_folder, run_lock
 from titan_elastic.job.run_folder import Warn
 
 POLL_INTERVAL = 0.25
 _ANSWER_TIMEOUT = 15.0
+# The timeout if no controller seems to hold the run folder's lock.
 _UNLOCKED_TIMEOUT = 3.0
-_MESSAGE_BYTES = 1 << 20
-_NAME_BYTES = 255
+_MAX_MESSAGE_BYTES = 1 << 20
+_MAX_NAME_BYTES = 255
 
 
-def _folder(run_dir: Path) -> Path:
-    return run_dir / ".requests"
+class _AnyRequest(Struct):
+    """What a request has even if it comes from a later release."""
+
+    type: str
 
 
-def _put(folder: Path, key: str, kind: str, message: Message) -> None:
-    """Writes KEY.KIND, or on a full disk the empty file KEY.MESSAGE.KIND."""
-    draft = folder / f"{uuid.uuid4().hex}.draft"
-    try:
-        draft.write_text(json.dumps(message))
-        draft.rename(folder / f"{key}.{kind}")
-    except OSError:
-        with suppress(OSError):
-            draft.unlink()
-        while len(name := f"{key}.{quote_plus(json.dumps(message))}.{kind}") > _NAME_BYTES:
-            if not message.get("text"):
-                raise
-            message = message | {"text": message["text"][:-10]}
-        (folder / name).touch()
-
-
-def _take(path: Path) -> Message:
-    try:
-        with run_folder.open_to_read(path) as file:
-            text = file.read(_MESSAGE_BYTES) or unquote_plus(path.stem.partition(".")[2])
-    finally:
-        path.unlink()
-    return dict(json.loads(text))
-
-
-def keep_folder(run_dir: Path, warn: Warn) -> None:
+def make_folder(run_dir: Path, warn: Warn) -> None:
+    """Makes the folder for requests, if it is missing and can be made."""
     with suppress(OSError):
         run_folder.make_folder(_folder(run_dir), warn, mode=0o700)
 
 
 def open_folder(run_dir: Path, warn: Warn) -> None:
     """Makes the folder, and drops what was asked of an earlier launch."""
-    keep_folder(run_dir, warn)
-    for kind in "request", "answer", "draft":
+    make_folder(run_dir, warn)
+    for suffix in "request", "answer", "draft":
         with suppress(OSError):
-            for stale in _folder(run_dir).glob(f"*.{kind}"):
+            for stale in _folder(run_dir).glob(f"*.{suffix}"):
                 with suppress(OSError):
                     stale.unlink()
 
 
-def serve(run_dir: Path, obey: Callable[[Message], str]) -> None:
-    """Answers the waiting requests. `obey` refuses one by raising ConfigError."""
+def serve(run_dir: Path, handle: Callable[[OperatorRequest], str]) -> None:
+    """Answers the waiting requests. `handle` refuses one by raising ConfigError."""
     for path in sorted(_folder(run_dir).glob("*.request")):
         try:
-            answer = {"accepted": True, "text": obey(_take(path))}
+            answer = Answer(accepted=True, text=handle(_decode_request(_read_and_delete(path))))
         except OSError:  # It was withdrawn, or is no file.
             continue
         except ConfigError as error:
-            answer = {"accepted": False, "text": str(error)}
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            answer = {"accepted": False, "text": f"the job cannot read this request: {error!r}"}
+            answer = Answer(accepted=False, text=str(error))
+        except ValueError as error:
+            answer = Answer(accepted=False, text=f"the job cannot read this request: {error}")
         with suppress(OSError):
-            _put(path.parent, path.name.partition(".")[0], "answer", answer)
+            _write(path.parent, path.name.partition(".")[0], answer)
 
 
-def ask(run_dir: Path, request: Message) -> str:
+def ask(run_dir: Path, request: OperatorRequest) -> str:
+    """Sends a request to the job in `run_dir`, and returns the text of its answer.
+
+    Raises ConfigError if the job refuses, or if none answers.
+    """
     folder, key = _folder(run_dir), uuid.uuid4().hex
-    # Not refused outright: some shared file systems do not show one host's lock to another.
+    # A free lock only shortens the wait: some shared file systems hide other hosts' locks.
     is_held = run_lock.is_held(run_dir)
     deadline = time.monotonic() + (_ANSWER_TIMEOUT if is_held else _UNLOCKED_TIMEOUT)
     while is_held and not folder.is_dir() and time.monotonic() < deadline:
         time.sleep(POLL_INTERVAL)  # The job is about to make it again.
     try:
-        _put(folder, key, "request", request)
+        _write(folder, key, request)
     except OSError as error:
         if is_held and os.access(folder, os.W_OK):
             raise ConfigError(
@@ -105,10 +92,51 @@ def ask(run_dir: Path, request: Message) -> str:
             if time.monotonic() > deadline:
                 raise ConfigError(f"no job is running in {run_dir}, or its controller is stuck")
             time.sleep(POLL_INTERVAL)
-        result = _take(reply)
+        answer: Answer = decode(_read_and_delete(reply), Answer)
     finally:
         for path in folder.glob(f"{key}.*"):
             path.unlink(missing_ok=True)
-    if not result["accepted"]:
-        raise ConfigError(result["text"])
-    return str(result["text"])
+    if not answer.accepted:
+        raise ConfigError(answer.text)
+    return answer.text
+
+
+def _folder(run_dir: Path) -> Path:
+    return run_dir / ".requests"
+
+
+def _decode_request(text: bytes | str) -> OperatorRequest:
+    tag = decode(text, _AnyRequest).type
+    if all(tag != known.__struct_config__.tag for known in get_args(OperatorRequest)):
+        raise ConfigError(f"this job's release of titan-elastic cannot {tag}")
+    return decode(text, OperatorRequest)
+
+
+def _write(folder: Path, key: str, message: OperatorRequest | Answer) -> None:
+    """Writes KEY.SUFFIX. On a full disk it makes the empty file KEY.MESSAGE.SUFFIX instead."""
+    suffix = "answer" if isinstance(message, Answer) else "request"
+    draft = folder / f"{uuid.uuid4().hex}.draft"
+    try:
+        draft.write_bytes(encode(message))
+        draft.rename(folder / f"{key}.{suffix}")
+    except OSError:
+        with suppress(OSError):
+            draft.unlink()
+        while len(name := f"{key}.{_quoted(message)}.{suffix}") > _MAX_NAME_BYTES:
+            if not (isinstance(message, Answer) and message.text):
+                raise
+            message = Answer(message.accepted, message.text[:-10])
+        (folder / name).touch()
+
+
+def _quoted(message: OperatorRequest | Answer) -> str:
+    return quote_plus(encode(message).strip())
+
+
+def _read_and_delete(path: Path) -> bytes | str:
+    """Returns the message that `_write` put in a file or in its name."""
+    try:
+        with run_folder.open_to_read(path) as file:
+            return file.read(_MAX_MESSAGE_BYTES) or unquote_plus(path.stem.partition(".")[2])
+    finally:
+        path.unlink()

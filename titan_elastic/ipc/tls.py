@@ -21,12 +21,13 @@ _LIFETIME = timedelta(days=3650)
 
 
 def folder() -> Path:
+    """Returns the folder that holds the certificate authority."""
     default = Path.home() / ".config" / "titan-elastic"
     return Path(os.environ.get("TITAN_ELASTIC_CREDENTIALS") or default)
 
 
 def make_authority() -> Path:
-    """Makes it unless it is there, and returns its folder."""
+    """Makes the certificate authority unless there is one, and returns its folder."""
     if not (folder() / _AUTHORITY).exists():
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         key = ec.generate_private_key(ec.SECP256R1())
@@ -65,12 +66,14 @@ class Identity:
         self._authority.write_bytes(authority.public_bytes(serialization.Encoding.PEM))
 
     def context(self, purpose: ssl.Purpose) -> ssl.SSLContext:
+        """Returns a context that shows this certificate, and wants one of the same authority."""
         context = ssl.create_default_context(purpose, cafile=self._authority)
         context.load_cert_chain(self._own)
         context.verify_mode = ssl.CERT_REQUIRED
         return context
 
     def monarch_environment(self) -> dict[str, str]:
+        """Returns the variables that make Monarch use this certificate."""
         return {
             "HYPERACTOR_TLS_CERT": str(self._own),
             "HYPERACTOR_TLS_KEY": str(self._own),
@@ -80,6 +83,7 @@ class Identity:
 
 @contextlib.contextmanager
 def identity(address: str) -> Iterator[Identity]:
+    """Issues a certificate for an IP address, and deletes its files after the block."""
     with tempfile.TemporaryDirectory(prefix="titan-elastic-") as directory:
         yield Identity(Path(directory), address)
 

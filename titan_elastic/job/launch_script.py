@@ -18,7 +18,6 @@ from types import ModuleType
 from typing import Any
 
 from titan_elastic.config import ConfigError
-from titan_elastic.ipc.channel import Message
 
 _is_importing = False
 
@@ -80,13 +79,12 @@ def name_of(trainer_class: type, script: str) -> str:
     return f"{module}:{name}"
 
 
-def load(order: Message) -> Any:
+def load(script: str, trainer: str) -> Any:
     """Imports the launch script, if there is one, and returns the trainer class.
 
     Raises `ConfigError` if either cannot be imported.
     """
     global _is_importing
-    script, trainer = order["script"], order["trainer"]
     defines_trainer = trainer.startswith("__main__:")
     # Other hosts need not have a script that only names a trainer from an installed package.
     if os.path.isabs(script) and not (defines_trainer or os.path.isfile(script)):

@@ -1,57 +1,69 @@
-"""When a host is more trouble than it is worth: it keeps failing, or it holds the others up."""
+"""Decides when a host should be replaced: it keeps failing, or it holds the others up."""
 
 import statistics
 from collections import defaultdict, deque
 
-_STRIKES = 3
-_STRIKE_MEMORY_SECONDS = 1800.0
-_STEPS_TIMED = 20
+# A host is unfit after this many failures within this many seconds.
+_MAX_FAILURES = 3
+_FAILURE_WINDOW_SECONDS = 1800.0
+# A replica's speed is judged once in this many slots.
+_SLOTS_TIMED = 20
+# It is slow if it exceeds its peers' time both by this factor and by this many seconds.
 _TIMES_SLOWER = 1.5
 _SECONDS_SLOWER = 0.05
 
 
-class Strikes:
+class HostFailures:
+    """Counts the recent failures of each host."""
+
     def __init__(self) -> None:
-        self._faults: dict[str, deque[tuple[float, int]]] = defaultdict(
-            lambda: deque(maxlen=_STRIKES)
+        # The time and the job's step at each of a host's last failures.
+        self._failures: dict[str, deque[tuple[float, int]]] = defaultdict(
+            lambda: deque(maxlen=_MAX_FAILURES)
         )
 
     def add(self, host: str, now: float, step: int) -> str | None:
-        """Returns a reason to quarantine the host, if there now is one."""
-        faults = self._faults[host]
-        faults.append((now, step))
-        first_time, first_step = faults[0]
+        """Counts a failure, and returns a reason to quarantine the host if there now is one."""
+        failures = self._failures[host]
+        failures.append((now, step))
+        first_time, first_step = failures[0]
         # While the job gets nowhere, the fault is more likely the job's than the host's.
         if (
-            len(faults) == _STRIKES
-            and now - first_time < _STRIKE_MEMORY_SECONDS
+            len(failures) == _MAX_FAILURES
+            and now - first_time < _FAILURE_WINDOW_SECONDS
             and step > first_step
         ):
-            return f"{_STRIKES} faults within {now - first_time:.0f} s"
+            return f"{_MAX_FAILURES} faults within {now - first_time:.0f} s"
         return None
 
 
 class Stragglers:
+    """Finds replicas that are persistently slower than their peers."""
+
     def __init__(self) -> None:
-        self._seconds: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_STEPS_TIMED))
-        self._usual: dict[int, float] = {}
+        self._slot_seconds: dict[int, list[float]] = defaultdict(list)
+        self._medians: dict[int, float] = {}
 
     def forget(self, replica: int) -> None:
-        self._seconds.pop(replica, None)
-        self._usual.pop(replica, None)
+        """Drops a replica's times. Call it when the replica starts again, perhaps elsewhere."""
+        self._slot_seconds.pop(replica, None)
+        self._medians.pop(replica, None)
 
     def add(self, replica: int, seconds: float) -> float | None:
-        """Takes the time of one slot. Returns how many times slower than its peers the replica
-        is, if even its quicker slots are clearly slow."""
-        timed = self._seconds[replica]
-        timed.append(seconds)
-        if len(timed) < _STEPS_TIMED:
+        """Takes the time of one slot, and returns how many times slower than its peers it is.
+
+        It returns None unless even the replica's quicker slots are clearly slow.
+        """
+        times = self._slot_seconds[replica]
+        times.append(seconds)
+        if len(times) < _SLOTS_TIMED:
             return None
-        quick, self._usual[replica], _ = statistics.quantiles(timed, n=4)
-        timed.clear()
-        if not (others := [usual for other, usual in self._usual.items() if other != replica]):
+        lower_quartile, self._medians[replica], _ = statistics.quantiles(times, n=4)
+        times.clear()
+        others = [median for other, median in self._medians.items() if other != replica]
+        if not others:
             return None
         peers = max(statistics.median(others), 1e-6)
-        if quick > max(_TIMES_SLOWER * peers, peers + _SECONDS_SLOWER):
-            return self._usual[replica] / peers
+        if lower_quartile > max(_TIMES_SLOWER * peers, peers + _SECONDS_SLOWER):
+            return self._medians[replica] / peers
         return None

@@ -1,97 +1,125 @@
-"""When and how a failed replica is started again, and when the job gives up."""
+"""Decides when and how a failed replica is started again, and when the job gives up."""
 
 from collections import Counter, defaultdict, deque
 from statistics import median
+from typing import NamedTuple
 
 from titan_elastic.policy.hangs import SILENCE, Phase
 
 _FIRST_DELAY = 0.5
 _MAX_DELAY = 30.0
-# A signal or a freeze is usually the machine's fault, so it gets more tries than an exception.
-_TRIES_PER_REPLICA = {True: 2, False: 8}
-# Replicas that stick in one place this often in all will always do so. Each had twice the time.
-_TRIES_IN_ONE_PLACE = 3
-_MOST_PATIENCE = 8
+# Tries for each replica. A signal or a freeze is usually the machine's fault, so it gets more.
+_TRIES_AFTER_EXCEPTION = 2
+_TRIES_AFTER_SIGNAL = 8
+# After this many hangs in one phase the job gives up. Each had twice the time of the one before.
+_MAX_HANGS_IN_ONE_PHASE = 3
+_MAX_LIMIT_FACTOR = 8
+
+
+class _PastHang(NamedTuple):
+    replica: int
+    stuck_in: str
+    # The furthest step that the job had reached.
+    after_step: int
 
 
 class RestartPolicy:
+    """Counts the failures since the job last made progress."""
+
     def __init__(self, group_size: int) -> None:
         self._group_size = group_size
         self._furthest_step = 0
         self._failures_in_a_row: Counter[int] = Counter()
+        # For each signature of a failure, the replica that had it each time.
         self._failed_since_progress: dict[str, list[int]] = defaultdict(list)
-        # Hangs that the replica has not got past yet: who, where, and after which step.
-        self._hangs: list[tuple[int, str, int]] = []
+        # The hangs that their replica has not got past yet.
+        self._hangs: list[_PastHang] = []
 
     def committed(self, replica: int, step: int) -> None:
+        """Notes that a replica has committed a step."""
         self._failures_in_a_row[replica] = 0
         # Steps redone after a checkpoint are no progress: the same error may wait at their end.
         if step > self._furthest_step:
             self._furthest_step = step
             self._failed_since_progress.clear()
         self._hangs = [
-            (who, place, after)
-            for who, place, after in self._hangs
-            if who != replica or step <= after or place == Phase.CHECKPOINT
+            hang
+            for hang in self._hangs
+            if hang.replica != replica
+            or step <= hang.after_step
+            or hang.stuck_in == Phase.CHECKPOINT
         ]
 
     def saved(self) -> None:
-        """Call when a checkpoint is published. Steps do not show that saving works again."""
-        self._hangs = [hang for hang in self._hangs if hang[1] != Phase.CHECKPOINT]
+        """Notes that a checkpoint is published. Only that shows that saving works again."""
+        self._hangs = [hang for hang in self._hangs if hang.stuck_in != Phase.CHECKPOINT]
 
-    def patience(self, place: str) -> float:
-        """Returns the factor on a place's limits. A kill there may have cut honest work short."""
-        kills = sum(where == place for _, where, _ in self._hangs)
-        return float(min(2**kills, _MOST_PATIENCE))
+    def limit_factor(self, stuck_in: str) -> float:
+        """Returns the factor on the hang limits of a phase or `SILENCE`.
 
-    def hung(self, replica: int, place: str) -> float | None:
-        """Returns the seconds to wait before a restart, or None if restarting is of no use."""
-        self._hangs.append((replica, place, self._furthest_step))
+        Each kill doubles it, because the kill may have cut real work short.
+        """
+        kills = sum(hang.stuck_in == stuck_in for hang in self._hangs)
+        return float(min(2**kills, _MAX_LIMIT_FACTOR))
+
+    def hung(self, replica: int, stuck_in: str) -> float | None:
+        """Counts a hang. Returns the seconds until a restart, or None if the job should give up."""
+        self._hangs.append(_PastHang(replica, stuck_in, self._furthest_step))
         stuck = [
-            who
-            for who, where, after in self._hangs
-            if where == place and (after == self._furthest_step or place == Phase.CHECKPOINT)
+            hang.replica
+            for hang in self._hangs
+            if hang.stuck_in == stuck_in
+            and (hang.after_step == self._furthest_step or stuck_in == Phase.CHECKPOINT)
         ]
-        # If it is always the same one of several, its host may be at fault.
-        is_the_jobs = place != SILENCE and len(set(stuck)) >= min(2, self._group_size)
-        if is_the_jobs and len(stuck) >= _TRIES_IN_ONE_PLACE:
+        # If it is always the same one of several replicas, its host may be at fault.
+        is_the_jobs_fault = stuck_in != SILENCE and len(set(stuck)) >= min(2, self._group_size)
+        if is_the_jobs_fault and len(stuck) >= _MAX_HANGS_IN_ONE_PHASE:
             return None
-        return self.failed(replica, place, is_exception=False)
+        return self.failed(replica, stuck_in, is_exception=False)
 
     def failed(self, replica: int, signature: str, is_exception: bool) -> float | None:
-        """Returns the seconds to wait before a restart, or None if restarting is of no use."""
+        """Counts a failure. Returns the seconds until a restart, or None if the job should give up.
+
+        `signature` is text that is equal whenever the same failure comes back.
+        """
         failed = self._failed_since_progress[signature]
         failed.append(replica)
-        everywhere = len(failed) > 1 and len(set(failed)) == self._group_size
-        tries = _TRIES_PER_REPLICA[is_exception] * self._group_size
-        if (is_exception and everywhere) or len(failed) > tries:
+        is_everywhere = len(failed) > 1 and len(set(failed)) == self._group_size
+        tries = _TRIES_AFTER_EXCEPTION if is_exception else _TRIES_AFTER_SIGNAL
+        if (is_exception and is_everywhere) or len(failed) > tries * self._group_size:
             return None
         earlier = self._failures_in_a_row[replica]
         self._failures_in_a_row[replica] += 1
         return min(_MAX_DELAY, _FIRST_DELAY * 2 ** min(earlier - 1, 16)) if earlier else 0.0
 
 
-class WarmUps:
+class WarmUpPolicy:
     """Learns from the first replicas whether later ones should warm up before they join.
 
-    Without one, all wait for what is lazy in the first slot. With one, the replica is out for a
-    whole cold slot longer, and the job is slower meanwhile.
+    A process's first slot is "cold": it also compiles and connects whatever is lazy. Without a
+    warm-up, all replicas wait for that extra time. With one, the replica is out for a whole cold
+    slot longer, and the job is slower meanwhile.
     """
 
     def __init__(self, group_size: int, shrink: bool) -> None:
+        # The fraction of the job's speed that is lost while one replica is out.
         self._lost_while_out = 1 / group_size if shrink else 1 / 2
-        self._cold = 0.0
-        self._usual: deque[float] = deque(maxlen=16)
+        self._cold_seconds = 0.0
+        self._recent_seconds: deque[float] = deque(maxlen=16)
 
-    def cold_slot(self, seconds: float) -> None:
-        self._cold = self._cold or seconds
+    def add_cold_slot(self, seconds: float) -> None:
+        """Takes the time of a warm-up. Only the job's first one counts."""
+        self._cold_seconds = self._cold_seconds or seconds
 
-    def slot(self, seconds: float) -> None:
-        self._usual.append(seconds)
+    def add_slot(self, seconds: float) -> None:
+        """Takes the time of a slot in training."""
+        self._recent_seconds.append(seconds)
 
     @property
-    def needless_at(self) -> float:
-        """The time of a cold slot if a warm-up is needless, and otherwise zero."""
-        if self._usual and self._cold - median(self._usual) < self._cold * self._lost_while_out:
-            return self._cold
-        return 0.0
+    def assumed_cold_seconds(self) -> float:
+        """The time of a cold slot if a new replica should skip its warm-up, and otherwise zero."""
+        if not self._recent_seconds:
+            return 0.0
+        cost_of_skipping = self._cold_seconds - median(self._recent_seconds)
+        cost_of_warming_up = self._cold_seconds * self._lost_while_out
+        return self._cold_seconds if cost_of_skipping < cost_of_warming_up else 0.0

@@ -16,7 +16,6 @@ from titan_elastic.ipc.trainer_messages import (
     Metrics,
     PeerLost,
     Ready,
-    ToTrainer,
     Warned,
 )
 from titan_elastic.job.faults import Fault
@@ -43,7 +42,7 @@ class AgentLink:
     def send(self, message: FromTrainer) -> None:
         """Sends a message from any thread, and logs it unless it is one that every step has."""
         if self._channel:
-            self._channel.send(**msgspec.to_builtins(message, enc_hook=float))
+            self._channel.send(message)
         if not isinstance(message, Committed | Metrics):
             level = logging.WARNING if isinstance(message, Warned) else logging.INFO
             tag, fields = message.__struct_config__.tag, msgspec.structs.asdict(message)
@@ -67,7 +66,7 @@ class AgentLink:
 
         def listen() -> None:
             for message in channel:
-                match msgspec.convert(message, ToTrainer):
+                match message:
                     case InjectFaults(faults):
                         self.faults += faults
                     case Admit():

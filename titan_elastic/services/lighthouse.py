@@ -10,7 +10,13 @@ from typing import Any
 
 from torchft.coordination import LighthouseClient, LighthouseServer
 
-from titan_elastic.ipc.channel import Channel, Message
+from titan_elastic.ipc.channel import Channel
+from titan_elastic.ipc.child_messages import (
+    DeathNoticeWithdrawn,
+    PostDeathNotice,
+    RunLighthouse,
+    WithdrawDeathNotice,
+)
 from titan_elastic.ipc.quorum_entries import QuorumEntry, is_from_replica, pack, participant_name
 from titan_elastic.job.run_lock import Lock
 from titan_elastic.policy.hangs import Phase
@@ -78,23 +84,22 @@ def _hold(lock: Lock) -> None:
     threading.Thread(target=keep, name="lock", daemon=True).start()
 
 
-def serve(link: Channel, order: Message) -> None:
+def serve(link: Channel, task: RunLighthouse) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     HeartbeatSender(link).switch(Phase.WAITING)
-    _hold(Lock(Path(order["lock"]), link.warn))
-    server = LighthouseServer(
-        order["lighthouse"], 1, _JOIN_TIMEOUT_MS, _TICK_MS, _HEARTBEAT_TIMEOUT_MS
-    )
-    client = LighthouseClient(f"http://{order['lighthouse']}", timedelta(seconds=60))
+    _hold(Lock(Path(task.lock), link.warn))
+    server = LighthouseServer(task.address, 1, _JOIN_TIMEOUT_MS, _TICK_MS, _HEARTBEAT_TIMEOUT_MS)
+    client = LighthouseClient(f"http://{task.address}", timedelta(seconds=60))
     stand_ins: dict[int, _StandIn] = {}
     for message in link:
-        replica = message["replica"]
+        assert isinstance(message, PostDeathNotice | WithdrawDeathNotice)
+        replica = message.replica
         if replica in stand_ins:
             stand_ins.pop(replica).dismiss()
-        if message["type"] == "vacant":
-            vacancy = DeathNotice(replica, message["committed_term"])
-            stand_ins[replica] = _StandIn(client, order["secret"], vacancy)
+        if isinstance(message, PostDeathNotice):
+            vacancy = DeathNotice(replica, message.committed_term)
+            stand_ins[replica] = _StandIn(client, task.secret, vacancy)
         else:
-            link.send("cleared", token=message["token"])
+            link.send(DeathNoticeWithdrawn(message.incarnation_id))
     _outlast_replicas(client)
     server.shutdown()

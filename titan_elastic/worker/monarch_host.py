@@ -1,4 +1,4 @@
-"""The process that is a Monarch host for one session of a worker."""
+"""The process that is a Monarch host for as long as a worker's lease lasts."""
 
 import sys
 

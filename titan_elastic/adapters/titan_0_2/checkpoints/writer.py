@@ -22,7 +22,7 @@ from titan_elastic.adapters.titan_0_2.checkpoints.folder import CheckpointFolder
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc.trainer_messages import CheckpointSaved
 from titan_elastic.job.checkpoint_index import CheckpointManifest
-from titan_elastic.policy.hangs import PATIENT_TIMEOUT
+from titan_elastic.policy.hangs import OPEN_ENDED_TIMEOUT
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.identity import ReplicaIdentity
 
@@ -32,7 +32,7 @@ class Ranks:
 
     def __init__(self, is_used: bool) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        timeout = timedelta(seconds=PATIENT_TIMEOUT)
+        timeout = timedelta(seconds=OPEN_ENDED_TIMEOUT)
         is_needed = is_used and self.size > 1
         self._group = dist.new_group(backend="gloo", timeout=timeout) if is_needed else None
 

@@ -1,4 +1,4 @@
-"""Private. Sends a child process's output to its log file, come what may to that file."""
+"""Sends a child process's output to its log file. Trouble with that file never stops training."""
 
 import contextlib
 import io
@@ -12,11 +12,11 @@ from typing import Any
 from titan_elastic.job import run_folder
 from titan_elastic.job.run_folder import Warn
 
-_LOOK_INTERVAL = 2.0
+_CHECK_INTERVAL = 2.0
 
 
-class _Forgiving(io.FileIO):
-    """A `print` on a full disk must not raise in the middle of a step."""
+class _ErrorIgnoringFile(io.FileIO):
+    """Drops what it cannot write, so that a `print` on a full disk does not raise in a step."""
 
     def write(self, data: Any, /) -> int:
         with contextlib.suppress(OSError):
@@ -38,9 +38,9 @@ def log_to(path: Path, warn: Warn) -> None:
         os.close(descriptor)
 
     def keep_connected() -> None:
-        """A deleted log would go on taking room, and nobody could read it."""
+        """Makes a deleted log again. It would go on taking room, and nobody could read it."""
         while True:
-            time.sleep(_LOOK_INTERVAL)
+            time.sleep(_CHECK_INTERVAL)
             with contextlib.suppress(OSError):
                 if not path.is_file():
                     connect()
@@ -49,7 +49,7 @@ def log_to(path: Path, warn: Warn) -> None:
         sys.stdout.flush()
     sys.stdout, sys.stderr = (
         io.TextIOWrapper(
-            _Forgiving(descriptor, "w", closefd=False),
+            _ErrorIgnoringFile(descriptor, "w", closefd=False),
             encoding=sys.stdout.encoding,
             errors="backslashreplace",
             write_through=True,

@@ -5,11 +5,11 @@ import os
 import pytest
 from run_folders import FULL, fill, points
 
-from titan_elastic.adapters.titan_0_2.tensorboard_run import Board, run_name
+from titan_elastic.services.tensorboard_run import TensorBoardRun, run_name
 
 
 def test_tensorboard_hides_the_steps_that_a_rewind_undid(tmp_path):
-    board = Board(tmp_path / "run", print)
+    board = TensorBoardRun(tmp_path / "run", print)
     for step in range(1, 6):
         board.log({"loss": 1.0}, step)
     board.go_back_to(2)
@@ -23,7 +23,9 @@ def test_tensorboard_warns_once_of_a_full_disk(small_disk):
     warnings = []
     (small_disk / "tb").mkdir()
     os.mkfifo(small_disk / "tb" / "run_name")
-    board = Board(small_disk / "tb" / run_name(small_disk / "tb", True, print), warnings.append)
+    board = TensorBoardRun(
+        small_disk / "tb" / run_name(small_disk / "tb", True, print), warnings.append
+    )
     board.log({"loss": 1.0}, 1)
     fill(small_disk)
     for step in range(2, 2000):

@@ -7,7 +7,7 @@ from run_folders import fill
 
 LOGGING = """
 import pathlib, sys
-from titan_elastic.agent.process_log import log_to
+from titan_elastic.job.process_log import log_to
 log_to(pathlib.Path(sys.argv[1]), print)
 for line in sys.stdin:
     print(line * 9000, flush=True)

@@ -1,4 +1,4 @@
-"""A job's one TensorBoard run. Trouble with its folder costs values, and a warning."""
+"""A job's one TensorBoard run. If its folder fails, values are lost and the user is warned."""
 
 import time
 import uuid
@@ -11,13 +11,13 @@ from torch.utils.tensorboard import SummaryWriter
 from titan_elastic.job import run_folder
 from titan_elastic.job.run_folder import Warn
 
-# Each try leaves a file, so they are few.
+# Each try to open the run leaves a file behind, so tries are rare.
 _RETRY_INTERVAL = 60.0
 _NAME_FILE = "run_name"
 
 
 def run_name(folder: Path, resumed: bool, warn: Warn) -> str:
-    """Names the run. A job that goes on from a checkpoint goes on with its curves."""
+    """Returns the run's name: the last run's if the job is `resumed`, and otherwise a new one."""
     with suppress(OSError, ValueError), run_folder.open_to_read(folder / _NAME_FILE) as record:
         name = record.read(100).decode().strip()
         if resumed and name.replace("-", "").replace("_", "").isalnum():
@@ -38,7 +38,9 @@ def _record_name(run: Path, warn: Warn) -> None:
         record.truncate()
 
 
-class Board:
+class TensorBoardRun:
+    """Writes one run. It never raises OSError, and opens its file again after a failure."""
+
     def __init__(self, run: Path, warn: Warn) -> None:
         self._run, self._warn = run, warn
         self._writer: SummaryWriter | None = None

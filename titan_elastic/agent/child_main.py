@@ -1,0 +1,64 @@
+"""What a child process runs after the fork: it carries out its task, and says how that ended."""
+
+import atexit
+import contextlib
+import os
+import pkgutil
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from titan_elastic.ipc.channel import Channel
+from titan_elastic.ipc.child_messages import RunLighthouse, TaskDone, TaskRaised, WriteMetrics
+from titan_elastic.job.process_log import log_to
+from titan_elastic.replica.heartbeat import starting_up
+
+# Parts of the errors that a rank gets from a collective when another rank has failed first.
+_COMMUNICATOR_ERRORS = (
+    "gloo/transport",
+    "NCCL error",
+    "Connection reset by peer",
+    "Connection closed by peer",
+)
+_TRACEBACK_CHARACTERS = 20_000
+
+
+def run_task(entry_point: str, channel: Channel) -> NoReturn:
+    """Calls the function MODULE:NAME with the channel and its first message, and then exits."""
+    code = 1
+    try:
+        with starting_up(channel):
+            function = pkgutil.resolve_name(entry_point)
+        if (task := next(iter(channel), None)) is None:  # The agent is gone.
+            raise SystemExit(0)
+        # A trainer has no log until it has a rank.
+        if isinstance(task, RunLighthouse | WriteMetrics):
+            log_to(Path(task.log), channel.warn)
+        function(channel, task)
+        channel.send(TaskDone())
+        code = 0
+        atexit._run_exitfuncs()  # `os._exit` would skip them.
+    except SystemExit as request:
+        code = request.code if isinstance(request.code, int) else int(bool(request.code))
+    except BaseException as error:
+        traceback.print_exc()
+        channel.send(_describe(error))
+    finally:
+        # It must not return into the fork server's loop, nor wait for threads in a collective.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(code)
+
+
+def _describe(error: BaseException) -> TaskRaised:
+    last_frame = traceback.extract_tb(error.__traceback__)[-1]
+    return TaskRaised(
+        summary=traceback.format_exception_only(error)[0].strip().partition("\n")[0],
+        origin=f"{type(error).__name__} at {last_frame.filename}:{last_frame.lineno}",
+        traceback="".join(traceback.format_exception(error))[-_TRACEBACK_CHARACTERS:],
+        is_communicator_error=isinstance(error, torch.distributed.DistError)
+        or any(words in str(error) for words in _COMMUNICATOR_ERRORS),
+    )

@@ -1,0 +1,42 @@
+"""What `titan-elastic stop`, `drain` and `inject` ask of a running job, and its answer.
+
+A job can run for weeks, so the command may be of a later release than the job. Therefore these
+tags and fields must never change, and a new field needs a default.
+"""
+
+from msgspec import Struct
+
+from titan_elastic.ipc.codec import Message
+
+
+class Stop(Message, frozen=True, tag="stop"):
+    """Save the step under way, and end the job."""
+
+    # Whether the job may end even if that step cannot be saved.
+    without_checkpoint: bool
+
+
+class Drain(Message, frozen=True, tag="drain"):
+    """Move a host's replica elsewhere at a step boundary, and give the host up."""
+
+    # The host's name or address.
+    host: str
+
+
+class Inject(Message, frozen=True, tag="inject"):
+    """Schedule a fault, as a drill."""
+
+    # The fault, written as in `fault_tolerance.inject`.
+    fault: str
+
+
+OperatorRequest = Stop | Drain | Inject
+
+
+class Answer(Struct, frozen=True):
+    """The controller's answer to a request."""
+
+    # Whether the request will be carried out.
+    accepted: bool
+    # What will happen, or why not, as a sentence for the operator.
+    text: str

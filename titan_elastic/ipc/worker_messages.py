@@ -1,0 +1,91 @@
+"""What a worker and a controller send each other over a lease.
+
+The worker opens with `Greeting`, the controller sends `Claim`, and the worker answers with
+`HostLent`, `Busy` or `Unfit`. The two may be of different releases, and must then be able to say
+so. Therefore the tags and JSON fields of `Greeting`, `Claim` and `Unfit` must never change.
+"""
+
+from msgspec import Struct, field
+
+from titan_elastic.ipc.codec import Message
+from titan_elastic.ipc.network import Interface
+
+# The only release that does not send its version.
+UNVERSIONED_RELEASE = "0.1.0"
+
+
+class Greeting(Message, frozen=True, tag="greeting"):
+    """The worker's first message on each connection."""
+
+    # The worker's name.
+    name: str
+    # Names this start of the worker, so that a drained one is used again only after a restart.
+    instance: str
+    # The worker's release of titan-elastic.
+    version: str = UNVERSIONED_RELEASE
+
+
+class Claim(Message, frozen=True, tag="claim"):
+    """The controller asks for the host, for as long as this connection lasts."""
+
+    # Names the launch that wants it.
+    launch_id: str = field(name="run")
+    # The network interface to train over, or empty for the one that the worker listens on.
+    interface: str
+    # The seconds of silence after which each side gives the other up.
+    timeout: float
+    # The controller's release of titan-elastic.
+    version: str = UNVERSIONED_RELEASE
+
+
+class HostLent(Message, frozen=True, tag="ready"):
+    """The worker has accepted the claim, and Monarch is running on its host."""
+
+    # The address to attach Monarch to, as tls://HOST:PORT.
+    monarch: str
+    # The interface that the host's trainers are to use.
+    interface: Interface
+
+
+class Busy(Message, frozen=True, tag="refused"):
+    """The worker cannot lend its host now. The controller tries again."""
+
+    # Why, as text for the user.
+    reason: str
+
+
+class Unfit(Message, frozen=True, tag="unfit"):
+    """The worker cannot serve this job. The controller quarantines the host."""
+
+    # Why, as text for the user.
+    reason: str
+
+
+class Preempted(Message, frozen=True, tag="preempted"):
+    """The worker has been told to exit, so its replica should leave at a step boundary."""
+
+
+class KeepAlive(Message, frozen=True, tag="beat"):
+    """The worker is still there. It sends this four times a second, once it is claimed."""
+
+
+ClaimAnswer = HostLent | Busy | Unfit | Preempted
+
+
+class Announcement(Struct, frozen=True):
+    """The file in which `titan-elastic worker --announce` tells a launcher where it listens."""
+
+    # The worker's name.
+    name: str
+    # Its IPv4 address.
+    address: str
+    # Its port.
+    port: int
+
+
+def describe_version_mismatch(worker: str, controller: str) -> str:
+    """Returns the sentence with which both sides refuse each other."""
+    return (
+        f"the worker runs titan-elastic {worker}, but the controller runs {controller}. "
+        "Install the same version on both"
+    )

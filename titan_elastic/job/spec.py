@@ -1,0 +1,99 @@
+"""What the user asked to launch, and what the job turns out to be once its config is parsed."""
+
+from msgspec import Struct
+
+from titan_elastic.job.faults import Fault
+from titan_elastic.job.source import JobSource
+
+
+class LaunchSpec(Struct, frozen=True, kw_only=True):
+    """All that a process needs to parse the job's config, and to find the rest of the launch.
+
+    The controller starts with the first four fields, and fills in the others after the check.
+    """
+
+    # The TOML and the flags that override it.
+    source: JobSource
+    # The trainer class, as MODULE:NAME.
+    trainer: str
+    # The path or module of the user's launch script, which is imported first. It may be empty.
+    script: str
+    # The ranks of one replica: at first NGPU or zero, and later what the check found.
+    ranks: int
+    # The number of replicas, or zero while the config has yet to decide it.
+    group_size: int = 0
+    # Names this launch.
+    launch_id: str = ""
+    # The key with which the replicas sign what they send each other.
+    secret: str = ""
+    # The lighthouse's address, as HOST:PORT.
+    lighthouse: str = ""
+
+
+class ClusterSpec(Struct, frozen=True, kw_only=True):
+    """Where a job runs. Most fields are the `[fault_tolerance]` keys of the same name."""
+
+    # One of "local", "hosts", "slurm" and "kubernetes".
+    launcher: str
+    # The workers' addresses, for the launcher "hosts".
+    hosts: list[str]
+    # How many hosts a replica's ranks are spread over.
+    hosts_per_replica: int
+    # The hosts for all replicas, and the spare hosts.
+    wanted_hosts: int
+    # The hosts for `min_replica_size` replicas, below which training cannot go on.
+    min_hosts: int
+    # The seconds of silence after which a host is lost.
+    host_timeout: float
+    # The network interface between hosts, or empty for the default route's.
+    interface: str
+    # Arguments for sbatch.
+    slurm_options: list[str]
+    # The label selector that finds the worker pods.
+    kubernetes_selector: str
+
+
+class JobSpec(Struct, frozen=True, kw_only=True):
+    """What the controller must know of a job, as the check found it on one host.
+
+    The controller cannot parse the config itself, because that imports torch.
+    """
+
+    # The job's name, `job.description`.
+    title: str
+    # Whether `fault_tolerance.enable` is set. If not, the ranks are started once and not watched.
+    is_fault_tolerant: bool
+    # The absolute path of `job.dump_folder`.
+    run_dir: str
+    # The absolute path of the checkpoint folder.
+    checkpoint_dir: str
+    # Whether the job writes checkpoints.
+    saves_checkpoints: bool
+    # The number of replicas.
+    group_size: int
+    # The ranks of one replica.
+    ranks: int
+    # The step at which the job ends.
+    steps: int
+    # Whether `batch_policy` is "shrink".
+    shrink: bool
+    # The hang timeout in seconds, or zero if it adapts.
+    hang_timeout: float
+    # The steps between two lines on the console.
+    log_interval: int
+    # The port that Prometheus scrapes, or zero for none.
+    prometheus_port: int
+    # Whether TensorBoard or W&B is enabled, so that the job needs a metrics writer.
+    writes_metrics: bool
+    # The faults of a drill, from `fault_tolerance.inject`.
+    faults: list[Fault]
+    # Where the job runs.
+    cluster: ClusterSpec
+    # Lines of text on how the job is laid out, for the console.
+    description: list[str]
+    # What the user should know before training starts.
+    warnings: list[str]
+    # Why this host cannot train the job. It is empty if it can.
+    problems: list[str]
+    # This host's ranks, backend and versions, as text. Hosts that differ cannot train together.
+    host_traits: str
