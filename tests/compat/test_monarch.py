@@ -1,0 +1,39 @@
+"""Monarch still needs, and still takes, what `compat/monarch.py` does."""
+
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.processes
+
+
+def run(code):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
+
+
+def test_monarch_reads_a_changed_environment_only_when_it_is_told_to():
+    code = """
+import os
+from monarch.config import get_global_config
+from titan_elastic.compat.monarch import configure_from_environment
+
+print(get_global_config()["codec_max_frame_length"] == 123456)
+os.environ["HYPERACTOR_CODEC_MAX_FRAME_LENGTH"] = "123456"
+print(get_global_config()["codec_max_frame_length"] == 123456)
+configure_from_environment({"HYPERACTOR_CODEC_MAX_FRAME_LENGTH": "654321"})
+print(get_global_config()["codec_max_frame_length"] == 654321)
+"""
+    assert run(code).stdout.split() == ["False", "False", "True"]
+
+
+def test_this_host_starts_without_a_word_and_stderr_works_afterwards():
+    code = """
+import asyncio, os
+from titan_elastic.compat.monarch import this_host_quietly
+
+asyncio.run(this_host_quietly())
+os.write(2, b"afterwards")
+"""
+    assert run(code).stderr.startswith("afterwards")

@@ -1,0 +1,141 @@
+"""A worker and a controller of different versions refuse each other, over real TLS connections.
+
+The other side is written out as JSON, the way that its release sends it.
+"""
+
+import asyncio
+import contextlib
+import json
+import ssl
+
+import pytest
+from fake_hosts import CLUSTER, LAUNCH, FakeHost
+from harness import TIMEOUT
+
+from titan_elastic.controller.host_connector import HostConnector
+from titan_elastic.controller.inbox import HostUnfit
+from titan_elastic.controller.launchers.base import WorkerAddress
+from titan_elastic.ipc import tls
+from titan_elastic.ipc.network import LOOPBACK
+from titan_elastic.version import __version__
+from titan_elastic.worker import daemon
+
+# Release 0.1.0 sends no version. A later one may send fields that this one does not know.
+OTHER_RELEASES = pytest.mark.parametrize(
+    ("version", "fields"), [("0.1.0", {}), ("9.0.0", {"version": "9.0.0", "new": 1})]
+)
+
+
+@pytest.fixture
+def certificate(tmp_path, monkeypatch):
+    monkeypatch.setenv("TITAN_ELASTIC_CREDENTIALS", str(tmp_path / "credentials"))
+    tls.make_authority()
+    with tls.identity(LOOPBACK.address) as own:
+        yield own
+
+
+class OneWorker:
+    """A launcher that lists one port of this machine."""
+
+    def __init__(self, port):
+        self.address = WorkerAddress("node", LOOPBACK.address, port)
+
+    def poll(self):
+        return [self.address]
+
+    def discard(self, address, avoid):
+        pass
+
+    def close(self):
+        pass
+
+
+def run(coroutine):
+    return asyncio.run(asyncio.wait_for(coroutine, TIMEOUT))
+
+
+def line(**message):
+    return json.dumps(message).encode() + b"\n"
+
+
+@contextlib.asynccontextmanager
+async def real_worker(certificate, folder):
+    """Runs a worker on this event loop, and gives its port."""
+    options = daemon.Options("lo", 0, "node", announce=folder / "worker.json", once=True)
+    worker = daemon._Worker(options, LOOPBACK)
+    serving = asyncio.create_task(worker.serve(certificate.context(ssl.Purpose.CLIENT_AUTH)))
+    while not options.announce.exists():
+        await asyncio.sleep(0.01)
+    yield json.loads(options.announce.read_text())["port"]
+    serving.cancel()
+
+
+async def refusal_by_real_controller(certificate, port):
+    local = FakeHost()
+    connector = HostConnector(OneWorker(port), local, certificate, {}, LAUNCH, CLUSTER)
+    message = (await local.inbox.get()).message
+    await connector.close()
+    assert isinstance(message, HostUnfit) and connector.quarantined == {"node"}
+    return message.reason
+
+
+@OTHER_RELEASES
+def test_a_worker_refuses_a_controller_of_another_version(
+    certificate, tmp_path, capsys, version, fields
+):
+    async def claim(port):
+        context = certificate.context(ssl.Purpose.SERVER_AUTH)
+        reader, writer = await asyncio.open_connection(LOOPBACK.address, port, ssl=context)
+        with contextlib.closing(writer):
+            writer.write(line(type="claim", run="r", interface="", timeout=60, **fields))
+            return [json.loads(text) async for text in reader]
+
+    async def claim_twice():
+        async with real_worker(certificate, tmp_path) as port:
+            return await claim(port), await claim(port)
+
+    first, second = run(claim_twice())
+    greeting, answer = first
+    assert (greeting["type"], greeting["version"]) == ("greeting", __version__)
+    assert "instance" in greeting  # Release 0.1.0 reads that, and shows the reason of an "unfit".
+    assert answer["type"] == "unfit"
+    for text in answer["reason"], capsys.readouterr().out:
+        assert f"runs titan-elastic {__version__}, but the controller runs {version}" in text
+    assert second == first  # It stays, for a controller of its own version.
+
+
+@OTHER_RELEASES
+def test_a_controller_refuses_a_worker_of_another_version(certificate, version, fields):
+    async def meet():
+        received = asyncio.Future()
+
+        async def greet(reader, writer):
+            with contextlib.closing(writer):
+                writer.write(line(type="greeting", name="node", instance="i", **fields))
+                received.set_result([json.loads(text) async for text in reader])
+
+        context = certificate.context(ssl.Purpose.CLIENT_AUTH)
+        async with await asyncio.start_server(greet, LOOPBACK.address, 0, ssl=context) as server:
+            port = server.sockets[0].getsockname()[1]
+            return await refusal_by_real_controller(certificate, port), await received
+
+    reason, received = run(meet())
+    assert f"runs titan-elastic {version}, but the controller runs {__version__}" in reason
+    # Release 0.1.0 would accept a claim. A later one needs it, to log why it is not used.
+    claims = [(message["type"], message["run"], message["version"]) for message in received]
+    assert claims == ([("claim", "run", __version__)] if fields else [])
+
+
+def test_both_sides_give_the_same_reason(certificate, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(daemon, "__version__", "9.0.0")
+
+    async def meet():
+        async with real_worker(certificate, tmp_path) as port:
+            reason, output = await refusal_by_real_controller(certificate, port), ""
+            while "refused" not in (output := output + capsys.readouterr().out):
+                await asyncio.sleep(0.01)
+            return reason, output
+
+    reason, output = run(meet())
+    assert f"runs titan-elastic 9.0.0, but the controller runs {__version__}" in reason
+    assert f"refused job run: {reason}" in output
