@@ -5,28 +5,21 @@ import contextlib
 import os
 import socket
 import sys
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from msgspec import UNSET
-
 from titan_elastic.config import ConfigError, FaultTolerance
 from titan_elastic.controller.launchers.base import DEFAULT_PORT
-from titan_elastic.controller.nonblocking_output import outlets
 from titan_elastic.ipc import requests
 from titan_elastic.ipc.operator_messages import Drain, Inject, Stop
 from titan_elastic.job import run_folder, run_lock
 from titan_elastic.job.source import JobSource
+from titan_elastic.report.nonblocking_output import outlets
 from titan_elastic.version import __version__
 
 STOCK_TRAINER = "torchtitan.train:Trainer"
-# Seconds between two readings of the event log while `stop` waits.
-_READ_INTERVAL = 1.0
-# Seconds that a job gets to make its lock and its log again, if they are deleted.
-_MEND_TIMEOUT = 3.0
 
 _RUN_HELP = """\
 Trains a TorchTitan job in replica groups that survive each other's failures.
@@ -185,7 +178,9 @@ def _operate(options: dict[str, Any]) -> int:
             request = {"drain": Drain, "inject": Inject, "stop": Stop}[command](**options)
             print(requests.ask(run_dir, request), flush=True)
             if command == "stop":
-                return _await_end(run_dir, sees_lock, not options["without_checkpoint"])
+                from titan_elastic.report.await_end import await_end
+
+                return await_end(run_dir, sees_lock, not options["without_checkpoint"])
     return 0
 
 
@@ -199,43 +194,3 @@ def _report(run_dir: Path, output: Path | None = None, compare: Path | None = No
                 run_folder.set_aside(output, print)
     write_page(run_dir, output, compare)
     print(f"the report is in {output}")
-
-
-def _await_end(run_dir: Path, sees_lock: bool, must_save: bool) -> int:
-    """Waits until a job that was asked to stop has ended, prints how, and returns the exit code.
-
-    `sees_lock` says that this host saw the job's lock, and so can tell when the controller is
-    gone. Otherwise only the log tells.
-    """
-    from titan_elastic.report.formatting import newest_checkpoint, printable
-    from titan_elastic.report.history import read_history
-    from titan_elastic.report.status import status_of
-
-    last_reason, next_read_at, seen_alive_at = "", 0.0, time.monotonic()
-    while True:
-        if is_alive := not sees_lock or run_lock.is_held(run_dir):
-            seen_alive_at = time.monotonic()
-        is_dead = time.monotonic() - seen_alive_at > _MEND_TIMEOUT
-        if not is_alive or time.monotonic() >= next_read_at:
-            next_read_at = time.monotonic() + _READ_INTERVAL
-            try:
-                history = read_history(run_dir)
-            except ConfigError:
-                if is_dead:
-                    raise
-            else:
-                status = status_of(history)
-                if is_dead or (history.current.ended and not (sees_lock and is_alive)):
-                    break
-                if status["reason"] not in (last_reason, "") and not history.current.ended:
-                    last_reason = status["reason"]  # Such as a full disk.
-                    print(printable(last_reason), flush=True)
-        time.sleep(requests.POLL_INTERVAL)
-    print(printable(f"{status['state']} at step {status['step']}. {status['reason']}".strip()))
-    if folder := history.current.started.checkpoint_dir:
-        print(printable(newest_checkpoint(status["checkpoint_step"], folder)))
-    # Without `saved_step` the log is an earlier release's, whose outcome ignores a failed save.
-    must_save &= not history.current.ended or history.current.ended.saved_step is UNSET
-    if must_save and (status["checkpoint_step"] or 0) < status["step"]:
-        return 1
-    return 0 if status["state"] in ("stopped", "finished") else 1

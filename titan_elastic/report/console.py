@@ -11,9 +11,9 @@ import rich.console
 from msgspec import UNSET
 from rich.live import Live
 
-from titan_elastic.controller.nonblocking_output import Outlet
 from titan_elastic.job import events
 from titan_elastic.report.formatting import duration, newest_checkpoint, plural, printable
+from titan_elastic.report.nonblocking_output import Outlet
 from titan_elastic.report.panel import panel
 from titan_elastic.report.status import Status
 

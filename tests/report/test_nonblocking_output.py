@@ -10,8 +10,8 @@ from harness import TIMEOUT, python, wait_until
 
 PRINTING = """
 import sys
-from titan_elastic.controller import nonblocking_output
-nonblocking_output._CATCH_UP, nonblocking_output._PATIENCE = 0.1, float(sys.argv[1])
+from titan_elastic.report import nonblocking_output
+nonblocking_output._CATCH_UP_SECONDS, nonblocking_output._READER_TIMEOUT = 0.1, float(sys.argv[1])
 with nonblocking_output.outlets():
     for number in range(10_000):
         print(number, "." * 1000)
@@ -51,7 +51,7 @@ def test_a_terminal_is_waited_for_only_while_it_is_read(tmp_path, reader):
 def test_closed_standard_streams_are_not_handed_to_another_file(tmp_path):
     code = """if True:
         import os, sys
-        from titan_elastic.controller.nonblocking_output import outlets
+        from titan_elastic.report.nonblocking_output import outlets
         with outlets(), open(sys.argv[1], "w"):
             print("lost", flush=True)
             os.write(2, b"lost")
