@@ -1,5 +1,9 @@
 #!/usr/bin/env bash
 # Runs the tests. Arguments go to pytest.
+#
+#   test.sh            the main tests
+#   test.sh -m quick   those of them that start no job or daemon
+#   test.sh -m long    all the rest, except what test_cuda_builds.sh runs
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"

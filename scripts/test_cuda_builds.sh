@@ -77,7 +77,7 @@ for version in "$newest" "$oldest"; do
   add_checkout "$version"
   # These tests mostly wait, so more of them than there are cores can run at once.
   check "tests/cuda_builds on torch $version" \
-    "$scratch/$version/bin/python" -m pytest -m cuda_build -n 4 --dist load tests/cuda_builds "$@"
+    "$scratch/$version/bin/python" -m pytest -m cuda_build -n 8 --dist load tests/cuda_builds "$@"
   (($#)) || check "the demo on torch $version" run_demo "$version"
 done
 # The test that is left out starts its job with run_elastic.sh, which would use the torch in .venv.

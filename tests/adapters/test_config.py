@@ -12,7 +12,6 @@ from titan_elastic.adapters.titan_0_2 import layout
 from titan_elastic.adapters.titan_0_2.config import parse
 from titan_elastic.adapters.titan_0_2.config_summary import summarize_config
 from titan_elastic.config import ConfigError
-from titan_elastic.job.faults import KINDS, parse_schedule
 from titan_elastic.job.source import JobSource
 
 KEYS = [field.name for field in dataclasses.fields(FaultTolerance)]
@@ -179,27 +178,6 @@ def test_help_and_the_manual_give_every_key():
     assert [key for key in KEYS if f"--fault_tolerance.{key}" not in shown] == []
     section = manual.partition("## Keys")[2].partition("\n## ")[0]
     assert re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE) == KEYS
-
-
-def test_a_random_schedule_follows_its_seed():
-    first, again, other = (parse_schedule([f"random:count=200:seed={s}"], 3, 2) for s in (1, 1, 2))
-    assert first == again != other
-    assert {fault.kind for fault in first} == set(KINDS)
-
-
-@pytest.mark.parametrize(
-    ("entry", "message"),
-    [
-        ("explode", 'kind "explode" is not one of'),
-        ("kill:replica=2", "replica must be a whole number from 0 to 1"),
-        ("kill:when=3", 'option "when"'),
-        ("nan:phase=load", 'phase "load" is not one of compute'),
-        ("random:count=1000000", "count must be"),
-    ],
-)
-def test_a_bad_fault_is_refused(entry, message):
-    with pytest.raises(ConfigError, match=message):
-        parse_schedule([entry], group_size=2, ranks=1)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -32,7 +32,7 @@ SHARED = ROOT.parent / "shared" / "torchtitan-0.2.2"
 # The variable that names a folder which all workers of this test run share.
 RUN_FOLDER = "TITAN_ELASTIC_TEST_FOLDER"
 # Seconds. Only a test that has failed waits this long; nothing is asserted about speed.
-TIMEOUT = 240
+TIMEOUT = 480
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"{SHARED} is absent")
 

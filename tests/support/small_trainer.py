@@ -41,7 +41,7 @@ class SameNames(StateDictAdapter):
 
 
 class SmallTrainer:
-    """One life of a replica. Lives with the same `run` are of one launch; torchrun's have none."""
+    """One incarnation of a replica. `run` names its launch, and is None under torchrun."""
 
     def __init__(self, folder, settings=None, run=None, token="a1", unused_parameter=False):
         self.config = config = ElasticJobConfig()

@@ -1,4 +1,4 @@
-"""A user's Trainer with a will of its own: it ends early, catches errors and draws numbers."""
+"""A user's Trainer that ends early, catches errors and draws random numbers at import."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def uneven_documents(path):
 DATASETS["uneven"] = DatasetConfig("uneven", uneven_documents, lambda sample: sample["text"])
 
 
-class WilfulTrainer(Trainer):
+class UnusualTrainer(Trainer):
     def note(self, **fields):
         with Path(self.job_config.job.dump_folder, f"notes-{os.getpid()}.jsonl").open("a") as file:
             print(json.dumps(fields), file=file)
@@ -47,4 +47,4 @@ class WilfulTrainer(Trainer):
 
 
 if __name__ == "__main__":
-    sys.exit(titan_elastic.launch(WilfulTrainer))
+    sys.exit(titan_elastic.launch(UnusualTrainer))
