@@ -41,6 +41,10 @@ def pytest_collection_finish():
     gc.freeze()  # Or every full collection walks all that torch has imported, for half a second.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton's bindings report their objects as leaked at exit.
+
+
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -181,4 +181,7 @@ if __name__ == "__main__":
     _FIRST_ENVIRONMENT = set(os.environ)
     request, descriptors = _serve(socket.socket(fileno=int(sys.argv[1])))
     _take_over(request, descriptors)
-    _run(request["command"], request["path"])
+    try:
+        _run(request["command"], request["path"])
+    finally:
+        gc.unfreeze()  # Or Triton's bindings report their objects as leaked at exit.

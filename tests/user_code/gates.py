@@ -12,6 +12,7 @@ and show signs of life, so they are not taken for hangs.
 
 import contextlib
 import json
+import math
 import os
 import signal
 import threading
@@ -91,7 +92,7 @@ class Gates:
         try:
             return int((self._folder / "hold_after").read_text())
         except FileNotFoundError:
-            return self._steps
+            return math.inf
 
     def _is_one_missing(self):
         alive = set()
