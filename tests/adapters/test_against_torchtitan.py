@@ -96,23 +96,11 @@ def train_both_ways(start, settings):
     "settings",
     [
         pytest.param(TENSOR, id="TP"),
-        # This loader ignores no label. The next test has a pipeline whose loader does.
-        pytest.param(PIPELINE | {"probe.own_loader": True}, id="PP"),
+        # The probe ignores some labels, and TorchTitan's pipeline does not divide by their number.
+        pytest.param(PIPELINE, id="PP"),
     ],
 )
 def test_model_parallel_replicas_match_plain_torchtitan(start, settings):
     job, plain = train_both_ways(start, settings)
     assert_same_curve(job, plain, LOSS, STEPS, abs=1e-4)
-    assert_same_curve(job, plain, NORM, STEPS, rel=1e-3)
-
-
-@pytest.mark.long
-def test_a_pipeline_with_ignored_labels_matches_plain_torchtitan(start, request):
-    job, plain = train_both_ways(start, PIPELINE)
-    assert_same_curve(job, plain, LOSS, STEPS, abs=1e-4)
-
-    # TorchTitan's pipeline does not divide its gradient by the token count. We still correct the
-    # sum as if it had been divided by that of a full batch.
-    reason = "under PP our gradient is too large by all tokens / valid tokens"
-    request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     assert_same_curve(job, plain, NORM, STEPS, rel=1e-3)

@@ -45,6 +45,8 @@ class ReplicaOptions:
     seed: int | None = None
     # Whether the result must have the same bits whichever replica computes which slot.
     deterministic: bool = False
+    # False if the engine ignores `normaliser`, and gives the gradient of the summed loss.
+    normalises_gradients: bool = True
     # Set for DiLoCo and LocalSGD. The engine must then be a `LocalStepEngine`.
     semi_sync: SemiSyncOptions | None = None
     # How long the framework took to build this replica's first loader, if it did so beforehand.

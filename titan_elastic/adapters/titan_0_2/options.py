@@ -35,6 +35,8 @@ def replica_options(
         final_save_timeout=section.final_save_timeout_seconds,
         seed=config.debug.seed,
         deterministic=config.debug.deterministic,
+        # TorchTitan's pipeline divides its loss by the token count, but not its gradient.
+        normalises_gradients=not trainer.parallel_dims.pp_enabled,
         semi_sync=_semi_sync_options(trainer, engine) if section.semi_sync_method else None,
         loader_opening_seconds=loaders.opening_seconds,
     )

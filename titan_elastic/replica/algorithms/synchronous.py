@@ -33,11 +33,11 @@ class Synchronous:
         self.extra_checkpoint_state: Mapping[str, Stateful] = {}
         self.merges_slots = not options.deterministic
         self._engine = engine
-        self._microbatches = options.microbatches
+        self._options = options
         self._full_batch_tokens = float(options.global_batch_tokens)
 
     def batch_count(self, step: int) -> int:
-        return self._microbatches
+        return self._options.microbatches
 
     def compute(
         self, step: int, batches: Sequence[Batch], reseed: Callable[[], None]
@@ -58,9 +58,13 @@ class Synchronous:
         stats = step_stats(plan)
         gradients = sums[: len(self._engine.parameters)]
         counts = [count for count in sums[len(gradients) :] if count is not None]
-        if stats.valid_tokens != self._full_batch_tokens:
-            present = [gradient for gradient in gradients if gradient is not None]
-            torch._foreach_mul_(present, self._full_batch_tokens / stats.valid_tokens)
+        if self._options.normalises_gradients:
+            correction = self._full_batch_tokens / stats.valid_tokens
+        else:  # A sum needs one only for slots that `shrink` has left out.
+            slots = sum(len(contribution.slots) for contribution in plan.in_slot_order)
+            correction = self._options.settings.group_size / slots
+        if correction != 1:
+            torch._foreach_mul_([each for each in gradients if each is not None], correction)
         self._engine.optimizer_step(gradients, counts, stats)
 
     def rewind(self) -> bool:
