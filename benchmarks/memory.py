@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks.overhead import DETERMINISTIC, PATIENT
+from benchmarks.overhead import DETERMINISTIC, NO_HANG_TIMEOUT
 from benchmarks.systems import CONSTANT, GPUS, PLAIN, Job, Run
 
 FLAVOR = os.environ.get("MEMORY_FLAVOR", "100M")
@@ -58,7 +58,9 @@ def measure(repeats):
             subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
         for flags in [], DETERMINISTIC:
             plain = plain_peak(Job(FLAVOR, rows=1, flags=flags, environment=environment))
-            ours = our_peaks(Job(FLAVOR, rows=1, flags=[PATIENT, *flags], environment=environment))
+            ours = our_peaks(
+                Job(FLAVOR, rows=1, flags=[NO_HANG_TIMEOUT, *flags], environment=environment)
+            )
             for case, (device, host) in ours.items():
                 results[case + ", deterministic" * bool(flags)] = {
                     "plain HSDP, MB": [plain / 1e6],

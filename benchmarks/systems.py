@@ -1,6 +1,7 @@
 """Starts the same job under each system, and reads what the workload's probe saw."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import socket
@@ -19,7 +20,7 @@ PLAIN, STOCK, TUNED = "(a) restart from checkpoints", "(b) torchft", "(c) torchf
 SHRINK, CONSTANT = "(d) shrink", "(d) constant"
 SYSTEMS = PLAIN, STOCK, TUNED, SHRINK, CONSTANT
 GPUS = torch.cuda.device_count()
-_PATIENCE = 600
+_TIMEOUT = 600
 
 _JOB = """
 job.dump_folder = "."
@@ -125,11 +126,22 @@ class Run:
             for step, ranks in sorted(attempts.items())
         ]
 
+    def commit_time(self, step):
+        """Returns when the last rank made that optimizer step, or None if one has yet to."""
+        times = [at for at, _, _, _, count, _ in self.notes("commits") if count == step]
+        return max(times) if len(times) == self.job.replicas * self.job.ranks else None
+
+    def closed_gate(self, step):
+        """Has the job wait after that step, until the file that is returned is closed."""
+        gate = (self.folder / f"gate{step}").open("w")
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        return gate
+
     def is_whole(self, commit):
         return len(commit.pids) == (1 if self.system == PLAIN else self.job.replicas)
 
     def wait_for(self, condition):
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while not (result := condition()):
             if time.monotonic() > deadline or any(p.poll() is not None for p in self._processes):
                 raise RuntimeError(f"{self.system} has stopped")
