@@ -10,7 +10,7 @@ SAVING_AT_THE_END = {"checkpoint.enable": True, "checkpoint.interval": 100_000}
 
 
 @pytest.mark.long
-def test_replicas_stuck_in_the_warm_up_and_in_a_save_while_stopping_are_put_down(start):
+def test_replicas_stuck_in_the_warm_up_and_in_a_save_while_stopping_are_killed(start):
     saving = {"checkpoint.enable": True, "checkpoint.interval": 5}
     long = {"training.steps": 100_000, "probe.step_seconds": 0.1}
     job = start(saving | long | {"probe.stuck_once": 1, "hang_timeout_seconds": 3})
@@ -42,7 +42,7 @@ def test_ready_replicas_start_without_a_laggard_and_a_stuck_standby_holds_nobody
 
 
 @pytest.mark.long
-def test_a_job_that_always_sticks_in_one_place_ends_and_names_it(start):
+def test_a_job_that_always_sticks_in_one_phase_ends_and_names_it(start):
     job = start({"probe.stuck_always": ["0", "1"], "hang_timeout_seconds": 1}).wait(code=1)
 
     assert "the same hang keeps coming back: stuck in the warm-up" in job.console
