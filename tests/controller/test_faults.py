@@ -47,6 +47,7 @@ def test_crashes_bad_numbers_and_lost_lighthouses_leave_no_trace(start):
     assert job.incidents().count(("signal", [1])) == 1
 
 
+@pytest.mark.long
 def test_hangs_are_blamed_on_the_rank_that_hangs(start):
     faults = [
         "freeze:step=3:replica=0:rank=1:phase=load",
