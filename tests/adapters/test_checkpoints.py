@@ -1,4 +1,4 @@
-"""Which checkpoint a job goes on from, and what becomes of saves that fail."""
+"""Which checkpoint a job resumes from, and what becomes of saves that fail."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,7 @@ from titan_elastic.job.spec import LaunchSpec
 from titan_elastic.protocol.messages import Ending
 
 MANIFEST = "titan_elastic.json"
-FASTER = {"optimizer.lr": 8e-3}
+HIGHER_RATE = {"optimizer.lr": 8e-3}
 ASYNC_MODES = pytest.mark.parametrize("mode", ["disabled", "async"])
 
 
@@ -46,7 +46,8 @@ def one_rank():
 
 
 @pytest.fixture
-def life(tmp_path):
+def new_trainer(tmp_path):
+    """Makes a new incarnation of a replica. All those of one test have the same run folder."""
     return partial(SmallTrainer, tmp_path)
 
 
@@ -63,27 +64,30 @@ def folder(clean, tmp_path):
     return shutil.copytree(clean.folder, tmp_path / "checkpoint", ignore=ignore)
 
 
-def damage(file, how, dice):
+def damage(file, how, generator):
+    """Damages a file at a random offset, and returns whether that has changed it."""
     data = file.read_bytes()
-    at = dice.randrange(len(data) - 1)
+    at = generator.randrange(len(data) - 1)
     if how == "remove":
         file.unlink()
     elif how == "zero":
-        length = min(dice.choice([64, 4096, 65536]), len(data) - at)
+        length = min(generator.choice([64, 4096, 65536]), len(data) - at)
         file.write_bytes(data[:at] + bytes(length) + data[at + length :])
     else:
         file.write_bytes(data[: at if how == "cut" else 0])
     return not file.exists() or file.read_bytes() != data
 
 
-def make_older(checkpoint, format):
-    """Leaves a checkpoint as that writer would have."""
-    note = json.loads((checkpoint / MANIFEST).read_text())
+def convert_to(checkpoint, format):
+    """Turns a checkpoint into one of format 1, or into one of plain TorchTitan."""
+    manifest = json.loads((checkpoint / MANIFEST).read_text())
     if format == "plain":
         (checkpoint / MANIFEST).unlink()
     elif format == "version 1":
         names = "step", "run", "positions", "weights_only", "finished_steps"
-        (checkpoint / MANIFEST).write_text(json.dumps({"version": 1} | {n: note[n] for n in names}))
+        (checkpoint / MANIFEST).write_text(
+            json.dumps({"version": 1} | {n: manifest[n] for n in names})
+        )
 
 
 def weights_in(checkpoint):
@@ -105,17 +109,17 @@ def weights_in(checkpoint):
         if (format, name) != ("plain", MANIFEST)
     ],
 )
-def test_whatever_befalls_a_file_the_job_ends_on_the_clean_weights_or_refuses(
+def test_after_any_damage_to_a_file_the_job_ends_on_the_clean_weights_or_is_refused(
     clean, tmp_path, format, name, how
 ):
-    dice = random.Random(f"{format} {name} {how}")
+    generator = random.Random(f"{format} {name} {how}")
     for victim, others in (30, [20]), (40, [30]), (30, []):
         root = tmp_path / f"{victim}-{len(others)}"
         for step in victim, *others:
             copy = root / "checkpoint" / f"step-{step}"
-            make_older(shutil.copytree(clean.folder / copy.name, copy), format)
+            convert_to(shutil.copytree(clean.folder / copy.name, copy), format)
         file = root / "checkpoint" / f"step-{victim}" / name
-        is_damaged = damage(file, how, dice)
+        is_damaged = damage(file, how, generator)
         kept = {path.name: path.read_bytes() for path in file.parent.iterdir()}
         try:
             trainer = SmallTrainer(root).resume()
@@ -134,91 +138,95 @@ def test_whatever_befalls_a_file_the_job_ends_on_the_clean_weights_or_refuses(
 
 
 @pytest.mark.parametrize("format", ["current", "version 1", "plain"])
-def test_a_sound_checkpoint_of_any_format_resumes_bit_for_bit(life, folder, clean, format):
-    make_older(folder / "step-30", format)
-    trainer = life().resume()
+def test_an_intact_checkpoint_of_any_format_resumes_bit_for_bit(new_trainer, folder, clean, format):
+    convert_to(folder / "step-30", format)
+    trainer = new_trainer().resume()
     assert (trainer.step, trainer.warnings()) == (30, "")
     assert trainer.train().digest() == clean.digest()
 
 
 @pytest.mark.parametrize("format", ["current", "version 1", "plain"])
-def test_one_flipped_bit_in_a_weight_is_noticed(life, folder, format):
-    make_older(folder / "step-30", format)
+def test_one_flipped_bit_in_a_weight_is_noticed(new_trainer, folder, format):
+    convert_to(folder / "step-30", format)
     file = folder / "step-30" / "__0_0.distcp"
     data = bytearray(file.read_bytes())
     data[data.index(weights_in(file.parent).numpy().tobytes()) + 100] ^= 1
     file.write_bytes(data)
-    assert life().resume().step == 20
+    assert new_trainer().resume().step == 20
 
 
-def test_a_job_whose_checkpoints_are_all_damaged_is_refused_every_time(life, folder, check):
+def test_a_job_whose_checkpoints_are_all_damaged_is_refused_every_time(new_trainer, folder, check):
     for file in folder.glob("*/*.distcp"):
         file.write_bytes(b"")
     for _ in range(2):
-        trainer = life()
+        trainer = new_trainer()
         with pytest.raises(ConfigError, match="damaged-10, damaged-20, damaged-30"):
             trainer.resume()
-        assert "is damaged or set aside" in trainer.told("failed")[0]["reason"]
+        assert "is damaged or set aside" in trainer.sent("failed")[0]["reason"]
     assert "is damaged or set aside" in check()["reason"]
     assert newest_step(folder) is None
 
 
-def test_a_job_that_only_loads_renames_nothing(life, folder):
+def test_a_job_that_only_loads_renames_nothing(new_trainer, folder):
     (folder / "step-30" / "__0_0.distcp").unlink()
     settings = {"checkpoint.load_only": True}
-    assert life(settings).resume().step == 20
-    trainer = life(settings | {"checkpoint.load_step": 10}).resume()
+    assert new_trainer(settings).resume().step == 20
+    trainer = new_trainer(settings | {"checkpoint.load_step": 10}).resume()
     assert (trainer.step, trainer.names()) == (10, ["step-10", "step-20", "step-30"])
 
 
-def test_a_checkpoint_that_appears_after_the_decision_is_not_loaded_in_its_place(life, folder):
+def test_a_checkpoint_that_appears_after_the_decision_is_not_loaded_in_its_place(
+    new_trainer, folder
+):
     (folder / "step-30").rename(folder / "unpublished")
-    trainer = life()
+    trainer = new_trainer()
     step = trainer.storage.loadable_step()
     (folder / "unpublished").rename(folder / "step-30")
     assert (step, trainer.storage.load(step), trainer.step) == (20, None, 0)
     assert trainer.resume().step == 30
 
 
-def test_strays_in_the_folder_stop_neither_a_resume_nor_a_save(life, folder, clean):
+def test_stray_files_in_the_folder_stop_neither_a_resume_nor_a_save(new_trainer, folder, clean):
     for name in "step-35", "step-40", "step-x", ".partial-x", "fenced-99-a":
         (folder / name).write_text("a file")
     (folder / "step-36").symlink_to("step-36")
     (folder / "step-37").mkdir()
     (folder / "step-37" / MANIFEST).write_text("42")
     assert newest_step(folder) == 30
-    trainer = life().resume().train()
+    trainer = new_trainer().resume().train()
     assert (trainer.storage.saved_step, trainer.digest()) == (40, clean.digest())
     assert (folder / "damaged-40").read_text() == "a file"
 
 
-def test_asking_for_the_newest_never_raises(life, folder):
+def test_asking_for_the_newest_never_raises(new_trainer, folder):
     (folder / "step-30" / MANIFEST).write_text('{"version": 99}')
-    trainer = life()
+    trainer = new_trainer()
     assert trainer.storage.loadable_step() == 0
     with pytest.raises(ConfigError, match="Upgrade"):
         trainer.storage.load(0)
     assert newest_step(folder / "step-30" / MANIFEST) is None
 
 
-# Requests
+# First-load options, and a config that has changed
 
 
-def test_a_load_step_that_is_not_there_is_refused(life, check):
+def test_a_load_step_that_is_not_there_is_refused(new_trainer, check):
     with pytest.raises(ConfigError, match=r"no checkpoint at .*step-20"):
-        life({"checkpoint.load_step": 20}).resume()
+        new_trainer({"checkpoint.load_step": 20}).resume()
     assert "no checkpoint at" in check({"checkpoint.load_step": 20})["reason"]
 
 
-def test_no_other_checkpoint_stands_in_for_a_damaged_load_step(life, folder):
+def test_no_other_checkpoint_stands_in_for_a_damaged_load_step(new_trainer, folder):
     (folder / "step-20" / ".metadata").write_bytes(b"")
     with pytest.raises(ConfigError, match="That folder has step-10, damaged-20, step-30"):
-        life({"checkpoint.load_step": 20}).resume()
+        new_trainer({"checkpoint.load_step": 20}).resume()
 
 
-@pytest.mark.parametrize("run", ["launch", None])
-def test_what_is_left_out_of_the_first_load_is_not_left_out_after_a_loss(life, folder, run):
-    again = partial(life, {"checkpoint.exclude_from_loading": ["train_state"]}, run)
+@pytest.mark.parametrize("launch_id", ["launch", None])
+def test_what_is_left_out_of_the_first_load_is_not_left_out_after_a_loss(
+    new_trainer, folder, launch_id
+):
+    again = partial(new_trainer, {"checkpoint.exclude_from_loading": ["train_state"]}, launch_id)
     first = again().resume()
     assert (first.step, newest_step(folder)) == (0, None)
     start = first.digest()
@@ -234,136 +242,142 @@ def test_what_is_left_out_of_the_first_load_is_not_left_out_after_a_loss(life, f
     assert third.names() == ["abandoned-10", "abandoned-20", "origin-30", "step-10"]
 
 
-def test_a_rollback_stays_rolled_back(life, folder):
-    rollback = FASTER | {"checkpoint.load_step": 10}
-    first = life(rollback).resume()
+def test_a_rollback_stays_rolled_back(new_trainer, folder):
+    rollback = HIGHER_RATE | {"checkpoint.load_step": 10}
+    first = new_trainer(rollback).resume()
     assert first.names() == ["abandoned-20", "abandoned-30", "step-10"]
     assert "step-30 is no part of the history that goes on" in first.warnings()
-    assert (newest_step(folder), life().resume().step) == (10, 10)
+    assert (newest_step(folder), new_trainer().resume().step) == (10, 10)
     first.train(24)
 
-    for settings in FASTER, rollback:
-        relaunch = life(settings).resume()
+    for settings in HIGHER_RATE, rollback:
+        relaunch = new_trainer(settings).resume()
         assert relaunch.step == 20
         assert relaunch.train(24).digest() == first.digest()
 
-    another = life(rollback | {"optimizer.lr": 1e-4}).resume()
+    another = new_trainer(rollback | {"optimizer.lr": 1e-4}).resume()
     assert another.names() == ["abandoned-20", "abandoned-20-2", "abandoned-30", "step-10"]
 
 
-def test_a_load_that_fails_rolls_nothing_back_and_names_its_cause(life, folder):
-    trainer = life({"checkpoint.load_step": 10}, unused_parameter=True)
+def test_a_load_that_fails_rolls_nothing_back_and_names_its_cause(new_trainer, folder):
+    trainer = new_trainer({"checkpoint.load_step": 10}, unused_parameter=True)
     with pytest.raises(ConfigError, match=r"cannot load .*step-10: .*Missing key.*unused"):
         trainer.resume()
     assert trainer.names() == ["step-10", "step-20", "step-30"]
 
 
-def test_a_parameter_that_never_has_a_gradient_resumes(life):
-    first = life(unused_parameter=True).train(15)
-    second = life(unused_parameter=True).resume().train(15)
+def test_a_parameter_that_never_has_a_gradient_resumes(new_trainer):
+    first = new_trainer(unused_parameter=True).train(15)
+    second = new_trainer(unused_parameter=True).resume().train(15)
     assert second.digest() == first.digest()
     second.train(25)
-    assert life(unused_parameter=True).resume().train(25).digest() == second.digest()
+    assert new_trainer(unused_parameter=True).resume().train(25).digest() == second.digest()
 
 
 @pytest.mark.parametrize("excluded", [[], ["optimizer"], ["lr_scheduler"]])
-def test_a_changed_learning_rate_takes_effect(life, folder, excluded):
-    trainer = life(FASTER | {"checkpoint.exclude_from_loading": excluded}).resume()
+def test_a_changed_learning_rate_takes_effect(new_trainer, folder, excluded):
+    trainer = new_trainer(HIGHER_RATE | {"checkpoint.exclude_from_loading": excluded}).resume()
     assert "is now the config's 0.008; the checkpoint had 0.0008" in trainer.warnings()
-    fresh = life(FASTER | {"checkpoint.load_only": True})
+    fresh = new_trainer(HIGHER_RATE | {"checkpoint.load_only": True})
     if "lr_scheduler" not in excluded:
         fresh.train(30)
-    assert trainer.rate() == fresh.rate()
-    assert trainer.train(31).rate() == fresh.train(fresh.step + 1).rate()
+    assert trainer.learning_rate() == fresh.learning_rate()
+    assert trainer.train(31).learning_rate() == fresh.train(fresh.step + 1).learning_rate()
 
 
-def test_a_changed_weight_decay_is_said_to_have_no_effect(life, folder):
-    warnings = life({"optimizer.weight_decay": 0.5}).resume().warnings()
+def test_a_changed_weight_decay_gives_a_warning_that_it_has_no_effect(new_trainer, folder):
+    warnings = new_trainer({"optimizer.weight_decay": 0.5}).resume().warnings()
     assert "optimizer.weight_decay is 0.5 in the config, but the checkpoint's 0.1 stays" in warnings
 
 
 @pytest.mark.processes
-def test_another_number_of_loader_workers_is_refused_by_name(life):
-    life({"training.dataloader.num_workers": 1}).train(10)
-    assert life({"training.dataloader.num_workers": 1}).resume().step == 10
+def test_another_number_of_loader_workers_is_refused_by_name(new_trainer):
+    new_trainer({"training.dataloader.num_workers": 1}).train(10)
+    assert new_trainer({"training.dataloader.num_workers": 1}).resume().step == 10
     with pytest.raises(ConfigError, match=r"num_workers is 0, but the checkpoint has .* for 1"):
-        life().resume()
-    assert life({"checkpoint.exclude_from_loading": ["dataloader"]}).resume().train(11).step == 11
+        new_trainer().resume()
+    assert (
+        new_trainer({"checkpoint.exclude_from_loading": ["dataloader"]}).resume().train(11).step
+        == 11
+    )
 
 
 @pytest.mark.parametrize("format", ["current", "plain"])
-def test_an_earlier_export_is_kept_when_the_job_runs_on(life, format):
+def test_an_earlier_export_is_kept_when_the_job_is_trained_further(new_trainer, format):
     settings = {"checkpoint.export_dtype": "bfloat16", "checkpoint.keep_latest_k": 2}
-    first = life(settings | {"training.steps": 20}).train()
-    make_older(first.folder / "step-20", format)
-    second = life(settings).resume().train()
+    first = new_trainer(settings | {"training.steps": 20}).train()
+    convert_to(first.folder / "step-20", format)
+    second = new_trainer(settings).resume().train()
     assert "step-20 is an earlier final export, and is kept as export-20" in second.warnings()
     assert second.names() == ["export-20", "step-30", "step-40"]
     assert weights_in(second.folder / "export-20").equal(first.model.weight.bfloat16().float())
 
 
 def test_the_initial_path_is_verified_and_gives_way_to_the_jobs_own_checkpoints(
-    life, clean, tmp_path
+    new_trainer, clean, tmp_path
 ):
     source = shutil.copytree(clean.folder / "step-40", tmp_path / "source")
     settings = {"checkpoint.initial_load_path": str(source)}
-    first = life(settings).resume()
+    first = new_trainer(settings).resume()
     assert first.step == 0 and first.model.weight.equal(clean.model.weight)
     damage(source / "__0_0.distcp", "cut", random.Random(0))
     with pytest.raises(ConfigError, match=r"initial_load_path: .* is damaged: __0_0.distcp"):
-        life(settings).resume()
+        new_trainer(settings).resume()
     first.train(10)
-    assert life(settings).resume().step == 10
+    assert new_trainer(settings).resume().step == 10
 
 
-def test_a_hugging_face_export_is_verified_and_can_start_a_job(life, tmp_path):
+def test_a_hugging_face_export_is_verified_and_can_start_a_job(new_trainer, tmp_path):
     settings = {"checkpoint.last_save_in_hf": True, "training.steps": 12}
-    first = life(settings).train()
+    first = new_trainer(settings).train()
     export = first.folder / "step-12"
     (export / "config.json").write_text("{}")
-    assert life(settings).resume().finished
+    assert new_trainer(settings).resume().finished
     initial = {"checkpoint.initial_load_in_hf": True, "checkpoint.initial_load_path": str(export)}
     assert SmallTrainer(tmp_path / "next", initial).resume().model.weight.equal(first.model.weight)
     [file] = export.glob("*.safetensors")
     assert damage(file, "zero", random.Random(0))
-    assert life(settings).resume().step == 10
+    assert new_trainer(settings).resume().step == 10
 
 
 # Saves
 
 
-def test_a_fenced_save_is_used_only_if_nothing_later_exists(life, folder, clean):
-    for trainer, step in (life(token="a1").resume(), 33), (life(token="1.b2").resume(), 35):
+def test_a_fenced_save_is_used_only_if_nothing_later_exists(new_trainer, folder, clean):
+    for trainer, step in (
+        (new_trainer(incarnation_id="a1").resume(), 33),
+        (new_trainer(incarnation_id="1.b2").resume(), 35),
+    ):
         trainer.storage.before_publishing = lambda step: pytest.fail("it has no lighthouse")
         assert trainer.train(step).save(Ending.STOP, fenced=True).storage.saved_step == step
     assert trainer.names()[:2] == ["fenced-33-a1", "fenced-35-1.b2"]
     assert (newest_step(folder), trainer.manager._find_load_step(str(folder))) == (35, 30)
 
-    trainer = life().resume()
+    trainer = new_trainer().resume()
     assert (trainer.step, trainer.names()[-1]) == (35, "step-35")
     assert trainer.train().digest() == clean.digest()
     assert trainer.names() == ["step-10", "step-20", "step-30", "step-35", "step-40"]
 
 
-def test_a_fenced_replica_that_is_behind_the_disk_writes_nothing(life, folder):
-    trainer = life().train(5).save(Ending.STOP, fenced=True)
+def test_a_fenced_replica_that_is_behind_the_disk_writes_nothing(new_trainer, folder):
+    trainer = new_trainer().train(5).save(Ending.STOP, fenced=True)
     assert (trainer.storage.saved_step, trainer.names()) == (5, ["step-10", "step-20", "step-30"])
 
 
-def test_without_a_lighthouse_only_an_ending_is_published(life):
+def test_without_a_lighthouse_only_an_ending_is_published(new_trainer):
     def cut_off(step):
         raise OSError("no lighthouse")
 
-    trainer = life()
+    trainer = new_trainer()
     trainer.storage.before_publishing = cut_off
     assert (trainer.train(12).storage.error, trainer.names()) == ("no lighthouse", [])
     assert (trainer.save(Ending.STOP).storage.error, trainer.names()) == ("", ["fenced-12-a1"])
-    assert trainer.told("checkpoint")[0]["fenced"]
+    assert trainer.sent("checkpoint")[0]["fenced"]
 
 
 @contextlib.contextmanager
-def no_room():
-    """The kernel refuses to let a file grow, as on a full disk."""
+def full_disk():
+    """Has the kernel refuse to let a file grow, as on a full disk."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
     try:
@@ -373,21 +387,21 @@ def no_room():
 
 
 @ASYNC_MODES
-def test_a_save_that_the_disk_refuses_names_the_disk_and_can_be_repeated(life, mode):
-    trainer = life({"checkpoint.async_mode": mode}).train(5)
+def test_a_save_that_fails_on_a_full_disk_says_so_and_can_be_repeated(new_trainer, mode):
+    trainer = new_trainer({"checkpoint.async_mode": mode}).train(5)
     storage = trainer.storage
-    with no_room():
+    with full_disk():
         trainer.save()
     assert "File too large" in storage.error and "unexpected pos" not in storage.error
     assert (storage.failures, storage.is_disk_error, trainer.names()) == (1, True, [])
     trainer.save()
     assert (storage.saved_step, storage.saving_step, storage.error) == (5, 0, "")
-    assert life().resume().digest() == trainer.digest()
+    assert new_trainer().resume().digest() == trainer.digest()
 
 
 @ASYNC_MODES
-def test_a_bug_in_a_save_is_recorded_and_not_taken_for_the_error_in_hand(life, mode):
-    trainer = life({"checkpoint.async_mode": mode}).train(5)
+def test_a_bug_in_a_save_is_not_blamed_on_the_exception_being_handled(new_trainer, mode):
+    trainer = new_trainer({"checkpoint.async_mode": mode}).train(5)
     trainer.state_dict = lambda: 1 / 0
     try:
         raise FileNotFoundError("the data is gone")
@@ -398,25 +412,27 @@ def test_a_bug_in_a_save_is_recorded_and_not_taken_for_the_error_in_hand(life, m
 
 
 @ASYNC_MODES
-def test_a_full_checkpoint_stands_in_for_an_export_that_fails(life, mode, clean, monkeypatch):
+def test_a_full_checkpoint_stands_in_for_an_export_that_fails(
+    new_trainer, mode, clean, monkeypatch
+):
     settings = {"checkpoint.last_save_in_hf": True, "checkpoint.async_mode": mode}
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "safetensors.torch", None)
-        first = life(settings).train()
-    [failure] = first.told("checkpoint_failed")
+        first = new_trainer(settings).train()
+    [failure] = first.sent("checkpoint_failed")
     assert "ModuleNotFoundError: import of safetensors.torch" in failure["cause"]
     assert (first.storage.is_disk_error, newest_step(first.folder)) == (False, 40)
 
-    second = life(settings).resume()
+    second = new_trainer(settings).resume()
     assert (second.finished, second.digest()) == (False, clean.digest())
     assert any((second.train().folder / "step-40").glob("*.safetensors"))
-    assert life(settings).resume().finished
-    assert life({"training.steps": 50}).resume().digest() == clean.digest()
+    assert new_trainer(settings).resume().finished
+    assert new_trainer({"training.steps": 50}).resume().digest() == clean.digest()
 
 
-def test_only_finishing_writes_the_export(life, clean):
-    life().train(40).save(Ending.STOP)
-    assert life().resume().digest() == clean.digest()
+def test_only_finishing_writes_the_export(new_trainer, clean):
+    new_trainer().train(40).save(Ending.STOP)
+    assert new_trainer().resume().digest() == clean.digest()
 
 
 # The launch
@@ -437,7 +453,7 @@ def job_with(tmp_path, tmp_path_factory):
 
 @pytest.fixture
 def check(job_with):
-    """Returns what the controller would be told of a job."""
+    """Runs a job's check, and returns the fields of its answer to the controller."""
 
     def check(settings=None):
         source, sent = job_with(settings), []
@@ -472,8 +488,8 @@ def test_what_the_first_load_or_the_last_save_lacks_is_refused_at_launch(
     monkeypatch.setitem(sys.modules, "safetensors.torch", None)
     spec = dataclasses.replace(llama3.get_train_spec(), state_dict_adapter=None)
     monkeypatch.setitem(train_spec._extra_train_specs, "no_adapter", spec)
-    told = check(settings)
-    assert message in (told.get("reason") or "".join(told["problems"]))
+    answer = check(settings)
+    assert message in (answer.get("reason") or "".join(answer["problems"]))
 
     monkeypatch.setenv("WORLD_SIZE", "1")
     monkeypatch.setenv("TORCHFT_LIGHTHOUSE", "http://127.0.0.1:1")
@@ -483,16 +499,16 @@ def test_what_the_first_load_or_the_last_save_lacks_is_refused_at_launch(
         torchrun.run(job_with(settings), object)
 
 
-def test_the_data_starts_over_once_for_each_number_of_streams(life, folder, check):
+def test_the_data_starts_over_once_for_each_number_of_streams(new_trainer, folder, check):
     settings = {"checkpoint.exclude_from_loading": ["dataloader"], "training.steps": 50}
-    life(settings).resume().train(40)
+    new_trainer(settings).resume().train(40)
     settings |= {"lr_scheduler.warmup_steps": 15}
     assert "took effect when this command first ran" in "".join(check(settings)["warnings"])
     assert check(settings | {"group_size": 2})["warnings"] == []
     assert "has cursors for 1 data streams" in check({"group_size": 2})["reason"]
 
 
-def test_the_check_of_a_sound_job_leaves_nothing_behind(check, tmp_path):
+def test_the_check_of_a_valid_job_leaves_nothing_behind(check, tmp_path):
     assert check(IN_HF)["problems"] == []
     assert list(tmp_path.iterdir()) == []
 
@@ -501,7 +517,7 @@ def test_the_check_of_a_sound_job_leaves_nothing_behind(check, tmp_path):
 
 
 @pytest.mark.long
-def test_all_ranks_go_back_to_one_step_and_pass_over_what_one_finds_damaged(start):
+def test_all_ranks_go_back_to_one_step_and_skip_what_one_finds_damaged(start):
     settings = DETERMINISTIC | {
         "ranks_per_replica": 2,
         "checkpoint.enable": True,
@@ -532,7 +548,7 @@ def test_a_rollback_survives_total_losses_and_the_same_command(start):
     old = start(settings).wait()
     shutil.rmtree(old.folder / "audit")
 
-    settings |= FASTER | {"checkpoint.load_step": 5, "checkpoint.keep_latest_k": 2}
+    settings |= HIGHER_RATE | {"checkpoint.load_step": 5, "checkpoint.keep_latest_k": 2}
     job = start(settings | {"inject": ["kill:step=8:replica=0", "kill:step=12:replica=0"]}).wait()
     assert [event["step"] for event in job.events("restored")] == [5, 5, 10]
     assert "the learning rate is now the config's 0.008" in job.console
@@ -540,7 +556,7 @@ def test_a_rollback_survives_total_losses_and_the_same_command(start):
     names = sorted(path.name for path in (job.folder / "checkpoint").iterdir())
     assert names == ["abandoned-10", "abandoned-15", "export-18", "step-15", "step-18"]
 
-    # Only a load finds this, and it is the last that is left.
+    # The check at launch cannot see this damage, and no other checkpoint is left to load.
     for file in (job.folder / "checkpoint").glob("step-*/*.distcp"):
         assert damage(file, "zero", random.Random(0))
     job = start(settings).wait(code=1)

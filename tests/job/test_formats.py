@@ -6,14 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from titan_elastic.adapters.titan_0_2.checkpoints.files import verify
-from titan_elastic.adapters.titan_0_2.checkpoints.folder import CheckpointFolder
+from titan_elastic.adapters.titan_0_2.checkpoints.options import checkpoint_options
 from titan_elastic.adapters.titan_0_2.config import ElasticJobConfig
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.event_log import EventLog
 from titan_elastic.job import events
 from titan_elastic.job.checkpoint_index import CheckpointManifest, Damaged, read_manifest
 from titan_elastic.job.event_file import read_raw_events
+from titan_elastic.replica.checkpoints.cleanup import remove_obsolete
+from titan_elastic.replica.checkpoints.folder import CheckpointFolder
+from titan_elastic.replica.checkpoints.integrity import verify
 from titan_elastic.report.console import Console
 
 
@@ -42,17 +44,20 @@ def disk(tmp_path):
     config.job.dump_folder, config.training.steps = str(tmp_path), 100
     config.checkpoint.enable = True
 
-    def add(step, complete=True, **note):
+    def add(step, complete=True, **manifest):
         path = tmp_path / "checkpoint" / f"step-{step}"
         path.mkdir(parents=True)
         if complete:
             (path / ".metadata").touch()
-        if note:
+        if manifest:
             fields = {"version": 1, "step": step, "run": "old", "positions": [step, step]}
             fields |= {"weights_only": False, "finished_steps": None}
-            (path / "titan_elastic.json").write_text(json.dumps(fields | note))
+            (path / "titan_elastic.json").write_text(json.dumps(fields | manifest))
 
-    return SimpleNamespace(add=add, config=config, folder=lambda: CheckpointFolder(config, "new"))
+    def folder():
+        return CheckpointFolder(checkpoint_options(config, streams=2, launch_id="new"))
+
+    return SimpleNamespace(add=add, config=config, folder=folder)
 
 
 def test_a_half_written_checkpoint_is_not_loaded_and_displaces_no_good_one(disk):
@@ -60,9 +65,9 @@ def test_a_half_written_checkpoint_is_not_loaded_and_displaces_no_good_one(disk)
     disk.add(10)
     disk.add(20, run="old")
     disk.add(30, complete=False)
-    disk.folder().tidy(step=40, token="t")
-    assert disk.folder().choose().note == CheckpointManifest(20, "old", [20, 20])
-    assert disk.folder().of_step(10).exists()
+    remove_obsolete(disk.folder(), step=40, incarnation_id="a1")
+    assert disk.folder().choose().manifest == CheckpointManifest(20, "old", [20, 20])
+    assert disk.folder().published_path(10).exists()
 
 
 def test_load_step_holds_until_this_launch_has_a_checkpoint_of_its_own(disk):
@@ -70,7 +75,7 @@ def test_load_step_holds_until_this_launch_has_a_checkpoint_of_its_own(disk):
     disk.add(10, run="old")
     disk.add(50, run="old")
     assert disk.folder().choose().step == 10
-    disk.folder().go_on_from(disk.folder().choose())
+    disk.folder().make_newest(disk.folder().choose())
     disk.add(20, run="new")
     assert disk.folder().choose().step == 20
 
@@ -86,7 +91,7 @@ def test_a_checkpoint_of_version_2_is_verified_by_its_digests(disk):
     files = {"sizes": {".metadata": 0}, "digests": {".metadata": empty}}
     disk.add(10, version=2, request=None, **files)
     choice = disk.folder().choose()
-    assert choice.note == CheckpointManifest(10, "old", [10, 10], **files)
+    assert choice.manifest == CheckpointManifest(10, "old", [10, 10], **files)
     verify(choice.entry.path, rank=0, ranks=1)
     (choice.entry.path / ".metadata").write_text("x")
     with pytest.raises(Damaged, match="has 1 bytes, not 0"):
@@ -105,4 +110,4 @@ def test_a_checkpoint_from_a_later_release_is_refused(disk):
 def test_a_malformed_manifest_is_damage(disk, fields):
     disk.add(10, **fields)
     with pytest.raises(Damaged, match="cannot be read"):
-        read_manifest(disk.folder().of_step(10))
+        read_manifest(disk.folder().published_path(10))

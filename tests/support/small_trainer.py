@@ -1,4 +1,4 @@
-"""A one-rank trainer in this process, with TorchTitan's real checkpoint manager under ours."""
+"""A one-rank trainer in this process, that saves and loads through the real storage."""
 
 import hashlib
 from functools import reduce
@@ -13,7 +13,7 @@ from torchtitan.components.optimizer import OptimizersContainer
 from torchtitan.protocols.state_dict_adapter import StateDictAdapter
 
 from titan_elastic.adapters.titan_0_2.checkpoints.cursors import SlotCursors
-from titan_elastic.adapters.titan_0_2.checkpoints.storage import TitanStorage
+from titan_elastic.adapters.titan_0_2.checkpoints.serializer import open_storage
 from titan_elastic.adapters.titan_0_2.config import ElasticJobConfig
 from titan_elastic.protocol.messages import Ending
 from titan_elastic.replica.agent_link import AgentLink
@@ -33,6 +33,8 @@ DEFAULTS = {
 
 
 class SameNames(StateDictAdapter):
+    """Exports to Hugging Face's format without renaming any weight."""
+
     def to_hf(self, state_dict):
         return state_dict
 
@@ -41,9 +43,11 @@ class SameNames(StateDictAdapter):
 
 
 class SmallTrainer:
-    """One incarnation of a replica. `run` names its launch, and is None under torchrun."""
+    """One incarnation of a replica. `launch_id` is None for one under torchrun."""
 
-    def __init__(self, folder, settings=None, run=None, token="a1", unused_parameter=False):
+    def __init__(
+        self, folder, settings=None, launch_id=None, incarnation_id="a1", unused_parameter=False
+    ):
         self.config = config = ElasticJobConfig()
         for key, value in (DEFAULTS | {"job.dump_folder": str(folder)} | (settings or {})).items():
             *sections, name = key.split(".")
@@ -51,7 +55,7 @@ class SmallTrainer:
         self.folder = folder / "checkpoint"
         self.step = self.ntokens_seen = 0
         self.finished = False
-        self.events = []
+        self.messages = []
 
         torch.manual_seed(0)
         self.model = torch.nn.Linear(WIDTH, WIDTH)
@@ -75,10 +79,10 @@ class SmallTrainer:
             SameNames(None, None),
             str(folder),
         )
-        channel = SimpleNamespace(send=self.events.append)
-        identity = ReplicaIdentity(0, token, "", "", launch_id=run)
+        channel = SimpleNamespace(send=self.messages.append)
+        identity = ReplicaIdentity(0, incarnation_id, "", "", launch_id=launch_id)
         cursors = SlotCursors(self.streams, [0], 1, has_usual_form=True)
-        self.storage = TitanStorage(
+        self.storage = open_storage(
             config,
             self.manager,
             connect_ranks(identity, AgentLink(channel), HeartbeatSender(None)),
@@ -121,26 +125,30 @@ class SmallTrainer:
         return self if until or self.finished else self.save(Ending.FINISH)
 
     def save(self, ending=None, fenced=False):
+        """Saves the current step, and waits for all that goes on in the background."""
         if not self.config.checkpoint.load_only:
             self.storage.save(self.step, (self.step,), ending, fenced)
             self.storage.close()
         return self
 
     def digest(self):
+        """Returns a digest of the weights and the optimizer's state."""
         tensors = (tensor.detach().numpy().tobytes() for tensor in self.state.tensors())
         return hashlib.sha256(b"".join(tensors)).hexdigest()
 
-    def rate(self):
+    def learning_rate(self):
         return self.optimizers.optimizers[0].param_groups[0]["lr"]
 
     def names(self):
+        """Lists the checkpoint folder."""
         return sorted(path.name for path in self.folder.iterdir())
 
-    def told(self, tag):
-        return [asdict(message) for message in self.events if message.__struct_config__.tag == tag]
+    def sent(self, tag):
+        """Returns the fields of each message with that tag that it has sent to its agent."""
+        return [asdict(each) for each in self.messages if each.__struct_config__.tag == tag]
 
     def warnings(self):
-        return "\n".join(fields["text"] for fields in self.told("warning"))
+        return "\n".join(fields["text"] for fields in self.sent("warning"))
 
     def _open_loader(self, slot):
         workers = self.config.training.dataloader.num_workers

@@ -11,7 +11,7 @@ from torchtitan.tools.logging import init_logger
 from titan_elastic.adapters import MetricsLogger, MetricsSetup
 from titan_elastic.adapters.titan_0_2 import trainer
 from titan_elastic.adapters.titan_0_2.checkpoints import preflight
-from titan_elastic.adapters.titan_0_2.checkpoints.folder import CheckpointFolder
+from titan_elastic.adapters.titan_0_2.checkpoints.options import checkpoint_path
 from titan_elastic.adapters.titan_0_2.config import parse
 from titan_elastic.adapters.titan_0_2.config_summary import versions
 from titan_elastic.adapters.titan_0_2.layout import Layout, describe, machine_problems, resolve
@@ -131,7 +131,7 @@ def _check(task: CheckJob) -> JobChecked:
         title=config.job.description,
         is_fault_tolerant=section.enable,
         run_dir=os.path.abspath(config.job.dump_folder),
-        checkpoint_dir=os.path.abspath(CheckpointFolder(config, None).path),
+        checkpoint_dir=os.path.abspath(checkpoint_path(config)),
         saves_checkpoints=layout.settings.checkpoint_interval > 0,
         group_size=group_size,
         ranks=layout.ranks,

@@ -22,7 +22,7 @@ from torchtitan.distributed import utils as dist_utils
 from torchtitan.train import Trainer
 
 from titan_elastic.adapters.titan_0_2.checkpoints.cursors import SlotCursors
-from titan_elastic.adapters.titan_0_2.checkpoints.storage import TitanStorage
+from titan_elastic.adapters.titan_0_2.checkpoints.serializer import open_storage
 from titan_elastic.adapters.titan_0_2.data import SlotLoaders
 from titan_elastic.adapters.titan_0_2.engine import TitanEngine
 from titan_elastic.adapters.titan_0_2.layout import Layout
@@ -39,6 +39,7 @@ from titan_elastic.config import ConfigError
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.algorithms.base import Algorithm
+from titan_elastic.replica.checkpoints.storage import FolderStorage
 from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.identity import ReplicaIdentity
 from titan_elastic.replica.main import connect_ranks, handle_signals, open_session
@@ -49,7 +50,7 @@ from titan_elastic.replica.streams import SlotStreams
 class _QuorumCheckpointer:
     """Replaces the checkpoint manager in TorchTitan's loop. The session drives the real one."""
 
-    def __init__(self, manager: Any, session: Session, storage: TitanStorage) -> None:
+    def __init__(self, manager: Any, session: Session, storage: FolderStorage) -> None:
         self.maybe_wait_for_staging = manager.maybe_wait_for_staging
         self._manager = manager
         self._session = session
@@ -160,14 +161,14 @@ class _ElasticTrainer(Trainer):
             return False
         return not self.__context.intra_replica.all(bool(users_method()))
 
-    def __open_storage(self, algorithm: Algorithm, streams: SlotStreams) -> TitanStorage:
+    def __open_storage(self, algorithm: Algorithm, streams: SlotStreams) -> FolderStorage:
         cursors = SlotCursors(
             streams,
             dp_ranks=[self.__loaders.dp_rank(slot) for slot in range(len(streams.cursors))],
             dp_world_size=self.__loaders.dp_world_size,
             has_usual_form=type(self.dataloader).state_dict is ParallelAwareDataloader.state_dict,
         )
-        self.__storage = TitanStorage(
+        self.__storage = open_storage(
             self.job_config,
             self.checkpointer,
             self.__context,

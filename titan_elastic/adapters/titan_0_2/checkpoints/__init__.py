@@ -1,1 +1,1 @@
-"""Saves, verifies and loads checkpoints through TorchTitan's checkpoint manager."""
+"""Connects TorchTitan's checkpoint manager and config to `replica/checkpoints`."""

@@ -1,4 +1,4 @@
-"""The data streams' cursors, as a checkpoint holds them."""
+"""Converts between the slots' cursors and the loader state in a TorchTitan checkpoint."""
 
 import pickle
 from dataclasses import dataclass
@@ -9,26 +9,37 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from titan_elastic.config import ConfigError
 from titan_elastic.replica.streams import SlotStreams
 
+# What a checkpoint holds for a stream that has not been read yet.
 _AT_THE_START = pickle.dumps({})
 
 
 @dataclass
 class SlotCursors:
-    """All slots' cursors, as plain TorchTitan would save them with that many data ranks."""
+    """Saves all slots' cursors as plain TorchTitan would save the loaders of that many data ranks.
+
+    For example, with 2 slots of 2 data ranks, a replica's second data rank saves the keys
+    `dp_rank_1` and `dp_rank_3`. The checkpoint manager uses this in place of the data loader.
+    """
 
     streams: SlotStreams
-    # This rank's `dp_rank` in each slot, and the number of them over all slots.
+    # For each slot, the number that this rank has among the data ranks of the whole job.
     dp_ranks: list[int]
+    # The number of data ranks over all slots.
     dp_world_size: int
-    # Whether the loader's state has TorchTitan's usual form. Another is saved whole.
+    # Whether the loader's state has TorchTitan's usual form, {"dp_rank_N": ..., "world_size": ...}.
+    # If not, the whole pickled state is saved under "dp_rank_N".
     has_usual_form: bool
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"world_size": self.dp_world_size}
         for dp_rank, cursor in zip(self.dp_ranks, self.streams.cursors, strict=True):
             key = f"dp_rank_{dp_rank}"
-            unwrap = cursor and self.has_usual_form
-            state[key] = pickle.loads(cursor or b"")[key] if unwrap else cursor or _AT_THE_START
+            if not cursor:
+                state[key] = _AT_THE_START
+            elif self.has_usual_form:
+                state[key] = pickle.loads(cursor)[key]
+            else:
+                state[key] = cursor
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -39,8 +50,8 @@ class SlotCursors:
                 cursor = pickle.dumps({key: cursor, "world_size": self.dp_world_size})
             self.streams.cursors[slot] = cursor
 
-    def check_workers(self, loader: Any) -> None:
-        """Raises ConfigError if the cursors are from another number of workers than `loader`'s."""
+    def check_loader_workers(self, loader: Any) -> None:
+        """Raises `ConfigError` if the cursors are for another number of loader workers."""
         if not (self.has_usual_form and isinstance(loader, StatefulDataLoader)):
             return
         for dp_rank, cursor in zip(self.dp_ranks, self.streams.cursors, strict=True):

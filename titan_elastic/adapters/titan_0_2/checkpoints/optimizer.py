@@ -7,12 +7,16 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 from torchtitan.components.checkpoint import OPTIMIZER
 
-# By their names in a parameter group, and in the config.
+# The settings for which the checkpoint wins over the config. Each maps its name in a parameter
+# group to its name in the config. They may follow a schedule of the user's own.
 _KEPT_SETTINGS = {"betas": "beta1 and beta2", "eps": "eps", "weight_decay": "weight_decay"}
 
 
 def forget_unsaved_moments(optimizers: Any, keys: Set[str]) -> None:
-    """Drops the state of parameters that never had a gradient, which torch would ask for."""
+    """Drops the optimizer state that a checkpoint with these keys lacks.
+
+    A parameter that never had a gradient has none saved, and torch would fail on the missing keys.
+    """
     unsaved = {
         id(value)
         for key, value in optimizers.state_dict().items()
@@ -25,7 +29,7 @@ def forget_unsaved_moments(optimizers: Any, keys: Set[str]) -> None:
 
 
 class ConfiguredSettings:
-    """What the config asks of the optimizers. A load replaces that with what was saved."""
+    """Remembers the optimizers' settings from the config, which a load will overwrite."""
 
     def __init__(self, schedulers: Any) -> None:
         self._schedulers = list(getattr(schedulers, "schedulers", ()))
@@ -34,25 +38,25 @@ class ConfiguredSettings:
             for scheduler in self._schedulers
         ]
 
-    def apply(self) -> list[str]:
-        """Puts a changed learning rate into effect. Returns what the user should know."""
-        news = []
+    def reapply(self) -> list[str]:
+        """Puts the config's learning rate back after a load. Returns warnings for the user."""
+        warnings = []
         for scheduler, configured in zip(self._schedulers, self._groups, strict=True):
-            for number, wanted in enumerate(configured):
-                news += _apply_rate(scheduler, number, wanted.get("initial_lr"))
-                loaded = _settings(scheduler.optimizer.param_groups[number])
-                # These may follow a schedule of the user's own, so they are not overwritten.
-                news += [
+            for group_index, wanted in enumerate(configured):
+                warnings += _set_base_rate(scheduler, group_index, wanted.get("initial_lr"))
+                loaded = _settings(scheduler.optimizer.param_groups[group_index])
+                warnings += [
                     f"optimizer.{key} is {wanted[name]} in the config, but the checkpoint's "
                     f"{loaded[name]} stays in force. To change it, start the optimizer over with "
                     'checkpoint.exclude_from_loading = ["optimizer"]'
                     for name, key in _KEPT_SETTINGS.items()
                     if name in wanted and loaded[name] != wanted[name]
                 ]
-        return list(dict.fromkeys(news))
+        return list(dict.fromkeys(warnings))  # Most groups give the same ones.
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    """Returns a parameter group's base learning rate and kept settings, as plain numbers."""
     return {
         name: group[name].item() if isinstance(group[name], torch.Tensor) else group[name]
         for name in ("initial_lr", *_KEPT_SETTINGS)
@@ -60,12 +64,13 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _apply_rate(scheduler: Any, number: int, rate: float | None) -> list[str]:
-    group = scheduler.optimizer.param_groups[number]
+def _set_base_rate(scheduler: Any, group_index: int, rate: float | None) -> list[str]:
+    """Sets one parameter group's base learning rate, if it has changed. Returns warnings."""
+    group = scheduler.optimizer.param_groups[group_index]
     if rate is None or not hasattr(scheduler, "base_lrs"):
         return []
-    # Either may have been left out of the load.
-    saved = {float(scheduler.base_lrs[number]), float(group["initial_lr"])} - {rate}
+    # The schedule and the optimizer each hold the rate, and either may have been excluded.
+    saved = {float(scheduler.base_lrs[group_index]), float(group["initial_lr"])} - {rate}
     if not saved:
         return []
     if not isinstance(scheduler, LambdaLR):
@@ -74,11 +79,11 @@ def _apply_rate(scheduler: Any, number: int, rate: float | None) -> list[str]:
             "stays in force. To change it, start both over with "
             'checkpoint.exclude_from_loading = ["optimizer", "lr_scheduler"]'
         ]
-    scheduler.base_lrs[number] = group["initial_lr"] = rate
-    scheduled = rate * scheduler.lr_lambdas[number](scheduler.last_epoch)
+    scheduler.base_lrs[group_index] = group["initial_lr"] = rate
+    scheduled = rate * scheduler.lr_lambdas[group_index](scheduler.last_epoch)
     if isinstance(group["lr"], torch.Tensor):
         group["lr"].fill_(scheduled)
     else:
         group["lr"] = scheduled
-    scheduler._last_lr[number] = scheduled
+    scheduler._last_lr[group_index] = scheduled
     return [f"the learning rate is now the config's {rate:g}; the checkpoint had {min(saved):g}"]

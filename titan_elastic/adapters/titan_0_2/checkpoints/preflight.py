@@ -10,48 +10,64 @@ from typing import Any
 
 from torchtitan.protocols.train_spec import get_train_spec
 
-from titan_elastic.adapters.titan_0_2.checkpoints.folder import CheckpointFolder
-from titan_elastic.adapters.titan_0_2.checkpoints.loader import initial_path
+from titan_elastic.adapters.titan_0_2.checkpoints.options import (
+    NEWEST,
+    checkpoint_options,
+    checkpoint_path,
+)
 from titan_elastic.config import ConfigError
 from titan_elastic.job import checkpoint_index as index
+from titan_elastic.replica.checkpoints.choice import (
+    check_stream_count,
+    choose,
+    is_from_this_command,
+)
 
+# The errors that will not go away while the job runs, as a full disk may.
 _LASTING_ERRORS = errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOENT
 
 
 def check_settings(config: Any) -> list[str]:
     """Raises ConfigError for checkpoint settings that cannot be met. Returns warnings."""
-    settings = config.checkpoint
-    if not settings.enable:
-        if settings.load_step != -1:
+    section = config.checkpoint
+    if not section.enable:
+        if section.load_step != NEWEST:
             raise ConfigError("checkpoint.load_step needs checkpoint.enable = true")
-        keys = [k for k in ("initial_load_path", "initial_load_in_hf") if getattr(settings, k)]
+        keys = [k for k in ("initial_load_path", "initial_load_in_hf") if getattr(section, k)]
         return [f"checkpoint.{key} has no effect without checkpoint.enable" for key in keys]
-    if settings.last_save_in_hf and not settings.load_only:
+    if section.last_save_in_hf and not section.load_only:
         _check_hugging_face(config, "last_save_in_hf", "last_save_model_only")
     return []
 
 
 def check_folder(config: Any, streams: int) -> list[str]:
-    """Raises ConfigError if the job cannot start from what is on disk. Returns warnings."""
+    """Raises ConfigError if the job cannot start from what is on disk. Returns warnings.
+
+    `streams` is the number of the job's data streams. The folder is not changed.
+    """
     if not config.checkpoint.enable:
         return []
-    folder = CheckpointFolder(config, None, streams)
+    options = checkpoint_options(config, streams, launch_id=None)
     try:
         warnings = [
             f"{entry.path} was not written to its end, and is passed over"
-            for entry in index.entries(folder.path)
+            for entry in index.entries(options.path)
             if entry.kind == index.PUBLISHED and not entry.is_in_use()
         ]
-        if (choice := folder.choose()) is None:
-            _check_initial(config)
+        if (choice := choose(options)) is None:
+            if options.initial_path:
+                _check_initial_path(config, options.initial_path)
             return warnings
         with contextlib.suppress(index.Damaged):  # The load reports that, and takes another.
-            folder.check_streams(choice)
+            check_stream_count(choice, options)
     except OSError as error:
         raise ConfigError(f"checkpoint.folder cannot be read: {error}") from error
-    if folder.is_ours(choice.note) and not choice.finishes_job:
-        keys = ["load_step"] * (config.checkpoint.load_step != -1)
-        keys += ["exclude_from_loading"] * bool(config.checkpoint.exclude_from_loading)
+    if is_from_this_command(choice.manifest, options) and not choice.finishes_job:
+        keys = []
+        if options.load_step is not None:
+            keys.append("load_step")
+        if options.excluded:
+            keys.append("exclude_from_loading")
         warnings += [
             f"checkpoint.{key} took effect when this command first ran, so it goes on from "
             f"{choice.entry.path}. To apply it again, move away the checkpoints written since"
@@ -61,12 +77,12 @@ def check_folder(config: Any, streams: int) -> list[str]:
 
 
 def writing_problems(config: Any) -> list[str]:
-    """Returns what keeps this machine from writing checkpoints. A full disk may yet be freed."""
+    """Returns what keeps this machine from writing checkpoints."""
     if not config.checkpoint.enable or config.checkpoint.load_only:
         return []
-    path = CheckpointFolder(config, None).path.absolute()
-    # The folder is not made, or plain TorchTitan would pass over `initial_load_path`.
-    nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
+    path = checkpoint_path(config).absolute()
+    # The folder is not made, or plain TorchTitan would ignore `initial_load_path`.
+    nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
     try:
         os.rmdir(tempfile.mkdtemp(prefix=".probe-", dir=nearest))
     except OSError as error:
@@ -76,6 +92,7 @@ def writing_problems(config: Any) -> list[str]:
 
 
 def _check_hugging_face(config: Any, key: str, weights_only_key: str) -> None:
+    """Raises ConfigError unless the Hugging Face format, which `key` asks for, can be used."""
     if not getattr(config.checkpoint, weights_only_key):
         raise ConfigError(f"checkpoint.{key} needs checkpoint.{weights_only_key} = true")
     if get_train_spec(config.model.name).state_dict_adapter is None:
@@ -88,18 +105,17 @@ def _check_hugging_face(config: Any, key: str, weights_only_key: str) -> None:
         raise ConfigError(f"checkpoint.{key} needs safetensors: pip install safetensors") from error
 
 
-def _check_initial(config: Any) -> None:
-    settings = config.checkpoint
-    if (path := initial_path(config)) is None:
-        return
-    key = "checkpoint.initial_load_path" if settings.initial_load_path else "model.hf_assets_path"
+def _check_initial_path(config: Any, path: Path) -> None:
+    """Raises ConfigError unless `path` has weights in the format that the config names."""
+    section = config.checkpoint
+    key = "checkpoint.initial_load_path" if section.initial_load_path else "model.hf_assets_path"
     if not path.is_dir():
         raise ConfigError(f"{key}: there is no folder at {path}")
-    if settings.initial_load_in_hf:
+    if section.initial_load_in_hf:
         _check_hugging_face(config, "initial_load_in_hf", "initial_load_model_only")
         if not _has_safetensors(path):
             raise ConfigError(f"{key}: {path} has no .safetensors file")
-    elif settings.initial_load_in_hf_quantized:
+    elif section.initial_load_in_hf_quantized:
         raise ConfigError("checkpoint.initial_load_in_hf_quantized needs initial_load_in_hf = true")
     elif not any(path.glob(f"*{index.METADATA}")):
         advice = "Name a step-N folder"

@@ -1,4 +1,7 @@
-"""Takes the digests of a checkpoint's files and checks them, each rank its own share."""
+"""Computes the digests of a checkpoint's files, and verifies the files before a load.
+
+The ranks of a replica divide the files among themselves. Each takes those that it wrote.
+"""
 
 import io
 import re
@@ -6,7 +9,7 @@ import zipfile
 from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 from torch.distributed.checkpoint import FileSystemReader
@@ -22,30 +25,44 @@ from titan_elastic.job.checkpoint_index import (
 _CHUNK_BYTES = 8 << 20
 
 
-def take_digests(checkpoint: Path, rank: int, ranks: int) -> dict[str, tuple[int, str]]:
-    """Returns the size and the digest of each file in this rank's share."""
-    return {
-        file.name: (file.stat().st_size, _digest(file))
+class FileDigest(NamedTuple):
+    """What a manifest records of one file."""
+
+    # The file's name within its checkpoint.
+    name: str
+    # Its length in bytes.
+    size: int
+    # Its XXH3 128-bit digest, in hex.
+    digest: str
+
+
+def digest_files(checkpoint: Path, rank: int, ranks: int) -> list[FileDigest]:
+    """Returns the sizes and digests of this rank's files."""
+    return [
+        FileDigest(file.name, file.stat().st_size, _digest(file))
         for file in checkpoint.iterdir()
-        if _owner(file.name, ranks) == rank and file.is_file()
-    }
+        if _responsible_rank(file.name, ranks) == rank and file.is_file()
+    ]
 
 
 def verify(checkpoint: Path, rank: int, ranks: int) -> None:
-    """Raises `Damaged` if a file in this rank's share is not as it was written."""
-    note = read_manifest(checkpoint)
-    if note and note.digests:
-        for name, digest in note.digests.items():
-            if _owner(name, ranks) == rank:
-                _check_file(checkpoint / name, note.sizes[name], digest)
+    """Raises `Damaged` if one of this rank's files is not as it was written.
+
+    A checkpoint with no digests in its manifest is checked as far as its own format allows.
+    """
+    manifest = read_manifest(checkpoint)
+    if manifest and manifest.digests:
+        for name, digest in manifest.digests.items():
+            if _responsible_rank(name, ranks) == rank:
+                _check_digest(checkpoint / name, manifest.sizes[name], digest)
     elif (checkpoint / METADATA).exists() or not any(checkpoint.glob("*.safetensors")):
-        items = defaultdict(list)
+        items_by_file = defaultdict(list)
         for item in _read_metadata(checkpoint).storage_data.values():
-            items[item.relative_path].append(item)
-        for name in sorted(items):
-            if _owner(name, ranks) == rank:
-                _check_items(checkpoint / name, items[name])
-    elif rank == 0:
+            items_by_file[item.relative_path].append(item)
+        for name in sorted(items_by_file):
+            if _responsible_rank(name, ranks) == rank:
+                _check_crcs(checkpoint / name, items_by_file[name])
+    elif rank == 0:  # A Hugging Face export.
         for file in checkpoint.glob("*.safetensors"):
             _check_safetensors(file)
 
@@ -54,20 +71,24 @@ def saved_keys(checkpoint: Path) -> frozenset[str]:
     """Returns the names of all that a distributed checkpoint holds, or raises `Damaged`."""
     if not (checkpoint / METADATA).is_file():
         raise Damaged(f"{METADATA} is missing")
-    found = (checkpoint / METADATA).stat()
-    return _saved_keys(checkpoint, (found.st_ino, found.st_size, found.st_mtime_ns))
+    stat = (checkpoint / METADATA).stat()
+    return _cached_keys(checkpoint, (stat.st_ino, stat.st_size, stat.st_mtime_ns))
 
 
 @lru_cache(maxsize=2)  # A replica that waits asks in every round.
-def _saved_keys(checkpoint: Path, version: object) -> frozenset[str]:
-    note = read_manifest(checkpoint)
-    if note and METADATA in note.digests:
-        _check_file(checkpoint / METADATA, note.sizes[METADATA], note.digests[METADATA])
+def _cached_keys(checkpoint: Path, file_version: object) -> frozenset[str]:
+    """Reads the keys. `file_version` only makes the cache miss once the file has changed."""
+    manifest = read_manifest(checkpoint)
+    if manifest and METADATA in manifest.digests:
+        _check_digest(checkpoint / METADATA, manifest.sizes[METADATA], manifest.digests[METADATA])
     return frozenset(_read_metadata(checkpoint).state_dict_metadata)
 
 
-def _owner(name: str, ranks: int) -> int:
-    """Returns the rank that wrote a file, whose host still has it in memory after a save."""
+def _responsible_rank(name: str, ranks: int) -> int:
+    """Returns the rank that wrote a file, because its host still has it cached after a save.
+
+    torch names a rank's files like `__3_0.distcp`. Rank 0 takes all other files.
+    """
     match = re.match(r"__([0-9]+)_", name)
     return int(match[1]) % ranks if match else 0
 
@@ -80,7 +101,7 @@ def _digest(file: Path) -> str:
     return hashed.hexdigest()
 
 
-def _check_file(file: Path, size: int, digest: str) -> None:
+def _check_digest(file: Path, size: int, digest: str) -> None:
     check_size(file, size)
     if _digest(file) != digest:
         raise Damaged(f"{file.name} does not match its digest in {MANIFEST}")
@@ -97,18 +118,19 @@ def _read_metadata(checkpoint: Path) -> Any:
         raise Damaged(f"{METADATA} cannot be read") from error
 
 
-def _check_items(file: Path, items: list[Any]) -> None:
+def _check_crcs(file: Path, items: list[Any]) -> None:
     """Checks a file that has no digest. Its items are zip archives, which carry CRCs."""
     check_size(file, max(item.offset + item.length for item in items))
     with file.open("rb") as stream:
         for item in sorted(items, key=lambda item: item.offset):
             stream.seek(item.offset)
+            # An item that was compressed or encrypted is not an archive as it lies on disk.
             is_encoded = getattr(item, "transform_descriptors", None)
-            if not (is_encoded or _is_sound_archive(stream.read(item.length))):
+            if not (is_encoded or _is_intact_archive(stream.read(item.length))):
                 raise Damaged(f"{file.name} is corrupt after byte {item.offset}")
 
 
-def _is_sound_archive(data: bytes) -> bool:
+def _is_intact_archive(data: bytes) -> bool:
     try:
         archive = zipfile.ZipFile(io.BytesIO(data))
         # torch can be told to write no CRCs.

@@ -1,0 +1,178 @@
+"""Chooses the checkpoint that a job resumes from. Nothing here changes the folder.
+
+The choice is the checkpoint with the highest step, among those that were written to their end and
+have not been set aside. At the same step, a published one wins over a fenced one. For example, a
+job of 200 steps finds these:
+
+    step-100
+    step-120
+    fenced-120-a1    loses to step-120
+    fenced-130-b2    is chosen
+    step-140         has only weights, so training cannot resume from it
+    damaged-150      was set aside
+
+If fenced-130-b2 then fails its verification, it is set aside, and the next choice is step-120.
+
+With `load_step = 100` the choice is step-100, and the four in use after it are to be set aside. The
+job then saves step-110, whose manifest shows that this command wrote it. From then on `load_step`
+is ignored, so that a job which loses all replicas resumes from step-110.
+"""
+
+from collections.abc import Set
+from dataclasses import dataclass
+from pathlib import Path
+
+from titan_elastic.config import ConfigError
+from titan_elastic.job import checkpoint_index as index
+from titan_elastic.job.checkpoint_index import CheckpointManifest, Entry
+from titan_elastic.replica.checkpoints.integrity import saved_keys
+from titan_elastic.replica.checkpoints.manifests import manifest_or_guess, readable_manifest
+from titan_elastic.replica.checkpoints.options import (
+    DATALOADER,
+    LR_SCHEDULER,
+    OPTIMIZER,
+    TRAIN_STATE,
+    CheckpointOptions,
+)
+
+_ALL_BUT_WEIGHTS = {DATALOADER, LR_SCHEDULER, OPTIMIZER, TRAIN_STATE}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The checkpoint that a job resumes from, and how."""
+
+    entry: Entry
+    # Its manifest, which is inferred if it has none.
+    manifest: CheckpointManifest
+    # The parts not to load from it.
+    excluded: tuple[str, ...]
+    # Whether it has already finished the job, so that nothing is left to train or to save.
+    finishes_job: bool
+    # The checkpoints to set aside once it is loaded, from old to new. They are of another history.
+    left_behind: list[Entry]
+
+    @property
+    def step(self) -> int:
+        """Returns the step that the job is at after the load."""
+        return 0 if TRAIN_STATE in self.excluded else self.entry.step
+
+
+def choose(options: CheckpointOptions, known_damaged: Set[Path] = frozenset()) -> Choice | None:
+    """Returns the checkpoint to resume from, or None if the job has not saved yet.
+
+    Those in `known_damaged` are skipped. Raises `ConfigError` if the folder has checkpoints but
+    none can be used, because starting over would silently drop the job's progress.
+    """
+    if not options.enabled:
+        return None
+    listed = index.entries(options.path)
+    in_use = [each for each in listed if each.is_in_use() and each.path not in known_damaged]
+    candidates = _candidates(options, listed, in_use, known_damaged)
+    for entry in reversed(candidates):
+        choice = _choice_of(entry, options, listed, in_use)
+        wants_weights_only = set(choice.excluded) >= _ALL_BUT_WEIGHTS
+        if choice.finishes_job or wants_weights_only or not choice.manifest.weights_only:
+            return choice
+    if candidates:
+        raise ConfigError(
+            f"{candidates[-1].path} holds weights only, so training cannot go on from it. "
+            "Give it as checkpoint.initial_load_path, with a new job.dump_folder"
+        )
+    unusable = [
+        each.path.name for each in listed if each.path.is_dir() and any(each.path.iterdir())
+    ]
+    if unusable:
+        raise ConfigError(
+            f"every checkpoint in {options.path} is damaged or set aside: {', '.join(unusable)}. "
+            "Put a sound one there as step-N, or start over with a new job.dump_folder"
+        )
+    return None
+
+
+def check_stream_count(choice: Choice, options: CheckpointOptions) -> None:
+    """Raises `ConfigError` if the cursors are for another number of data streams (promise 3).
+
+    Raises `Damaged` if the checkpoint's keys cannot be read.
+    """
+    if choice.finishes_job or not choice.entry.step or DATALOADER in choice.excluded:
+        return
+    keys = saved_keys(choice.entry.path)
+    saved = sum(key.startswith(f"{DATALOADER}.dp_rank_") for key in keys)
+    if saved != options.streams:
+        raise ConfigError(
+            f"{choice.entry.path} has cursors for {saved} data streams, but group_size "
+            f"times the data ranks of a replica is {options.streams}. Keep that product as it "
+            'was, or start the data over with checkpoint.exclude_from_loading = ["dataloader"]'
+        )
+
+
+def is_from_this_command(manifest: CheckpointManifest | None, options: CheckpointOptions) -> bool:
+    """Returns whether this launch wrote a checkpoint, or an earlier launch of the same command.
+
+    The first-load options have then taken effect already.
+    """
+    if manifest is None:
+        return False
+    if options.launch_id is not None and manifest.run == options.launch_id:
+        return True
+    return options.command_digest is not None and manifest.request == options.command_digest
+
+
+def _candidates(
+    options: CheckpointOptions, listed: list[Entry], in_use: list[Entry], known_damaged: Set[Path]
+) -> list[Entry]:
+    """Returns the checkpoints that the first-load options allow, the best one last."""
+    if is_from_this_command(_newest_manifest(in_use), options):
+        return in_use
+    candidates = in_use
+    if TRAIN_STATE in options.excluded:
+        # An earlier load may have renamed its checkpoint to origin-N, and then saved nothing.
+        origins = [e for e in listed if e.kind == index.ORIGIN and e.path not in known_damaged]
+        # An origin wins over a seed checkpoint, and loses to any other that is in use.
+        candidates = sorted([*origins, *in_use], key=lambda e: (e.step > 0, e in in_use))
+    if options.load_step is None:
+        return candidates
+    candidates = [entry for entry in candidates if entry.step == options.load_step]
+    if not candidates:
+        wanted = options.path / f"{index.PUBLISHED}-{options.load_step}"
+        reason = f"checkpoint.load_step: there is no checkpoint at {wanted}"
+        if listed:
+            reason += f". That folder has {', '.join(entry.path.name for entry in listed)}"
+        raise ConfigError(reason)
+    return candidates
+
+
+def _newest_manifest(in_use: list[Entry]) -> CheckpointManifest | None:
+    """Returns the newest checkpoint's manifest, if it has one. Damaged manifests are skipped."""
+    for entry in reversed(in_use):
+        manifest = readable_manifest(entry)
+        if manifest or not (entry.path / index.MANIFEST).exists():
+            return manifest
+    return None
+
+
+def _choice_of(
+    entry: Entry, options: CheckpointOptions, listed: list[Entry], in_use: list[Entry]
+) -> Choice:
+    """Returns what it would mean to resume from `entry`."""
+    manifest = manifest_or_guess(entry)
+    is_first_load = entry.kind == index.ORIGIN or not is_from_this_command(manifest, options)
+    excluded = options.excluded if is_first_load else ()
+    if TRAIN_STATE in excluded:
+        # The steps count from zero again, so even the earlier checkpoints would pass for later.
+        trained = [e for e in listed if e.step and (e in in_use or e.kind == index.ORIGIN)]
+        others = [each for each in trained if each != entry]
+        return Choice(entry, manifest, excluded, finishes_job=False, left_behind=others)
+    finishes_job = _finishes_job(entry, manifest, options)
+    later = [] if finishes_job else in_use[in_use.index(entry) + 1 :]
+    return Choice(entry, manifest, excluded, finishes_job, left_behind=later)
+
+
+def _finishes_job(entry: Entry, manifest: CheckpointManifest, options: CheckpointOptions) -> bool:
+    must_export = options.ends_with_export and not options.load_only
+    is_from_titan_elastic = bool(manifest.positions)
+    if must_export and entry.step == options.steps and is_from_titan_elastic:
+        # A stop at the last step, or a failed export, leaves the export still to be written.
+        return manifest.finished_steps is not None
+    return entry.step >= options.steps or manifest.finished_steps == options.steps

@@ -1,0 +1,79 @@
+"""Removes the checkpoints that a job no longer needs, and what interrupted saves have left."""
+
+import contextlib
+import os
+import re
+import shutil
+import threading
+
+from titan_elastic.config import ConfigError
+from titan_elastic.job import checkpoint_index as index
+from titan_elastic.job.checkpoint_index import Entry
+from titan_elastic.replica.checkpoints.folder import WORKSPACE_PREFIX, CheckpointFolder
+from titan_elastic.replica.checkpoints.manifests import manifest_or_guess, readable_manifest
+
+_WORKSPACE_NAME = re.compile(rf"{re.escape(WORKSPACE_PREFIX)}-([0-9]+)-")
+
+
+def remove_obsolete(folder: CheckpointFolder, step: int, incarnation_id: str) -> None:
+    """Removes obsolete checkpoints and all workspaces, up to `step`, which was just published.
+
+    Exports and damaged checkpoints are never removed.
+    """
+    for number, entry in enumerate(_obsolete(folder, step)):
+        manifest = readable_manifest(entry)
+        if entry.path in folder.known_damaged or (manifest and manifest.weights_only):
+            continue
+        # It becomes a workspace first, so that a crash leaves no half of it under a usable name.
+        with contextlib.suppress(OSError):  # An evicted replica may be cleaning up too.
+            entry.path.rename(folder.workspace(entry.step, f"{incarnation_id}-old{number}"))
+    for name in os.listdir(folder.path):
+        if (match := _WORKSPACE_NAME.match(name)) and int(match[1]) <= step:
+            shutil.rmtree(folder.path / name, ignore_errors=True)
+
+
+def _obsolete(folder: CheckpointFolder, step: int) -> list[Entry]:
+    """Returns the checkpoints up to `step` that the job no longer needs.
+
+    Those are the fenced-N and full-N that a full step-N has caught up with, and the step-N beyond
+    the number to keep.
+    """
+    in_use = [e for e in index.entries(folder.path) if e.step <= step and e.is_in_use()]
+    published = [entry for entry in in_use if entry.kind == index.PUBLISHED]
+    full_steps = (e.step for e in reversed(published) if not manifest_or_guess(e).weights_only)
+    newest_full_step = next(full_steps, -1)
+    obsolete = [e for e in in_use if e.kind != index.PUBLISHED and e.step <= newest_full_step]
+    if keep := folder.options.keep_latest:
+        obsolete += published[:-keep]
+    return obsolete
+
+
+class BackgroundCleanup:
+    """Runs `remove_obsolete` on a thread, since it can take minutes."""
+
+    def __init__(self, folder: CheckpointFolder, incarnation_id: str) -> None:
+        self._folder = folder
+        self._incarnation_id = incarnation_id
+        self._thread: threading.Thread | None = None
+        # The step up to which that thread removes things.
+        self._step = 0
+
+    def start(self, step: int) -> None:
+        """Starts a clean-up after `step` was published. Call it on rank 0 only."""
+        self.wait()
+        self._step, self._thread = step, threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Returns once no clean-up is running."""
+        if self._thread:
+            self._thread.join()
+
+    def wait_before_writing(self, step: int) -> None:
+        """Waits for a running clean-up only if it would remove a workspace of `step`."""
+        if step <= self._step:
+            self.wait()
+
+    def _run(self) -> None:
+        with contextlib.suppress(OSError, ConfigError):  # The next save tries again.
+            remove_obsolete(self._folder, self._step, self._incarnation_id)

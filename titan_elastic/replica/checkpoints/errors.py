@@ -1,0 +1,76 @@
+"""Finds the real cause of a failed save or load, behind torch's wrappers."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch.distributed.checkpoint.api import CheckpointException
+
+# What torch's serializer and safetensors say when a write fails.
+_FAILED_WRITE = re.compile(r"unexpected pos|PytorchStreamWriter failed|\(os error \d+\)")
+_TRIAL_WRITE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class SaveFailure:
+    """Why a save failed."""
+
+    # The cause in one line, for the user.
+    reason: str
+    # Whether the cause is an OSError, such as a full disk, which an operator may be able to mend.
+    is_disk_error: bool
+
+
+def root_cause(error: BaseException, unrelated: BaseException | None = None) -> BaseException:
+    """Returns the exception behind `error` that tells the user most.
+
+    That is an `OSError` or an `ImportError` from any rank, if one led to it. `unrelated` is an
+    exception that was already being handled. Python chains it to `error`, but it is not a cause.
+    """
+    while isinstance(error, CheckpointException) and error.failures:
+        causes = [root_cause(cause, unrelated) for cause, _ in error.failures.values()]
+        error = next((cause for cause in causes if isinstance(cause, OSError)), causes[0])
+    link: BaseException | None = error
+    while link and link is not unrelated:
+        if isinstance(link, OSError | ImportError):
+            return link
+        link = link.__cause__ or link.__context__
+    return error
+
+
+def describe_error(error: BaseException) -> str:
+    """Returns an exception as one line. An OSError's text is clear without its type."""
+    text = " ".join(str(error).split())
+    return text if text and isinstance(error, OSError) else f"{type(error).__name__}: {text}"
+
+
+def explain_failed_save(
+    error: BaseException, unrelated: BaseException | None, workspace: Path
+) -> SaveFailure:
+    """Returns why a save failed. Call it while the half-written files are still in `workspace`."""
+    cause = root_cause(error, unrelated)
+    if not isinstance(cause, OSError) and _FAILED_WRITE.search(str(cause)):
+        cause = _reproduce_write_error(workspace) or OSError(
+            f"a write in {workspace.parent} failed, as on a full disk ({describe_error(cause)})"
+        )
+    return SaveFailure(describe_error(cause), is_disk_error=isinstance(cause, OSError))
+
+
+def _reproduce_write_error(workspace: Path) -> OSError | None:
+    """Appends to the largest half-written file, and returns the error that this gives, if any.
+
+    torch loses the original OSError when it pickles its exception for the other ranks.
+    """
+    try:
+        files = [path for path in workspace.rglob("*") if path.is_file()]
+        largest = max(files, key=lambda file: file.stat().st_size, default=workspace / "probe")
+        with largest.open("ab") as stream:
+            stream.write(os.urandom(_TRIAL_WRITE_BYTES))  # Zeros may take no space.
+            stream.flush()
+            os.fsync(stream.fileno())
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        return OSError(error.errno, error.strerror, str(workspace.parent))
+    return None

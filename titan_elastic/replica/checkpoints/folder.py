@@ -1,0 +1,151 @@
+"""Changes the checkpoint folder by renames, so that no checkpoint is ever half there."""
+
+import contextlib
+import itertools
+import os
+from pathlib import Path
+
+from titan_elastic.job import checkpoint_index as index
+from titan_elastic.job.checkpoint_index import CheckpointManifest, Entry
+from titan_elastic.replica.checkpoints.choice import Choice, choose
+from titan_elastic.replica.checkpoints.manifests import manifest_or_guess, readable_manifest
+from titan_elastic.replica.checkpoints.options import CheckpointOptions
+
+# Begins the name of a workspace: a folder whose contents are being written or deleted.
+WORKSPACE_PREFIX = ".partial"
+# Why a checkpoint is set aside, by the kind that it becomes.
+_REASONS = {
+    index.ABANDONED: "is no part of the history that goes on",
+    index.DAMAGED: "is no sound checkpoint",
+    index.EXPORT: "is an earlier final export",
+    index.ORIGIN: "is where the steps count from zero again",
+}
+
+
+class CheckpointFolder:
+    """A job's checkpoint folder, as one replica sees it. Only rank 0 may change it."""
+
+    def __init__(self, options: CheckpointOptions) -> None:
+        self.options = options
+        self.path = options.path
+        # Checkpoints that failed their verification, and could not be renamed.
+        self.known_damaged: set[Path] = set()
+
+    def published_path(self, step: int) -> Path:
+        """Returns the path of `step-N`."""
+        return self.path / f"{index.PUBLISHED}-{step}"
+
+    def workspace(self, step: int, owner: str) -> Path:
+        """Returns the path of a workspace. `owner` keeps two replicas out of each other's."""
+        return self.path / f"{WORKSPACE_PREFIX}-{step}-{owner}"
+
+    def unpublished_path(self, workspace: Path, step: int) -> Path:
+        """Returns where in its workspace a checkpoint is written."""
+        return workspace / self.published_path(step).name
+
+    def choose(self) -> Choice | None:
+        """Returns the checkpoint to resume from, as `choice.choose` does."""
+        return choose(self.options, self.known_damaged)
+
+    def make_newest(self, choice: Choice) -> list[str]:
+        """Renames checkpoints so that the one just loaded is the newest, also for later launches.
+
+        Returns warnings for the user.
+        """
+        if self.options.load_only:
+            return []
+        warnings = []
+        # From old to new, so that a crash in between leaves the old history's end in force.
+        for entry in choice.left_behind:
+            with contextlib.suppress(FileNotFoundError):
+                kind = index.EXPORT if manifest_or_guess(entry).weights_only else index.ABANDONED
+                warnings.append(self._set_aside_and_explain(entry, kind))
+        entry = choice.entry
+        if choice.step < entry.step:  # The steps count from zero again.
+            if entry.kind != index.ORIGIN:
+                warnings.append(self._set_aside_and_explain(entry, index.ORIGIN))
+        elif entry.kind != index.PUBLISHED:
+            with contextlib.suppress(OSError):  # It is found under its present name too.
+                if not self.published_path(entry.step).exists():
+                    entry.path.rename(self.published_path(entry.step))
+        return warnings
+
+    def set_aside_damaged(self, entry: Entry, damage: str) -> list[str]:
+        """Keeps a damaged checkpoint from being chosen again. Returns warnings for the user."""
+        if not entry.path.exists():  # Another replica has moved it.
+            return []
+        outcome = "It is passed over"
+        self.known_damaged.add(entry.path)
+        if not self.options.load_only:
+            try:
+                outcome = f"It is kept as {self._set_aside(entry, index.DAMAGED).name}"
+                self.known_damaged.discard(entry.path)
+            except OSError as error:
+                outcome += f", and cannot be renamed: {error.strerror}"
+        return [f"{entry.path} is damaged: {damage}. {outcome}"]
+
+    def publish(
+        self, workspace: Path, manifest: CheckpointManifest, fenced_by: str | None
+    ) -> list[str]:
+        """Adds the manifest to a written checkpoint, and gives it its final name.
+
+        That is `step-N`, or `fenced-N-ID` if `fenced_by` is an incarnation id. Returns warnings
+        for the user.
+        """
+        step = manifest.step
+        written, target = self.unpublished_path(workspace, step), self.published_path(step)
+        (written / index.MANIFEST).write_text(manifest.as_json())
+        _flush_to_disk(written / index.MANIFEST)
+        _flush_to_disk(written)
+        warnings = []
+        if fenced_by:
+            target = self.path / f"{index.FENCED}-{step}-{fenced_by}"
+            warnings.append(f"step {step} is saved as {target}, since no quorum confirmed it")
+            if target.exists():
+                target.rename(workspace / "replaced")
+        elif os.path.lexists(target):
+            warnings += self._free_name(Entry(target, index.PUBLISHED, step), manifest, workspace)
+        written.rename(target)
+        _flush_to_disk(self.path)
+        self.known_damaged.discard(target)
+        return warnings
+
+    def _free_name(self, old: Entry, new: CheckpointManifest, workspace: Path) -> list[str]:
+        """Moves away what has the name that a new checkpoint needs. Returns warnings for the user.
+
+        It is deleted, with the workspace, only if the new checkpoint can stand in for it.
+        """
+        if old.path in self.known_damaged or not old.is_in_use():
+            return [self._set_aside_and_explain(old, index.DAMAGED)]
+        if manifest_or_guess(old).weights_only:
+            return [self._set_aside_and_explain(old, index.EXPORT)]
+        if not readable_manifest(old):
+            return [self._set_aside_and_explain(old, index.ABANDONED)]
+        if new.weights_only:
+            self._set_aside(old, index.FULL)
+        else:
+            old.path.rename(workspace / "replaced")
+        return []
+
+    def _set_aside_and_explain(self, entry: Entry, kind: str) -> str:
+        """Sets a checkpoint aside, and returns a warning that says why and under which name."""
+        new_path = self._set_aside(entry, kind)
+        return f"{entry.path} {_REASONS[kind]}, and is kept as {new_path.name}"
+
+    def _set_aside(self, entry: Entry, kind: str) -> Path:
+        """Renames a checkpoint to the first free of KIND-N, KIND-N-2 and so on. Returns that."""
+        suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+        paths = (self.path / f"{kind}-{entry.step}{suffix}" for suffix in suffixes)
+        target = next(path for path in paths if not os.path.lexists(path))
+        entry.path.rename(target)
+        _flush_to_disk(self.path)
+        return target
+
+
+def _flush_to_disk(path: Path) -> None:
+    """Makes a file's contents, or the names in a folder, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,152 @@
+"""Loads the checkpoint that rank 0 chooses, once the ranks have verified its files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch.distributed.checkpoint.api import CheckpointException
+
+from titan_elastic.config import ConfigError
+from titan_elastic.job.checkpoint_index import MANIFEST, METADATA, Damaged
+from titan_elastic.replica.agent_link import AgentLink
+from titan_elastic.replica.checkpoints.choice import Choice, check_stream_count
+from titan_elastic.replica.checkpoints.errors import describe_error, root_cause
+from titan_elastic.replica.checkpoints.folder import CheckpointFolder
+from titan_elastic.replica.checkpoints.group import CheckpointGroup
+from titan_elastic.replica.checkpoints.integrity import saved_keys, verify
+from titan_elastic.replica.checkpoints.serializer import Serializer
+from titan_elastic.replica.storage import LoadedCheckpoint
+
+
+@dataclass(eq=False)
+class CheckpointLoader:
+    """The loading half of `FolderStorage`. Only rank 0 lists the folder or renames in it."""
+
+    agent: AgentLink
+    group: CheckpointGroup
+    folder: CheckpointFolder
+    serializer: Serializer
+    # The number of slots in the job.
+    slots: int
+
+    def loadable_step(self) -> int | None:
+        """Returns the step that a load would give, or None if there is nothing to load.
+
+        It never raises. For a folder that cannot be used it returns 0, and `load(0)` then raises.
+        """
+        try:
+            return self._step_of(self.folder.choose())
+        except (OSError, ConfigError):
+            return 0
+
+    def load(self, step: int) -> LoadedCheckpoint | None:
+        """Loads the chosen checkpoint. Call it on all ranks, which return or raise alike.
+
+        Returns None, with the state untouched, if that is damaged or is no longer of `step`.
+        Raises `ConfigError` for what the user must mend.
+        """
+        group = self.group
+        if step != group.run_on_rank_0(self.loadable_step):
+            return None
+        choice: Choice | None = group.run_on_rank_0(self.folder.choose)
+        if step != self._step_of(choice):
+            return None
+        if choice is None:
+            return self._load_initial()
+        if not self._verify_or_set_aside(choice):
+            return None
+        if not choice.finishes_job:
+            path, is_seed = choice.entry.path, choice.entry.step == 0
+            loaded = self._read(path, choice.excluded, weights_only=is_seed)
+            if loaded != step:
+                raise ConfigError(f"{path} holds step {loaded}. Rename it to step-{loaded}")
+        group.run_on_rank_0(lambda: self._make_newest(choice))
+        positions = choice.manifest.positions
+        if choice.finishes_job or len(positions) != self.slots:
+            positions = [0] * self.slots
+        return LoadedCheckpoint(step, tuple(positions), is_final=choice.finishes_job)
+
+    def _step_of(self, choice: Choice | None) -> int | None:
+        if choice:
+            return choice.step
+        return 0 if self.folder.options.initial_path else None
+
+    def _verify_or_set_aside(self, choice: Choice) -> bool:
+        """Returns whether the checkpoint is intact. If it is not, it is set aside."""
+        group, entry = self.group, choice.entry
+        try:
+            self._verify(entry.path)
+            group.run_on_rank_0(lambda: check_stream_count(choice, self.folder.options))
+        except (Damaged, FileNotFoundError) as error:
+            damage = str(error)
+            group.run_on_rank_0(lambda: _confirm_damage(entry.path, damage))
+            group.run_on_rank_0(lambda: self._warn(self.folder.set_aside_damaged(entry, damage)))
+            return False
+        return True
+
+    def _verify(self, checkpoint: Path) -> None:
+        self.group.run_on_all(lambda: verify(checkpoint, self.group.rank, self.group.size))
+
+    def _load_initial(self) -> LoadedCheckpoint:
+        """Loads `initial_path`, for a job whose own folder has no checkpoint."""
+        options = self.folder.options
+        path = options.initial_path
+        assert path
+        # Weights that were downloaded from Hugging Face have neither file.
+        if self.group.run_on_rank_0(
+            lambda: (path / MANIFEST).exists() or (path / METADATA).exists()
+        ):
+            try:
+                self._verify(path)
+            except Damaged as damage:
+                reason = f"checkpoint.initial_load_path: {path} is damaged: {damage}"
+                raise ConfigError(reason) from None
+        step = self._read(path, options.excluded, options.initial_weights_only, is_initial=True)
+        return LoadedCheckpoint(step, (0,) * self.slots, is_final=False)
+
+    def _read(
+        self, path: Path, excluded: Sequence[str], weights_only: bool, is_initial: bool = False
+    ) -> int:
+        """Replaces the training state, and returns the step that all ranks are then at."""
+        group = self.group
+        keys = frozenset() if weights_only else group.run_on_rank_0(lambda: saved_keys(path))
+        try:
+            step = self.serializer.read(path, keys, excluded, weights_only, is_initial)
+        except CheckpointException as error:
+            cause = root_cause(error)
+            reason = f"cannot load {path}: {describe_error(cause)}"
+            # These would happen again in a replacement, so the job is refused.
+            if isinstance(cause, ImportError | ValueError) or "Missing key" in str(cause):
+                raise ConfigError(reason) from error
+            raise RuntimeError(reason) from error
+        self._warn(group.run_on_all(self.serializer.reconcile_with_config)[0])
+        steps = group.gather(step)
+        if len(set(steps)) > 1:
+            raise RuntimeError(f"the ranks are at different steps after loading {path}: {steps}")
+        return int(step)
+
+    def _make_newest(self, choice: Choice) -> None:
+        try:
+            self._warn(self.folder.make_newest(choice))
+        except OSError as error:
+            reason = f"cannot set aside the checkpoints after step {choice.step}: {error}"
+            raise ConfigError(reason) from error
+
+    def _warn(self, warnings: list[str]) -> None:
+        if self.group.rank == 0:
+            for warning in warnings:
+                self.agent.warn(warning)
+
+
+def _confirm_damage(checkpoint: Path, damage: str) -> None:
+    """Verifies all files on this rank, and raises OSError if they are intact.
+
+    The fault then lies with the host of the rank that found damage, and not with the checkpoint.
+    """
+    try:
+        verify(checkpoint, rank=0, ranks=1)
+    except (Damaged, FileNotFoundError):
+        return
+    raise OSError(
+        f"{checkpoint} is sound, but for another rank {damage}. Every host needs that folder"
+    )

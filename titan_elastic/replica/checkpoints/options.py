@@ -1,0 +1,48 @@
+"""The settings for a job's checkpoints. An adapter fills them in from its framework's config."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+# The parts of a checkpoint besides the weights. Each key in the checkpoint begins with the name of
+# its part, and a user leaves a part out of the first load by that name.
+DATALOADER = "dataloader"
+LR_SCHEDULER = "lr_scheduler"
+OPTIMIZER = "optimizer"
+TRAIN_STATE = "train_state"  # It holds the step count.
+
+
+@dataclass(frozen=True)
+class CheckpointOptions:
+    """Where a job's checkpoints are, which of them to keep, and where training begins."""
+
+    # The folder that holds the checkpoints.
+    path: Path
+    # The job's last step.
+    steps: int
+    # The number of data streams: the slots times the data ranks of a replica.
+    streams: int
+    # Whether the job uses checkpoints at all.
+    enabled: bool = True
+    # Whether it only reads the folder, and never writes or renames anything there.
+    load_only: bool = False
+    # How many published checkpoints to keep. Zero keeps all.
+    keep_latest: int = 0
+    # Whether the checkpoint that finishes the job is an export, with only the weights.
+    ends_with_export: bool = False
+    # Names this launch of the job. It is None under torchrun, and in the checks before a launch.
+    launch_id: str | None = None
+
+    # The checkpoint whose weights a job starts from if its own folder has none.
+    initial_path: Path | None = None
+    # Whether to load only the weights from `initial_path`.
+    initial_weights_only: bool = True
+
+    # The next two are the first-load options. They begin a new history from a checkpoint, and
+    # have no more effect once that history has a checkpoint of its own.
+    # The step to resume from, or None for the newest.
+    load_step: int | None = None
+    # The parts not to load, such as `OPTIMIZER`.
+    excluded: tuple[str, ...] = ()
+    # A digest of those two and of what the job trains, or None if neither is set. Manifests record
+    # it, so that a later launch of the same command recognises the history that it began.
+    command_digest: str | None = None

@@ -1,0 +1,123 @@
+"""Writes one checkpoint into a workspace, computes its digests and publishes it."""
+
+import contextlib
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import msgspec
+from torch.distributed.checkpoint.api import CheckpointException
+
+from titan_elastic.ipc.trainer_messages import CheckpointSaved
+from titan_elastic.job.checkpoint_index import CheckpointManifest
+from titan_elastic.replica.checkpoints.errors import SaveFailure, explain_failed_save
+from titan_elastic.replica.checkpoints.folder import CheckpointFolder
+from titan_elastic.replica.checkpoints.group import CheckpointGroup
+from titan_elastic.replica.checkpoints.integrity import FileDigest, digest_files
+from titan_elastic.replica.checkpoints.serializer import Serializer
+from titan_elastic.replica.context import RankContext
+
+
+@dataclass(eq=False)
+class SaveAttempt:
+    """One try at one checkpoint. Call `start` and then `finish`, on all ranks."""
+
+    context: RankContext
+    group: CheckpointGroup
+    folder: CheckpointFolder
+    serializer: Serializer
+    # The manifest to write, as yet without sizes and digests.
+    manifest: CheckpointManifest
+    # Whether it is published as fenced-N. On rank 0, `finish` sets this if it has to.
+    fenced: bool
+    # Whether the replica exits after this save, and so will have no later chance.
+    is_for_an_ending: bool
+    # See `Storage.before_publishing`.
+    before_publishing: Callable[[int], None]
+
+    def __post_init__(self) -> None:
+        self._incarnation_id = self.context.identity.incarnation_id
+        self._workspace = self.folder.workspace(self.manifest.step, self._incarnation_id)
+        self._started = time.monotonic()
+        # A replica may save while it handles an exception, which is then not why the save fails.
+        self._unrelated_error = sys.exception()
+        self._failure: SaveFailure | None = None
+        # Whether files were still being written when `start` returned.
+        self.is_in_background = False
+
+    def start(self) -> None:
+        """Writes the files, or in an async mode starts to. `finish` returns any failure."""
+        if self.group.rank == 0:
+            shutil.rmtree(self._workspace, ignore_errors=True)
+        self.group.barrier()
+        step, finishes_job = self.manifest.step, self.manifest.finished_steps is not None
+        self._try(lambda: self.serializer.write(self._workspace, step, finishes_job))
+        self.is_in_background = self.serializer.is_writing_in_background()
+
+    def finish(self) -> SaveFailure | None:
+        """Waits for the files and publishes them. Returns the failure, if there was one.
+
+        All ranks return the same, and none raises. It may run on a background thread.
+        """
+        rank, ranks = self.group.rank, self.group.size
+        written = self.folder.unpublished_path(self._workspace, self.manifest.step)
+        try:
+            if self.is_in_background:
+                self._try(self.serializer.wait_for_write)
+            self._try_on_all(lambda: None)  # Every rank learns whether all files are written.
+            digests = self._try_on_all(lambda: digest_files(written, rank, ranks))
+            self._try_on_all(lambda: self._publish(digests) if rank == 0 else None)
+        except RuntimeError as error:  # A rank is gone.
+            self._failure = self._failure or self._explain(error)
+        # In the other cases, the background clean-up removes the workspace.
+        if rank == 0 and (self._failure or self.fenced):
+            shutil.rmtree(self._workspace, ignore_errors=True)
+        return self._failure
+
+    def _try(self, action: Callable[[], Any]) -> Any:
+        """Returns what `action` returns. If it raises, records the failure and returns None."""
+        try:
+            return action()
+        except (Exception, CheckpointException) as error:
+            self._failure = self._explain(error)
+            return None
+
+    def _try_on_all(self, action: Callable[[], Any]) -> list[Any]:
+        """Runs `action` unless the save has failed, and returns each rank's result.
+
+        Afterwards, all ranks have recorded the same failure, or none.
+        """
+        result = None if self._failure else self._try(action)
+        results, failures = zip(*self.group.gather((result, self._failure)), strict=True)
+        # A disk error comes first, because the other ranks may have failed only as a consequence.
+        self._failure = min(filter(None, failures), key=lambda f: not f.is_disk_error, default=None)
+        return list(results)
+
+    def _explain(self, error: BaseException) -> SaveFailure:
+        return explain_failed_save(error, self._unrelated_error, self._workspace)
+
+    def _publish(self, digests_by_rank: list[list[FileDigest]]) -> None:
+        files = sorted(chain.from_iterable(digests_by_rank))
+        manifest = msgspec.structs.replace(
+            self.manifest,
+            sizes={file.name: file.size for file in files},
+            digests={file.name: file.digest for file in files},
+        )
+        if not self.fenced:
+            try:
+                self.before_publishing(manifest.step)
+            except OSError:
+                if not self.is_for_an_ending:
+                    raise
+                self.fenced = True  # This may be the only copy of the state (promise 7).
+        fenced_by = self._incarnation_id if self.fenced else None
+        warnings = self.folder.publish(self._workspace, manifest, fenced_by)
+        seconds = time.monotonic() - self._started
+        with contextlib.suppress(OSError):  # The save has worked, even if the agent is gone.
+            self.context.agent.send(CheckpointSaved(manifest.step, seconds, self.fenced))
+            for warning in warnings:
+                self.context.agent.warn(warning)

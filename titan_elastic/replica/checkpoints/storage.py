@@ -1,0 +1,177 @@
+"""The `Storage` that keeps checkpoints in a folder which all hosts can reach."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+import msgspec
+
+from titan_elastic.config import ConfigError
+from titan_elastic.ipc.trainer_messages import CheckpointFailed, TrainingFailed
+from titan_elastic.job.checkpoint_index import PUBLISHED, CheckpointManifest, Damaged, check_size
+from titan_elastic.protocol.messages import Ending
+from titan_elastic.replica.checkpoints.cleanup import BackgroundCleanup
+from titan_elastic.replica.checkpoints.errors import SaveFailure
+from titan_elastic.replica.checkpoints.folder import CheckpointFolder
+from titan_elastic.replica.checkpoints.group import CheckpointGroup
+from titan_elastic.replica.checkpoints.loader import CheckpointLoader
+from titan_elastic.replica.checkpoints.options import CheckpointOptions
+from titan_elastic.replica.checkpoints.save_attempt import SaveAttempt
+from titan_elastic.replica.checkpoints.serializer import Serializer
+from titan_elastic.replica.context import RankContext
+from titan_elastic.replica.storage import LoadedCheckpoint
+
+
+class FolderStorage:
+    """Implements `Storage`. `replica/storage.py` says what the methods and attributes mean.
+
+    Construct it on all ranks, because it makes a process group.
+    """
+
+    def __init__(
+        self, context: RankContext, options: CheckpointOptions, serializer: Serializer, slots: int
+    ) -> None:
+        self.saving_step = self.saved_step = self.failures = 0
+        self.error, self.is_disk_error = "", False
+        self.before_publishing: Callable[[int], None] = lambda step: None
+        self._context = context
+        self._options = options
+        self._serializer = serializer
+        self._folder = CheckpointFolder(options)
+        self._group = CheckpointGroup(options.enabled)
+        self._cleanup = BackgroundCleanup(self._folder, context.identity.incarnation_id)
+        self._loader = CheckpointLoader(context.agent, self._group, self._folder, serializer, slots)
+        # Set whenever no save is running in the background.
+        self._idle = threading.Event()
+        self._idle.set()
+
+    def wait_for_staging(self) -> None:
+        try:
+            self._serializer.wait_for_staging()
+        except Exception:  # The background save fails with the same error, and records it.
+            self._idle.wait()
+
+    def loadable_step(self) -> int | None:
+        return self._loader.loadable_step()
+
+    def load(self, step: int) -> LoadedCheckpoint | None:
+        self._idle.wait()
+        try:
+            loaded = self._loader.load(step)
+        except ConfigError as refusal:
+            # A replacement would be refused too, so the controller must not start one.
+            self._context.send_from_rank_0(TrainingFailed(str(refusal)))
+            raise
+        if loaded:
+            self.saved_step = loaded.step
+        return loaded
+
+    def save(
+        self, step: int, positions: tuple[int, ...], ending: Ending | None, fenced: bool
+    ) -> None:
+        self._idle.wait()
+        options, finishes_job = self._options, ending is Ending.FINISH
+        manifest = CheckpointManifest(
+            step=step,
+            run=options.launch_id,
+            positions=list(positions),
+            weights_only=finishes_job and options.ends_with_export,
+            finished_steps=options.steps if finishes_job else None,
+            request=options.command_digest,
+        )
+        if self._can_skip(manifest, fenced):
+            self.saved_step, self.error = step, ""
+            return
+        self.saving_step = step
+        attempt = self._start(manifest, fenced, is_for_an_ending=bool(ending))
+        if attempt.is_in_background and not ending:
+            self._idle.clear()
+            threading.Thread(target=self._finish, args=(attempt,), daemon=True).start()
+        else:
+            self._finish(attempt)
+
+    def close(self) -> None:
+        """Waits for any background save and clean-up."""
+        self._idle.wait()
+        self._cleanup.wait()
+
+    def _can_skip(self, manifest: CheckpointManifest, fenced: bool) -> bool:
+        """Returns rank 0's answer to `_is_on_disk`, on all ranks."""
+        is_on_disk = self._group.rank == 0 and self._is_on_disk(manifest, fenced)
+        return bool(self._context.intra_replica.broadcast(is_on_disk))
+
+    def _is_on_disk(self, wanted: CheckpointManifest, fenced: bool) -> bool:
+        """Returns whether the folder already has what this save would add to it."""
+        if wanted.step == 0:  # Nothing has been trained.
+            return True
+        try:
+            newest = self._folder.choose()
+            if not (newest and newest.manifest.positions):  # titan-elastic did not write it.
+                return False
+            for name, size in newest.manifest.sizes.items():
+                check_size(newest.entry.path / name, size)
+        except (OSError, ConfigError, Damaged):
+            return False
+        is_published = newest.entry.kind == PUBLISHED
+        if newest.finishes_job and newest.manifest.finished_steps:
+            # A replica that missed the end of the job must not overwrite the result.
+            return is_published or fenced
+        if wanted.finished_steps:
+            return False
+        if fenced:
+            return newest.step >= wanted.step
+        return is_published and newest.step == wanted.step
+
+    def _start(
+        self, manifest: CheckpointManifest, fenced: bool, is_for_an_ending: bool
+    ) -> SaveAttempt:
+        self._cleanup.wait_before_writing(manifest.step)
+        attempt = SaveAttempt(
+            self._context,
+            self._group,
+            self._folder,
+            self._serializer,
+            manifest,
+            fenced,
+            is_for_an_ending,
+            self.before_publishing,
+        )
+        attempt.start()
+        return attempt
+
+    def _finish(self, attempt: SaveAttempt) -> None:
+        """Finishes a save and records how it went. It may run on a background thread."""
+        manifest = attempt.manifest
+        try:
+            failure = attempt.finish()
+            if failure and manifest.weights_only and not failure.is_disk_error:
+                failure = self._save_full_checkpoint_instead(attempt, failure)
+            if failure:
+                self._record_failure(manifest, failure)
+            else:
+                self.saved_step, self.error = manifest.step, ""
+                if self._group.rank == 0 and not attempt.fenced:
+                    self._cleanup.start(manifest.step)
+        finally:
+            self.saving_step = 0
+            self._idle.set()
+
+    def _save_full_checkpoint_instead(
+        self, export: SaveAttempt, failure: SaveFailure
+    ) -> SaveFailure:
+        """Keeps the job's work after the final export has failed. Returns the failure to report."""
+        manifest = msgspec.structs.replace(export.manifest, weights_only=False, finished_steps=None)
+        if not self._can_skip(manifest, export.fenced):
+            attempt = self._start(manifest, export.fenced, is_for_an_ending=True)
+            if second_failure := attempt.finish():
+                return second_failure
+        reason = f"a full checkpoint stands in for the final export, which failed: {failure.reason}"
+        return replace(failure, reason=reason)
+
+    def _record_failure(self, manifest: CheckpointManifest, failure: SaveFailure) -> None:
+        self.error, self.is_disk_error = failure.reason, failure.is_disk_error
+        self.failures += 1
+        is_final = manifest.finished_steps is not None
+        with contextlib.suppress(OSError):  # The agent may be gone.
+            self._context.send_from_rank_0(CheckpointFailed(manifest.step, self.error, is_final))
