@@ -22,7 +22,7 @@ TEMPLATES = [
 
 @pytest.fixture(autouse=True)
 def many_buckets(monkeypatch):
-    monkeypatch.setattr(buckets, "_MIN_BUFFER_BYTES", 20_000)
+    monkeypatch.setattr(buckets, "_MIN_BUFFER_BYTES", {"cpu": 20_000, "cuda": 20_000})
 
 
 def gradient(slot):

@@ -198,7 +198,8 @@ class ProcessWatcher:
     async def _report_heartbeats(self) -> None:
         while not self._is_killed:
             before = time.monotonic()
-            await asyncio.sleep(_REPORT_INTERVAL)
+            # All watchers report at the same moments, so that one call of Monarch carries them all.
+            await asyncio.sleep(_REPORT_INTERVAL - before % _REPORT_INTERVAL)
             # Time in which this process did not run either is not held against the ranks.
             seconds = min(time.monotonic() - before, 1.5 * _REPORT_INTERVAL)
             by_rank = {

@@ -1,4 +1,4 @@
-"""The process that runs torchft's lighthouse and speaks in it for vacant places."""
+"""The process that runs torchft's lighthouse, with a stand-in there for each dead replica."""
 
 import contextlib
 import signal
@@ -23,54 +23,58 @@ from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.messages import DeathNotice
 from titan_elastic.replica.heartbeat import HeartbeatSender
 
-# Only a silent loss waits this out; a death that the agent sees is answered for by a stand-in.
+# Only a host that falls silent costs this long. For a death that an agent sees, a stand-in answers.
 _HEARTBEAT_TIMEOUT_MS = 2000
-# A replica that still sends heartbeats is waited for, however slow. Hangs are the agent's job.
+# A replica that still sends heartbeats is waited for, however slow. Others judge hangs.
 _JOIN_TIMEOUT_MS = 10**10
 _TICK_MS = 50
 _LOCK_INTERVAL = 0.25
-_STAND_IN_REQUEST = timedelta(milliseconds=50)
+_STAND_IN_REQUEST_TIMEOUT = timedelta(milliseconds=50)
 
 
 def _has_replicas(quorum: Any) -> bool:
     return any(is_from_replica(member.data) for member in quorum.participants)
 
 
-def _outlast_replicas(client: LighthouseClient) -> None:
-    """With the controller gone, they still need the lighthouse to agree on a last checkpoint."""
+def _wait_until_replicas_are_gone(client: LighthouseClient) -> None:
+    """Keeps serving after the controller has gone, so that replicas can agree on a final save."""
     while True:
-        with contextlib.suppress(TimeoutError):  # Somebody with a heartbeat is busy.
+        with contextlib.suppress(TimeoutError):  # A replica still sends heartbeats.
             if not _has_replicas(client.quorum("observer", timedelta(seconds=1))):
                 return
 
 
 class _StandIn(threading.Thread):
-    """Joins each round under a dead replica's name, since the lighthouse has no call to evict."""
+    """Joins each round under a dead replica's name, and brings its death notice.
 
-    def __init__(self, client: LighthouseClient, secret: str, vacancy: DeathNotice) -> None:
+    The lighthouse has no call to remove a participant, and would wait for its heartbeat to expire.
+    """
+
+    def __init__(self, client: LighthouseClient, secret: str, notice: DeathNotice) -> None:
         super().__init__(name="stand-in", daemon=True)
         self._client = client
-        self._name = participant_name(vacancy.replica)
-        self._data = pack(secret, QuorumEntry(death_notice=vacancy))
+        self._name = participant_name(notice.replica)
+        self._data = pack(secret, QuorumEntry(death_notice=notice))
         self._dismissed = threading.Event()
         self.start()
 
     def run(self) -> None:
         while not self._dismissed.is_set():
             with contextlib.suppress(TimeoutError, RuntimeError):
-                quorum = self._client.quorum(self._name, _STAND_IN_REQUEST, data=self._data)
+                quorum = self._client.quorum(self._name, _STAND_IN_REQUEST_TIMEOUT, data=self._data)
                 if not _has_replicas(quorum):
-                    time.sleep(_STAND_IN_REQUEST.total_seconds())
+                    time.sleep(_STAND_IN_REQUEST_TIMEOUT.total_seconds())
 
     def dismiss(self) -> None:
         self._dismissed.set()
         self.join()
 
 
-def _hold(lock: Lock) -> None:
-    """Waits for the lock, and keeps it for the rest of this process's life.
+def _hold_lock(lock: Lock) -> None:
+    """Waits for a lock on the run folder, and keeps it until this process exits.
 
-    The trainers of a killed launch may still be saving, and its lighthouse outlives them.
+    The trainers of a killed launch may still be saving. Their lighthouse exits after them, so this
+    holds the next launch back until they are done.
     """
 
     def keep() -> None:
@@ -84,22 +88,23 @@ def _hold(lock: Lock) -> None:
     threading.Thread(target=keep, name="lock", daemon=True).start()
 
 
-def serve(link: Channel, task: RunLighthouse) -> None:
+def serve(channel: Channel, task: RunLighthouse) -> None:
+    """Runs the lighthouse until the channel has closed and no replica is left."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    HeartbeatSender(link).switch(Phase.WAITING)
-    _hold(Lock(Path(task.lock), link.warn))
+    HeartbeatSender(channel).switch(Phase.WAITING)
+    _hold_lock(Lock(Path(task.lock), channel.warn))
     server = LighthouseServer(task.address, 1, _JOIN_TIMEOUT_MS, _TICK_MS, _HEARTBEAT_TIMEOUT_MS)
     client = LighthouseClient(f"http://{task.address}", timedelta(seconds=60))
     stand_ins: dict[int, _StandIn] = {}
-    for message in link:
+    for message in channel:
         assert isinstance(message, PostDeathNotice | WithdrawDeathNotice)
         replica = message.replica
         if replica in stand_ins:
             stand_ins.pop(replica).dismiss()
         if isinstance(message, PostDeathNotice):
-            vacancy = DeathNotice(replica, message.committed_term)
-            stand_ins[replica] = _StandIn(client, task.secret, vacancy)
+            notice = DeathNotice(replica, message.committed_term)
+            stand_ins[replica] = _StandIn(client, task.secret, notice)
         else:
-            link.send(DeathNoticeWithdrawn(message.incarnation_id))
-    _outlast_replicas(client)
+            channel.send(DeathNoticeWithdrawn(message.incarnation_id))
+    _wait_until_replicas_are_gone(client)
     server.shutdown()

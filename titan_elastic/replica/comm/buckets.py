@@ -18,16 +18,18 @@ from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 LANES = 2
 # The cap bounds how long one call may take, so that one timeout suits every size of model.
 MAX_BUCKET_BYTES = 64 << 20
-_MIN_BUFFER_BYTES = 12 << 20
+# The least room for buffers, by where they are. More room means fewer collectives, and the host
+# has more to spare than a GPU.
+_MIN_BUFFER_BYTES = {"cuda": 12 << 20, "cpu": 48 << 20}
 # Enough for full buckets in a deterministic run, whose lanes have three buffers each.
 _MAX_BUFFER_BYTES = LANES * 3 * MAX_BUCKET_BYTES
 _GRADIENT_BYTES_PER_BUFFER_BYTE = 10
 
 
-def buffer_budget(gradient_bytes: int) -> int:
+def buffer_budget(gradient_bytes: int, device_type: str = "cuda") -> int:
     """Returns the most that an exchange's buffers take: 2.5% of the training state, with Adam."""
     fraction = gradient_bytes // _GRADIENT_BYTES_PER_BUFFER_BYTE
-    return min(max(fraction, _MIN_BUFFER_BYTES), _MAX_BUFFER_BYTES)
+    return min(max(fraction, _MIN_BUFFER_BYTES[device_type]), _MAX_BUFFER_BYTES)
 
 
 class FlatLayout:

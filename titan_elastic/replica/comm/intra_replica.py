@@ -14,6 +14,9 @@ from titan_elastic.replica.heartbeat import HeartbeatSender
 
 T = TypeVar("T")
 
+# A broadcast begins with a part of this size, which holds the length and usually the whole value.
+_FIRST_PART_BYTES = 4096
+_LENGTH_BYTES = 8
 # It is short because a rank that raises alone holds the whole job up for this long.
 _ALL_RAISED_TIMEOUT = timedelta(seconds=2)
 
@@ -64,13 +67,16 @@ class IntraReplicaGroup:
         """Returns rank 0's value. It must be JSON, or else `expected` must give its type."""
         if self._size == 1:
             return value
-        text = bytearray(json.dumps(msgspec.to_builtins(value)).encode())
-        size = torch.tensor(len(text))
+        text = b"" if self.rank else json.dumps(msgspec.to_builtins(value)).encode()
+        head = self._broadcast_bytes(len(text).to_bytes(_LENGTH_BYTES) + text, _FIRST_PART_BYTES)
+        length, received = int.from_bytes(head[:_LENGTH_BYTES]), head[_LENGTH_BYTES:]
+        if length > len(received):
+            received += self._broadcast_bytes(text[len(received) :], length - len(received))
+        return msgspec.convert(json.loads(received[:length]), expected) if self.rank else value
+
+    def _broadcast_bytes(self, data: bytes, size: int) -> bytearray:
+        """Returns rank 0's data, cut or padded to the size that all ranks have passed."""
+        buffer = bytearray(data[:size].ljust(size))
         with self._heartbeat(Phase.WAITING):
-            dist.broadcast(size, 0, group=self._group)
-            if self.rank:
-                text = bytearray(int(size))
-            dist.broadcast(torch.frombuffer(text, dtype=torch.uint8), 0, group=self._group)
-        if self.rank:
-            return msgspec.convert(json.loads(text), expected)
-        return value
+            dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, group=self._group)
+        return buffer

@@ -51,7 +51,8 @@ class _Sum:
         own: TensorsBySlots,
     ) -> None:
         self._peers = cross_replica
-        self._budget = buffer_budget(sum(template.nbytes for template in templates))
+        gradient_bytes = sum(template.nbytes for template in templates)
+        self._budget = buffer_budget(gradient_bytes, cross_replica.device.type)
         # A last tensor counts, for each of the others, the contributions in which it is not None.
         self._layout = FlatLayout([*(template.numel() for template in templates), len(templates)])
         self._own = {
