@@ -113,6 +113,8 @@ def _restore(
 ) -> Plan:
     """Returns a plan to start a history, unless that would silently start training over."""
     if has_begun and checkpoint_step is None:
+        if saving_step := max(member.saving_step for member in quorum.members):
+            return Wait(quorum, f"the checkpoint of step {saving_step} is still being written")
         advice = (
             "Lower checkpoint.interval to save sooner"
             if settings.checkpoint_interval

@@ -138,6 +138,8 @@ class Member:
         quorum = plan.quorum
         self.term, self.term_members = quorum.term, quorum.incarnation_ids
         self.group_name = quorum.group_name
+        # A joiner notes it too: if its heal fails, its tensors must not pass for initial weights.
+        self._record_training_has_begun(quorum.state_version)
         self.record_saved(quorum.saved_step)
         self.saved_step = quorum.saved_step  # Its own may be of a history that was given up.
         if self.replica not in quorum.holders:
@@ -154,12 +156,17 @@ class Member:
         self.state_version = state_version
         self.contributions, self.non_finite_slots = [], []
         self.is_finished, self.final_save_done = False, None
+        self._record_training_has_begun(state_version)
+
+    def _record_training_has_begun(self, state_version: StateVersion | None) -> None:
         if state_version and state_version.step:
             self.committed_term = max(self.committed_term, state_version.term)
 
     def start_history(self, quorum: Quorum, step: int, positions: tuple[int, ...]) -> None:
         """Records that the tensors hold new weights, or those of a checkpoint."""
-        self.adopt(StateVersion(quorum.term, step, digest(quorum.group_name), positions))
+        # One group may restore twice, as when a later checkpoint appears, so the round counts too.
+        lineage = digest(quorum.group_name, [member.round_number for member in quorum.members])
+        self.adopt(StateVersion(quorum.term, step, lineage, positions))
         self.saved_step = step
 
     def commit(self, plan: Commit) -> None:

@@ -248,7 +248,7 @@ class Session:
                 self._ending, self._save_error = plan.ending, plan.save_error
             case plans.End(ending=Ending.CRASH) if self._rounds.is_crashing:
                 self._ending = Ending.CRASH
-            case plans.End(ending=Ending.FAIL):
+            case plans.End(ending=Ending.FAIL) if not self._has_missed_a_checkpoint(plan):
                 self._ending = Ending.FAIL
                 self.context.send_from_rank_0(TrainingFailed(plan.reason))
                 raise JobFailed(plan.reason)
@@ -311,6 +311,16 @@ class Session:
         if is_final:
             member.is_finished = True
             member.record_final_save(Ending.FINISH)
+
+    def _has_missed_a_checkpoint(self, plan: plans.End) -> bool:
+        """Returns whether the plan gives the state up as lost, although there is a checkpoint.
+
+        Its writer may have published it and died while this replica's report waited for the round.
+        """
+        if plan.quorum.state_version:
+            return False
+        is_on_disk = self.context.rank == 0 and self._saves.loadable_step() is not None
+        return self.context.intra_replica.broadcast(is_on_disk)
 
     def _has_announced_exit(self, plan: plans.Plan) -> bool:
         """Returns whether the plan was made in the knowledge that this replica is about to exit."""
