@@ -1,0 +1,402 @@
+"""A job of simulated replicas. It plays the lighthouse, the controller and the network.
+
+A schedule calls its methods to say who meets whom and what goes wrong. That covers every timing of
+heartbeats and partitions (promise 5). The job checks the promises of docs/guarantees.md as it goes.
+"""
+
+import itertools
+from collections import Counter
+
+from simulation.model import History
+from simulation.network import Transfer
+from simulation.process import Injected, Process
+from titan_elastic.ipc import trainer_messages as messages
+from titan_elastic.protocol import plans
+from titan_elastic.protocol.messages import DeathNotice, Ending, Round, SharedSettings
+from titan_elastic.replica.quorum_client import Answer
+
+ENDLESS = 10**6
+_ROUND_SECONDS = 1.0
+_REQUEST_TIMEOUT = 3.0
+
+
+class BrokenPromise(BaseException):
+    """It is no `Exception`, so that a session cannot take it for a fault of its own."""
+
+
+def require(condition, promise, what):
+    if not condition:
+        raise BrokenPromise(f"promise {promise}: {what}")
+
+
+class SimulatedJob:
+    """Use it in a `with` block. Between two calls, every live process is waiting for a round."""
+
+    def __init__(
+        self,
+        size,
+        steps=ENDLESS,
+        rows=ENDLESS,
+        merges_slots=True,
+        heals_in_background=False,
+        saves_in_background=False,
+        checksum_interval=ENDLESS,
+        **settings,
+    ):
+        """`rows` is the length of each data stream. `settings` are further `SharedSettings`."""
+        self.size, self.rows, self.settings = size, rows, SharedSettings(size, steps, **settings)
+        self.merges_slots = merges_slots
+        self.heals_in_background = heals_in_background
+        self.saves_in_background = saves_in_background
+        self.checksum_interval = checksum_interval
+        self.replicas = frozenset(range(size))
+        # By replica, the process that the controller knows of, and one that it has given up.
+        self.alive, self.evicted = {}, {}
+        # The checkpoints by step, and the replicas that cannot write one.
+        self.disk, self.broken_disks = {}, frozenset()
+        # How many more times slot 0 gives a loss that is not finite.
+        self.non_finite_tries = 0
+        self.lighthouse = self.committed_term = 0
+        self.is_finished = self.has_lost_its_state = False
+        # How often each kind of plan and each notable case has occurred.
+        self.reached = Counter()
+        self._quorum_id, self._names = 0, None
+        self._serials = itertools.count()
+        self._by_lineage, self._outcomes = {}, {}
+        # Of the round in hand: its plan, who has exited, and whether a state was destroyed.
+        self._plan, self._exited, self._was_state_destroyed = None, [], False
+        # Whether one of its members holds a state, which settles whose config is the job's.
+        self._is_job_in_round = False
+        self._has_flipped_a_bit = False
+
+    def __enter__(self):
+        self.restart_the_dead()
+        return self
+
+    def __exit__(self, *_):
+        for process in self._processes():
+            process.throw()
+
+    # What a schedule can do.
+
+    def meet(
+        self,
+        absent=(),
+        *,
+        absent_time_out=False,
+        deaf=(),
+        unlucky=(),
+        stage="sums",
+        is_fatal=False,
+        with_evicted=False,
+    ):
+        """Holds one round, and runs its members until they all wait for the next.
+
+        The requests of the `absent` time out, or else stay on their way to a later round. The
+        `deaf` are in the round and get no answer. At that `stage` of a transfer, the `unlucky` fail
+        or die, while it works for the others. Evicted processes may take their names back.
+        """
+        self._plan, self._was_state_destroyed = None, False
+        names = sorted(self.replicas.difference(absent))
+        by_name = self.alive | self.evicted if with_evicted else self.alive
+        present = [by_name[name] for name in names if name in by_name]
+        if names:
+            self._quorum_id += names != self._names
+            self._names = names
+        revoked = {each for process in present for each in process.client.revoked()}
+        round_ = Round(
+            self._quorum_id,
+            tuple(each.request for each in present if each.incarnation_id not in revoked),
+            tuple(DeathNotice(name, self.committed_term) for name in names if name not in by_name),
+        )
+        incarnation_ids = [process.incarnation_id for process in present]
+        for process in self._processes():
+            process.client.is_cut_off = process not in present
+            process.storage.pass_a_round()
+            if process in present:
+                self._answer(process, round_, incarnation_ids, is_heard=process.replica not in deaf)
+            elif absent_time_out:
+                process.now += _REQUEST_TIMEOUT
+                self._resume(process, None)
+        self._carry_transfers(set(unlucky), stage, is_fatal)
+        self._check_round()
+
+    def meet_until(self, condition, rounds, absent=()):
+        """Holds up to that many rounds without faults, and returns whether the condition holds."""
+        for _ in range(rounds):
+            if condition():
+                break
+            self.meet(absent)
+        return condition()
+
+    def train_to(self, step, absent=()):
+        """Holds rounds until all live replicas that are not absent hold that step or a later."""
+
+        def is_there():
+            steps = [process.member.step for process in self._among(self.replicas - set(absent))]
+            return min(steps, default=-1) >= step
+
+        require(self.meet_until(is_there, 4 * step + 8, absent), 5, f"step {step} is not reached")
+
+    def kill(self, replicas):
+        for process in self._among(replicas):
+            self._kill(process)
+
+    def restart_the_dead(self):
+        for replica in sorted(self.replicas - set(self.alive)):
+            self._start(replica)
+
+    def restart_the_lighthouse(self):
+        self.lighthouse, self._quorum_id, self._names = self.lighthouse + 1, 0, None
+
+    def evict(self, replica):
+        """Gives a replica up as dead although it runs on, so its death notice is false."""
+        if replica in self.evicted:
+            self._kill(self.evicted[replica])
+        if process := self.alive.pop(replica, None):
+            self.evicted[replica], process.is_evicted = process, True
+            for peer in self.alive.values():
+                peer.group.lose_peer(process.incarnation_id)
+
+    def ask_to_leave(self, replicas):
+        for process in self._among(replicas):
+            process.session.ask_to_leave()
+
+    def raise_in(self, place, replicas):
+        """Has the replicas raise when they next get to "compute", "apply" or "user code"."""
+        for process in self._among(replicas):
+            process.raises_in = place
+
+    def meet_a_stranger(self, replica):
+        """Holds one round in which a process with another config has that replica's number."""
+        self.kill([replica])
+        self._start(replica, is_stranger=True)
+        self.meet()
+        self.kill([replica])
+
+    def corrupt(self, replicas):
+        """Flips a bit in each of them that holds the newest state, and holds a round.
+
+        It keeps within the promise: it does nothing unless two replicas hold that state, and they
+        compare their checksums at every step.
+        """
+        versions = [p.member.state_version for p in self.alive.values() if p.history]
+        newest = max(versions, key=lambda version: (version.term, version.step), default=None)
+        staying = [p for p in self.alive.values() if p.history and not p.is_going]
+        holders = [p for p in staying if p.member.state_version == newest]
+        if len(holders) < 2 or self.checksum_interval > 1:
+            return
+        for process in holders:
+            if process.replica in replicas:
+                self._has_flipped_a_bit = True
+                process.model.flip_a_bit()
+                self._resume(process, None)  # It reports again, with its new checksum.
+        self.meet()
+        self._has_flipped_a_bit = False
+
+    # What the processes call.
+
+    def is_finite(self, slot):
+        if slot or not self.non_finite_tries:
+            return True
+        self.non_finite_tries -= 1
+        return False
+
+    def see_plan(self, process, plan, version_before):
+        process.plan = plan
+        require(process.member.state_version in (version_before, None), 2, "a round moved a state")
+        is_turned_away = isinstance(plan, plans.Refuse) or "differ" in getattr(plan, "reason", "")
+        if self._is_job_in_round:
+            require(is_turned_away == process.is_stranger, 8, "the wrong replica is turned away")
+        if not is_turned_away:
+            self._plan = self._plan or plan
+            require(plan == self._plan, 1, "the members of a round have different plans")
+        self.reached[type(plan).__name__] += 1
+        if isinstance(plan, plans.End):
+            self.reached[f"end: {plan.ending}"] += 1
+        if isinstance(plan, plans.Heal) and plan.ending:
+            self.reached["heal in order to save"] += 1
+        if isinstance(plan, plans.Restore) and not process.is_stranger:
+            may_start = plan.checkpoint_step is not None or not self.committed_term
+            require(may_start or self._has_evicted_member(plan), 6, "training starts over")
+
+    def hear(self, process, message):
+        """Takes a message as the controller would."""
+        self.reached[type(message).__name__] += 1
+        if process.is_stranger:
+            return
+        match message:
+            case messages.Committed():
+                self.committed_term = max(self.committed_term, message.term)
+                if len(message.replicas) == self.size:
+                    self.reached["commit by all"] += 1
+            case messages.Healed(overlapped=True):
+                self.reached["heal in the background"] += 1
+            case messages.Corrupt():
+                require(self._has_flipped_a_bit, 1, "replicas have drifted apart")
+                self.reached["outvoted" if message.majority else "no majority"] += 1
+            case messages.Restored(finished=True):
+                self.reached["final checkpoint loaded"] += 1
+            case messages.TrainingFailed() if "not finite" in message.reason:
+                self.reached["never finite"] += 1
+            case messages.TrainingFailed() if not self._has_evicted_member(process.plan):
+                is_kept = self.disk or any(each.history for each in self.alive.values())
+                require(not is_kept, 6, "the job gives up although a state is left")
+                self.has_lost_its_state = True
+                self.reached["state lost"] += 1
+            case messages.Ended(finished=True):
+                self._check_finish(process)
+
+    def commit(self, process, plan, sums):
+        """Checks a step that a process applies, and returns the state that results."""
+        before = process.model.moments
+        gradients = [gradient for own in sums for gradient in own]
+        slots = {gradient.slot for gradient in gradients}
+        require(all(each.weights is before for each in gradients), 1, "a gradient is not sound")
+        require(0 < len(slots) == len(gradients), 3, "a step has no slot, or one twice")
+        is_next = (each.row == before.positions[each.slot] for each in gradients)
+        require(all(is_next), 3, "a row is skipped or trained twice")
+        require(self.settings.shrink or slots == self.replicas, 4, "a step lacks a slot")
+        require(before.step < self.settings.steps, 3, "training goes past its last step")
+        if not process.is_evicted:
+            for other in self.alive.values():
+                # A commit that only some completed is the one step that may be done over.
+                if other is not process and other.history and other.history.parent:
+                    require(before.includes(other.history.parent), 6, "a later state is dropped")
+        # Two attempts at one step may round differently, so each has an outcome of its own.
+        attempt = before, plan.quorum.group_name, *(m.round_number for m in plan.quorum.members)
+        positions = tuple(at + (slot in slots) for slot, at in enumerate(before.positions))
+        return self._outcomes.setdefault(attempt, History.after(before, before.step + 1, positions))
+
+    def check_checkpoint(self, step, checkpoint):
+        history = checkpoint.history
+        is_known = history in self._by_lineage.values()
+        require(is_known and history.step == step, 7, "a state that is not sound is saved")
+        require(checkpoint.positions == history.positions, 3, "a checkpoint has other positions")
+
+    # Running the processes.
+
+    def _processes(self):
+        return [*self.alive.values(), *self.evicted.values()]
+
+    def _among(self, replicas):
+        return [self.alive[replica] for replica in sorted(replicas) if replica in self.alive]
+
+    def _has_final_checkpoint(self):
+        return any(checkpoint.is_final for checkpoint in self.disk.values())
+
+    def _has_evicted_member(self, plan):
+        evicted = {process.incarnation_id for process in self.evicted.values()}
+        return not evicted.isdisjoint(plan.quorum.incarnation_ids)
+
+    def _start(self, replica, is_stranger=False):
+        process = Process(self, replica, f"p{next(self._serials)}", is_stranger)
+        self.alive[replica] = process
+        process.switch()
+
+    def _resume(self, process, value):
+        if isinstance(value, Exception):
+            process.throw(value)
+        else:
+            process.switch(value)
+        if process.dead:
+            self._forget(process)
+            self._exited.append(process)
+
+    def _kill(self, process):
+        process.throw()
+        self._forget(process)
+        self._was_state_destroyed = True
+
+    def _forget(self, process):
+        del (self.evicted if process.is_evicted else self.alive)[process.replica]
+
+    def _answer(self, process, round_, incarnation_ids, is_heard):
+        process.now += _ROUND_SECONDS
+        process.client.last_contact = process.now
+        if not is_heard:
+            return self._resume(process, None)
+        is_same_lighthouse = process.lighthouse == self.lighthouse
+        process.lighthouse, process.client.last_members = self.lighthouse, incarnation_ids
+        if process.is_evicted:
+            self.reached["round after a false death notice"] += 1
+        if all(report is not process.request for report in round_.reports):
+            self.reached["shut out"] += 1
+            return self._resume(process, RuntimeError("the controller has given this replica up"))
+        self._is_job_in_round = any(report.state_version for report in round_.reports)
+        return self._resume(process, Answer(round_, is_same_lighthouse))
+
+    def _carry_transfers(self, unlucky, stage, is_fatal):
+        """Completes each transfer whose replicas have all arrived. The rest time out in turn."""
+        while waiting := [p for p in self._processes() if isinstance(p.request, Transfer)]:
+            arrived = {}
+            for process in waiting:
+                transfer = process.request
+                key = transfer.stage, transfer.key, transfer.replicas
+                arrived.setdefault(key, []).append(process)
+            complete = [each for key, each in arrived.items() if len(each) == len(key[-1])]
+            if not complete:
+                self._resume(waiting[0], None)
+            for processes in complete:
+                payloads = [process.request.payload for process in processes]
+                for process in processes:
+                    if process.request.stage != stage or process.replica not in unlucky:
+                        self._resume(process, payloads)
+                        continue
+                    self.reached[f"failure in {stage}"] += 1
+                    if is_fatal:
+                        self._kill(process)
+                    else:
+                        self._resume(process, None)
+
+    # Checking the promises between rounds.
+
+    def _check_round(self):
+        for process in self._processes():
+            if version := process.member.state_version:
+                history = process.model.history
+                require(history, 2, "a half overwritten state passes for sound")
+                known = self._by_lineage.setdefault(version.lineage, history)
+                require(known is history, 1, "two different states have one lineage")
+                require(version.step == history.step, 2, "the step count is not the state's")
+                rows = process.model.cursor_rows()
+                require(version.positions == history.positions == rows, 3, "a cursor is wrong")
+        exited, self._exited = self._exited, []
+        if any(each.is_evicted or (each.error and not each.history) for each in exited):
+            self._was_state_destroyed = True
+        for process in exited:
+            self._check_exit(process)
+
+    def _check_exit(self, process):
+        """Checks that a process that has exited by itself took no progress with it."""
+        if isinstance(process.error, Injected):
+            self.reached[f"exception in {process.error}"] += 1
+        elif not process.error and process.is_going:
+            self.reached["left"] += 1
+        history, plan = process.history, process.plan
+        if process.is_evicted or not (history and self.settings.checkpoint_interval):
+            return
+        if process.replica not in plan.quorum.holders:  # Another has a state that replaces it.
+            return
+        if self._has_final_checkpoint():  # Nothing may displace the job's result.
+            return
+        # The others may have failed at the commit after which it left. They do that step again.
+        has_left_at_commit = isinstance(plan, plans.Commit) and not process.error
+        step = history.step - has_left_at_commit
+        kept = [*self.disk, *(each.history.step for each in self._processes() if each.history)]
+        if max(kept, default=0) >= step or self._was_state_destroyed:
+            return
+        endings = [each for each in process.messages if isinstance(each, messages.Ended)]
+        is_known = any(getattr(each, "save_error", "") for each in (plan, *endings))
+        require(is_known and self.reached["failed save"], 7, f"step {step} is lost in silence")
+        self.reached["final save given up"] += 1
+
+    def _check_finish(self, process):
+        plan, state = process.plan, process.plan.quorum.state_version
+        assert plan.ending is Ending.FINISH
+        is_at_last_step = state.step == self.settings.steps
+        require(is_at_last_step or self.rows in state.positions, 3, "the job finishes early")
+        if self.settings.checkpoint_interval and not plan.save_error:
+            require(self._has_final_checkpoint(), 7, "the job finishes without a final checkpoint")
+        self.is_finished = True
+        self.reached["end of the job" if is_at_last_step else "end of the data"] += 1

@@ -1,0 +1,171 @@
+"""A real `Session` on a greenlet.
+
+The greenlet runs only when the job resumes it, and only until it next waits for a round or a
+transfer. A schedule therefore has the same outcome every time.
+"""
+
+import contextlib
+from types import SimpleNamespace
+
+from greenlet import getcurrent, greenlet
+
+from simulation.model import Loader, Model
+from simulation.network import Client, Group, donate, exchange_cursors, receive
+from simulation.storage import Storage
+from titan_elastic.config import ConfigError
+from titan_elastic.protocol.member import Member
+from titan_elastic.replica import rounds, saves, session, slots, streams, transfers
+from titan_elastic.replica.context import RankContext
+from titan_elastic.replica.identity import ReplicaIdentity
+from titan_elastic.replica.options import ReplicaOptions
+
+
+class Injected(Exception):
+    """An exception that the schedule has asked for."""
+
+
+class _OneRank:
+    """Stands in for the `IntraReplicaGroup` of a replica with one rank."""
+
+    rank = 0
+
+    def gather(self, *values):
+        return [[value] for value in values]
+
+    def all(self, condition):
+        return condition
+
+    def all_have_raised(self):
+        return True
+
+    def broadcast(self, value, expected=None):
+        return value
+
+
+class _NoHeartbeat:
+    first_guess = 0.0
+
+    def __call__(self, phase):
+        return contextlib.nullcontext()
+
+    def switch(self, phase):
+        pass
+
+
+class Process(greenlet):
+    """One incarnation of a replica. It runs the loop that `replica/main.py` prescribes."""
+
+    def __init__(self, job, replica, incarnation_id, is_stranger=False):
+        super().__init__()
+        self.job, self.replica, self.incarnation_id = job, replica, incarnation_id
+        self.is_stranger, self.is_evicted = is_stranger, False
+        # Its own clock, and the lighthouse that last answered it.
+        self.now, self.lighthouse = 0.0, job.lighthouse
+        # The `Report` or the `Transfer` that it waits with, and the last plan that it was given.
+        self.request = self.plan = None
+        # Where it is to raise `Injected`, and the exception that it has met.
+        self.raises_in = self.error = None
+        self.messages = []
+
+        heartbeat = _NoHeartbeat()
+        committed_term = 0 if is_stranger else job.committed_term
+        identity = ReplicaIdentity(replica, incarnation_id, "", "", committed_term=committed_term)
+        agent = SimpleNamespace(faults=[], has_controller=True, send=self._send)
+        self.streams = streams.SlotStreams(
+            job.size, lambda slot: Loader(slot, job.rows), iter, heartbeat
+        )
+        self.model = Model(self, job.merges_slots)
+        self.group = Group(self, job.heals_in_background)
+        self.client, self.storage = Client(self), Storage(self)
+        self.session = session.Session(
+            context=RankContext(identity, agent, heartbeat, _OneRank()),
+            options=ReplicaOptions(
+                job.settings,
+                config_summary={"model": "another" if is_stranger else "the job's"},
+                microbatches=1,
+                global_batch_tokens=job.size,
+                backend="gloo",
+                transfer_timeout=Group.timeout,
+                checksum_interval=job.checksum_interval,
+                final_save_timeout=3.0,
+            ),
+            quorum_client=self.client,
+            cross_replica=self.group,
+            streams=self.streams,
+            algorithm=self.model,
+            storage=self.storage,
+            seeder=SimpleNamespace(reseed=lambda state, slot: None),
+            validates_after=lambda step: False,
+        )
+        self.member = self.session._member
+
+    @property
+    def history(self):
+        """Returns the job's state that this process claims to hold, or None."""
+        return self.model.history if self.member.state_version else None
+
+    @property
+    def is_going(self):
+        """Returns whether it was asked to leave, or has met an exception."""
+        return self.session._rounds.is_asked_to_leave or self.error is not None
+
+    def run(self):
+        try:
+            self.session.join()
+            while self.session.agree():
+                self.session.apply()
+                self.raise_if_due("user code")
+        except Exception as error:
+            _raise_if_unexpected()
+            self.error = error
+            self.session.save_before_crashing()
+        self.storage.conclude()
+
+    def wait_for(self, request):
+        """Hands control to the job, and returns what that resumes this process with."""
+        self.request = request
+        return self.parent.switch()
+
+    def raise_if_due(self, place):
+        if self.raises_in == place:
+            raise Injected(place)
+
+    def _send(self, message):
+        self.messages.append(message)
+        self.job.hear(self, message)
+
+
+def _raise_if_unexpected(*_):
+    """Call in an `except` block, so that no bug passes for one of the faults of the schedule."""
+    try:
+        raise
+    except (Injected, ConfigError, session.JobFailed):
+        pass
+    except RuntimeError as error:
+        if "keep failing" not in str(error) and "given this replica up" not in str(error):
+            raise
+
+
+def install_stand_ins(monkeypatch):
+    """Replaces what a session imports rather than is given, and lets the job see every plan."""
+
+    def sleep(seconds):
+        getcurrent().now += seconds
+
+    def observe(member, round_, is_same_lighthouse, real=Member.observe):
+        process, before = getcurrent(), member.state_version
+        plan = real(member, round_, is_same_lighthouse)
+        process.job.see_plan(process, plan, before)
+        return plan
+
+    clock = SimpleNamespace(monotonic=lambda: getcurrent().now, sleep=sleep)
+    for module in rounds, saves, session, slots, streams, transfers:
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(streams, "deadline", contextlib.nullcontext)
+    monkeypatch.setattr(
+        rounds, "checksum", lambda tensors: getattr(tensors[0].weights, "checksum", -1)
+    )
+    monkeypatch.setattr(transfers, "exchange_cursors", exchange_cursors)
+    monkeypatch.setattr(transfers, "heal", SimpleNamespace(donate=donate, receive=receive))
+    monkeypatch.setattr(session, "_logger", SimpleNamespace(exception=_raise_if_unexpected))
+    monkeypatch.setattr(Member, "observe", observe)

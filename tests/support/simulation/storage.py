@@ -1,0 +1,92 @@
+"""Stands in for the checkpoints."""
+
+from dataclasses import dataclass, replace
+
+from simulation.model import History
+from titan_elastic.protocol.messages import Ending
+from titan_elastic.replica.storage import LoadedCheckpoint
+
+_ROUNDS_FOR_A_BACKGROUND_SAVE = 2
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    history: History
+    cursors: tuple
+    positions: tuple[int, ...]
+    is_final: bool
+    is_fenced: bool
+
+
+class Storage:
+    """Implements `Storage` on the job's dict of checkpoints, by the rules of the adapter's."""
+
+    is_disk_error = True
+
+    def __init__(self, process):
+        self.process, self.disk = process, process.job.disk
+        self.saving_step = self.saved_step = self.failures = 0
+        self.error, self.writing, self.rounds_left = "", None, 0
+
+    def wait_for_staging(self):
+        pass
+
+    def loadable_step(self):
+        return max(self.disk, default=None)
+
+    def load(self, step):
+        self.conclude()
+        checkpoint, self.saved_step = self.disk[step], step
+        self.process.model.load(checkpoint.history, checkpoint.cursors)
+        return LoadedCheckpoint(step, checkpoint.positions, checkpoint.is_final)
+
+    def save(self, step, positions, ending, fenced):
+        self.conclude()
+        new = Checkpoint(*self.process.model.snapshot(), positions, ending is Ending.FINISH, fenced)
+        self.process.job.check_checkpoint(step, new)
+        if step == 0 or self.is_on_disk(step, new):
+            self.saved_step, self.error = step, ""
+            return
+        self.saving_step, self.writing, self.rounds_left = step, new, _ROUNDS_FOR_A_BACKGROUND_SAVE
+        if ending or not self.process.job.saves_in_background:
+            self.conclude(is_for_an_ending=bool(ending))
+
+    def is_on_disk(self, step, new):
+        if not (newest := self.disk.get(self.loadable_step())):
+            return False
+        if newest.is_final:
+            return new.is_fenced or not newest.is_fenced
+        if new.is_final:
+            return False
+        if new.is_fenced:
+            return newest.history.step >= step
+        return newest.history.step == step and not newest.is_fenced
+
+    def pass_a_round(self):
+        self.rounds_left -= 1
+        if self.rounds_left == 0:
+            self.conclude()
+
+    def conclude(self, is_for_an_ending=False):
+        """Publishes the checkpoint that is being written, if any, or records why it could not."""
+        step, new, self.writing = self.saving_step, self.writing, None
+        if new is None:
+            return
+        try:
+            if self.process.replica in self.process.job.broken_disks:
+                raise OSError("the disk is full")
+            try:
+                self.process.session.before_publishing(step)
+            except OSError:
+                if not is_for_an_ending:
+                    raise
+                new = replace(new, is_fenced=True)
+        except OSError as error:
+            self.error, self.failures = str(error), self.failures + 1
+            self.process.job.reached["failed save"] += 1
+        else:
+            if not (new.is_fenced and step in self.disk):
+                self.disk[step] = new
+            self.saved_step, self.error = step, ""
+            self.process.job.reached["fenced save" if new.is_fenced else "save"] += 1
+        self.saving_step = 0
