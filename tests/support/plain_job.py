@@ -1,0 +1,131 @@
+"""Runs replicas of `PlainEngine` on threads, over a real lighthouse and real gloo groups."""
+
+import contextlib
+import os
+import threading
+from concurrent.futures import Future
+from unittest import mock
+from urllib.parse import urlsplit
+
+import torch.distributed as dist
+from plain_engine import ROWS, MemoryStorage, PlainEngine
+from torchft.coordination import LighthouseServer
+
+from titan_elastic.replica.agent_link import AgentLink
+from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.replica.identity import ReplicaIdentity
+from titan_elastic.replica.main import connect_ranks, open_session
+from titan_elastic.replica.options import ReplicaOptions
+
+MICROBATCHES = 2
+# The seconds after which a test gives up on something that should take a moment.
+TIMEOUT = 60
+
+
+class Lost(Exception):
+    """Raise it from `after_step` to end a replica with no save and no notice to the others."""
+
+
+@contextlib.contextmanager
+def lighthouse(heartbeat_timeout=TIMEOUT):
+    """Runs torchft's lighthouse as `services/lighthouse.py` does, and gives its address."""
+    server = LighthouseServer(
+        bind="127.0.0.1:0",
+        min_replicas=1,
+        join_timeout_ms=10**10,
+        quorum_tick_ms=10,
+        heartbeat_timeout_ms=round(1000 * heartbeat_timeout),
+    )
+    try:
+        yield f"http://127.0.0.1:{urlsplit(server.address()).port}"
+    finally:
+        server.shutdown()
+
+
+@contextlib.contextmanager
+def one_rank():
+    """Gives this process the default group of a replica with one rank."""
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+
+def options_for(settings, **options):
+    return ReplicaOptions(
+        settings,
+        config_summary={},
+        microbatches=MICROBATCHES,
+        global_batch_tokens=settings.group_size * MICROBATCHES * ROWS,
+        backend="gloo",
+        transfer_timeout=TIMEOUT,
+        checksum_interval=1,
+        final_save_timeout=0,
+        **options,
+    )
+
+
+class _ListeningAgent(AgentLink):
+    def __init__(self):
+        super().__init__()
+        self.messages = []
+
+    def send(self, message):
+        self.messages.append(message)
+
+
+class Replica:
+    """One incarnation. Its initial weights are seeded with its number, so all start out unlike."""
+
+    def __init__(self, address, replica, options, checkpoints=None, committed_term=0):
+        """Make it on the main thread, inside `one_rank`."""
+        incarnation_id = os.urandom(4).hex()
+        identity = ReplicaIdentity(
+            replica, incarnation_id, address, "127.0.0.1", committed_term=committed_term
+        )
+        self.engine, self._agent = PlainEngine(seed=replica), _ListeningAgent()
+        self.session = open_session(
+            connect_ranks(identity, self._agent, HeartbeatSender(None)),
+            options,
+            self.engine,
+            lambda algorithm, _: MemoryStorage(
+                {} if checkpoints is None else checkpoints, algorithm
+            ),
+        )
+        self._outcome = Future()
+
+    def start(self, after_step=lambda session: None):
+        threading.Thread(target=self._train, args=(after_step,), daemon=True).start()
+        return self
+
+    def weights(self):
+        """Waits for the replica to end, and returns its weights. It raises what the replica did."""
+        self._outcome.result(TIMEOUT)
+        return [parameter.detach() for parameter in self.engine.parameters]
+
+    def messages(self, kind):
+        return [message for message in self._agent.messages if isinstance(message, kind)]
+
+    def _train(self, after_step):
+        try:
+            with contextlib.closing(self.session) as session:
+                session.join()
+                while session.agree():
+                    session.apply()
+                    after_step(session)
+        except Exception as error:
+            self._outcome.set_exception(error)
+        else:
+            self._outcome.set_result(None)
+
+
+def train(options, checkpoints=None):
+    """Runs a job without faults to its end, and returns its replicas."""
+    with lighthouse() as address:
+        numbers = range(options.settings.group_size)
+        replicas = [Replica(address, number, options, checkpoints).start() for number in numbers]
+        for replica in replicas:
+            replica.weights()
+    return replicas
