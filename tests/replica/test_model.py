@@ -197,7 +197,7 @@ def test_the_promises_hold_in_random_schedules_that_reach_every_case():
 
 @pytest.mark.long
 def test_the_promises_hold_in_many_more_schedules():
-    explore(range(1000, 2000))
+    explore(range(200, 1400))
 
 
 def two_replicas_commit_one_step_differently():

@@ -388,6 +388,8 @@ class SimulatedJob:
             return
         endings = [each for each in process.messages if isinstance(each, messages.Ended)]
         is_known = any(getattr(each, "save_error", "") for each in (plan, *endings))
+        # After an exception nothing sends `Ended`. The storage reports its own failure.
+        is_known = is_known or (process.error and process.storage.error)
         require(is_known and self.reached["failed save"], 7, f"step {step} is lost in silence")
         self.reached["final save given up"] += 1
 
