@@ -1,6 +1,7 @@
-"""Keeps DTensor from planning operations that need no plan.
+"""Works directly on this rank's shard of a DTensor.
 
-It plans each at its first use in a process, and that would be most of a replacement's start-up.
+DTensor works out how to shard each operation at its first use in a process. That would be most of
+a replacement's start-up, so operations that need no communication go around it.
 """
 
 from collections.abc import Callable, Iterator
@@ -8,19 +9,31 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
-
-from titan_elastic.replica.tensors import local
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 _ELEMENTWISE = {torch._fused_adamw_, torch._fused_adam_}
 
 
+def local(tensor: Any) -> torch.Tensor:
+    """Returns the plain tensor behind a DTensor, an FP8 weight wrapper or both, without a copy."""
+    while is_traceable_wrapper_subclass(tensor):
+        if isinstance(tensor, AsyncCollectiveTensor):
+            tensor = tensor.wait()
+        else:
+            tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return tensor.detach()
+
+
 def _shard(tensor: Any) -> Any:
+    """Unwraps a DTensor only. Unlike `local`, it keeps any wrapper inside that."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def _lines_up(tensors: tuple[Any, ...]) -> bool:
+def _are_sharded_alike(tensors: tuple[Any, ...]) -> bool:
+    """Returns whether an elementwise operation on these can run on their shards instead."""
     if not (sharded := [t for t in tensors if isinstance(t, DTensor)]):
         return True
     first, *others = sharded
@@ -36,22 +49,26 @@ def _lines_up(tensors: tuple[Any, ...]) -> bool:
 
 
 class OnShards(TorchFunctionMode):
-    """Runs Adam's elementwise kernels straight on this rank's shards."""
+    """A context in which Adam's fused kernels run directly on this rank's shards."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _ELEMENTWISE and not any(
             isinstance(value, DTensor) for value in (*args, *kwargs.values())
         ):
+            # Each list has one tensor for each parameter: the weights, a moment and so on.
             lists = [value for value in args if isinstance(value, list) and value]
-            if all(map(_lines_up, zip(*lists, strict=True))):
+            if all(map(_are_sharded_alike, zip(*lists, strict=True))):
                 args = [list(map(_shard, a)) if isinstance(a, list) else a for a in args]
         return func(*args, **kwargs)
 
 
 @contextmanager
 def rough_weights() -> Iterator[None]:
-    """For sharded weights that will be replaced: each rank draws its own, untruncated."""
+    """Makes `torch.nn.init`'s normal draws fill each shard with small uniform values instead.
+
+    That is much faster. Use it only for weights that a heal or a checkpoint will replace.
+    """
 
     def on_shard(draw: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         def draw_roughly(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

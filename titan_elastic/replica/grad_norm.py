@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch.distributed.tensor import DTensor
 
+from titan_elastic.compat.dtensor import local
 from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
-from titan_elastic.replica.tensors import local, placed_gradient
+from titan_elastic.replica.tensors import placed_gradient
 
 
 def _shard_count(tensor: torch.Tensor) -> int:

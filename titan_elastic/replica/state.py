@@ -9,7 +9,7 @@ import torch
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
-from titan_elastic.replica.tensors import local
+from titan_elastic.compat.dtensor import local
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Gives plain views of sharded and wrapped tensors, and checks their values."""
+"""Moves gradients in and out of sharded parameters, and checks the values of tensors."""
 
 import math
 from collections import defaultdict
@@ -6,26 +6,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from titan_elastic.compat.dtensor import local
 from titan_elastic.protocol.digest import digest_number
 
 # Gradients or sums of them. None stands for a parameter that the batch did not reach.
 OptionalTensors = list[torch.Tensor | None]
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-
-
-def local(tensor: Any) -> torch.Tensor:
-    """Returns the plain tensor behind a DTensor, an FP8 weight wrapper or both, without a copy."""
-    while is_traceable_wrapper_subclass(tensor):
-        if isinstance(tensor, AsyncCollectiveTensor):
-            tensor = tensor.wait()
-        else:
-            tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
-    return tensor.detach()
 
 
 def shaped_like(parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -14,18 +14,12 @@ from titan_elastic.adapters.titan_0_2.data import SlotLoaders, rank_along
 from titan_elastic.adapters.titan_0_2.patches.pipeline import after_shape_inference
 from titan_elastic.adapters.titan_0_2.step_metrics import StepMetrics
 from titan_elastic.adapters.titan_0_2.train_step import TrainStep
-from titan_elastic.compat.dtensor import OnShards
+from titan_elastic.compat.dtensor import OnShards, local
 from titan_elastic.compat.fsdp import force_reshard
 from titan_elastic.config import ConfigError
 from titan_elastic.replica.engine import BackwardResult, Batch, SlotTotals, StepStats
 from titan_elastic.replica.state import TrainingState
-from titan_elastic.replica.tensors import (
-    OptionalTensors,
-    checksum,
-    local,
-    shaped_like,
-    take_gradient,
-)
+from titan_elastic.replica.tensors import OptionalTensors, checksum, shaped_like, take_gradient
 
 # An MoE layer counts its tokens in the first buffer. An optimizer hook moves the second by that.
 _EXPERT_COUNTER, _EXPERT_BIAS = "tokens_per_expert", "expert_bias"

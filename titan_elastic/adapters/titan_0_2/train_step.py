@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torchtitan.distributed import utils as dist_utils
 
+from titan_elastic.compat.dtensor import local
 from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
 from titan_elastic.replica.engine import Batch
 from titan_elastic.replica.grad_norm import clip_gradients
-from titan_elastic.replica.tensors import local
 
 # Has the signature of TorchTitan's `forward_backward_step`, and returns the microbatch's loss.
 Microbatch = Callable[..., torch.Tensor]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
+from titan_elastic.compat.dtensor import local
 from titan_elastic.protocol.plans import Commit
 from titan_elastic.replica.algorithms.base import SlotResult, step_stats
 from titan_elastic.replica.comm import reduce
@@ -20,7 +21,7 @@ from titan_elastic.replica.engine import Batch, LocalStepEngine
 from titan_elastic.replica.options import ReplicaOptions
 from titan_elastic.replica.state import TrainingState
 from titan_elastic.replica.streams import SlotStreams
-from titan_elastic.replica.tensors import OptionalTensors, local, shaped_like
+from titan_elastic.replica.tensors import OptionalTensors, shaped_like
 
 # The outer optimizer that TorchTitan fixes for DiLoCo: SGD with Nesterov momentum.
 _OUTER_LR = 0.7

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
+from titan_elastic.compat.dtensor import local
 from titan_elastic.protocol.plans import Commit
 from titan_elastic.replica.algorithms.base import SlotResult, step_stats
 from titan_elastic.replica.comm import reduce
@@ -13,7 +14,7 @@ from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 from titan_elastic.replica.engine import Batch, Engine
 from titan_elastic.replica.options import ReplicaOptions
 from titan_elastic.replica.streams import SlotStreams
-from titan_elastic.replica.tensors import OptionalTensors, local
+from titan_elastic.replica.tensors import OptionalTensors
 
 
 class Synchronous:

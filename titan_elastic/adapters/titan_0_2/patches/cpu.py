@@ -13,20 +13,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchtitan.config import JobConfig
 from torchtitan.train import Trainer
 
+from titan_elastic.compat.dtensor import local
 from titan_elastic.devices.detect import gpu_count
-from titan_elastic.replica.tensors import local
 
-_histc = torch.histc
+_original_histc = torch.histc
 
 
-def _nothing(*args: Any) -> None:
+def _do_nothing(*args: Any) -> None:
     return None
 
 
-# The part of `torch.cuda` that TorchTitan calls.
+# Stands in for the part of `torch.cuda` that TorchTitan calls.
 _CPU_MODULE = SimpleNamespace(
     current_device=lambda: 0,
-    empty_cache=_nothing,
+    empty_cache=_do_nothing,
     get_device_name=lambda device: "CPU",
     get_device_properties=lambda device: SimpleNamespace(
         total_memory=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -37,21 +37,21 @@ _CPU_MODULE = SimpleNamespace(
         "num_alloc_retries": 0,
         "num_ooms": 0,
     },
-    reset_peak_memory_stats=_nothing,
-    set_device=_nothing,
-    synchronize=_nothing,
+    reset_peak_memory_stats=_do_nothing,
+    set_device=_do_nothing,
+    synchronize=_do_nothing,
 )
 
 
 def _histc_of_integers(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """MoE routers count expert indices with `histc`, whose CPU kernel takes floats only."""
+    """Extends `histc`, whose CPU kernel takes only floats, to the integers of MoE routers."""
     if input.is_floating_point():
-        return _histc(input, *args, **kwargs)
-    return _histc(input.double(), *args, **kwargs).to(input.dtype)
+        return _original_histc(input, *args, **kwargs)
+    return _original_histc(input.double(), *args, **kwargs).to(input.dtype)
 
 
 class _CpuProfile(torch.profiler.profile):
-    """TorchTitan lists None where the GPU's activity would be."""
+    """Drops the None that TorchTitan lists in place of the GPU's profiler activity."""
 
     def __init__(self, *, activities: Any = None, **kwargs: Any) -> None:
         super().__init__(
@@ -60,7 +60,10 @@ class _CpuProfile(torch.profiler.profile):
 
 
 class _DrawWholeTensors(TorchDispatchMode):
-    """On a CPU mesh every shard would draw the same values, and the rows would be duplicates."""
+    """Makes each rank draw a whole random tensor, and keep its own shard of it.
+
+    On a CPU mesh, every shard would otherwise get the same values, and rows would be duplicates.
+    """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         target = args[0] if args else None
@@ -74,7 +77,9 @@ class _DrawWholeTensors(TorchDispatchMode):
 
 
 class _OnCpu(Trainer):
-    # True where a heal or a checkpoint will replace the first weights.
+    """Goes in front of a trainer class, and applies the workarounds to the whole process."""
+
+    # Whether a heal or a checkpoint will replace the first weights.
     weights_will_be_replaced = False
 
     def __init__(self, job_config: JobConfig) -> None:
@@ -96,6 +101,7 @@ class _OnCpu(Trainer):
 
 
 def for_this_machine(trainer_class: type[Trainer]) -> type[Trainer]:
+    """Returns the class itself if there is a GPU, and otherwise a subclass that runs on a CPU."""
     if gpu_count():
         return trainer_class
     return type(trainer_class.__name__, (_OnCpu, trainer_class), {})
