@@ -28,15 +28,16 @@ ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 CONSTRAINTS = ROOT / "constraints.txt"
-# In a venv while pip changes it.
+# A file of this name is in a venv for as long as pip is changing that.
 UNFINISHED = "install.unfinished"
-# Names the Python that .venv was made from, until the first install has finished.
+# This file names the Python that .venv was made from. It goes once an install has finished.
 FIRST_TRY = VENV / "install.first"
-# Builds of torch have the module `triton` under these names.
+# The packages that provide the module `triton` for the various builds of torch.
 TRITONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 
 
 def normal(name: str) -> str:
+    """Returns a package's name in the normal form in which pip compares names."""
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
@@ -49,12 +50,13 @@ def parse_requirement(text: str) -> Any:
 
 
 def applying(lines: list[str]) -> list[Any]:
-    """The requirements among `lines` that apply on this machine."""
+    """Returns the requirements among `lines` that apply on this machine."""
     parsed = map(parse_requirement, lines)
     return [each for each in parsed if not each.marker or each.marker.evaluate({"extra": ""})]
 
 
 def declared(extras: str) -> list[str]:
+    """Returns pyproject.toml's requirements, with those of the comma-separated `extras`."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines, known = project["dependencies"], project["optional-dependencies"]
     for extra in filter(None, extras.split(",")):
@@ -77,7 +79,7 @@ def is_met(requirement: Any) -> bool:
 
 
 def origin(module: str) -> Path | None:
-    """Looks without importing, which would take seconds."""
+    """Returns a module's file, if it has one. It does not import it, which would take seconds."""
     spec = find_spec(module)
     return Path(spec.origin).resolve() if spec and spec.origin else None
 
@@ -94,6 +96,7 @@ def has_triton() -> bool:
 
 
 def is_ready(extras: str) -> bool:
+    """Returns whether this interpreter has a finished install with those extras."""
     return (
         not Path(sys.prefix, UNFINISHED).exists()
         and bool(origin("titan_elastic"))
@@ -103,7 +106,7 @@ def is_ready(extras: str) -> bool:
 
 
 def venv_says(*arguments: str) -> str | None:
-    """What .venv's interpreter prints, or None if it fails or is not there."""
+    """Returns what .venv's interpreter prints, or None if it fails or is not there."""
     try:
         done = subprocess.run([PYTHON, "-P", *arguments], capture_output=True, text=True)
     except OSError:
@@ -112,12 +115,14 @@ def venv_says(*arguments: str) -> str | None:
 
 
 def run_in_venv(*arguments: str | Path, **environment: str) -> int:
+    """Runs .venv's interpreter with these further variables, and returns its exit code."""
     # The child inherits the lock, so that a pip that outlives this process is still waited for.
     command = [PYTHON, "-P", *arguments]
     return subprocess.run(command, env=os.environ | environment, close_fds=False).returncode
 
 
 def install(extras: str) -> None:
+    """Makes and fills .venv under a lock, unless another install has done so meanwhile."""
     declared(extras)  # Refuses an unknown extra before anything is made.
     VENV.mkdir(exist_ok=True)
     with (VENV / "install.lock").open("w") as lock:
@@ -138,7 +143,7 @@ def install(extras: str) -> None:
 
 
 def make_venv() -> None:
-    """Leaves a .venv that runs and has pip. If it has no torch, it borrows this Python's."""
+    """Makes sure that .venv runs and has pip. If it has no torch, it borrows this Python's."""
     is_base = Path(sys.prefix).resolve() != VENV.resolve()
     is_unused = FIRST_TRY.exists() and not any(VENV.glob("lib/*/*/titan_elastic-*.dist-info"))
     if is_base and is_unused and FIRST_TRY.read_text() != sys.prefix:
@@ -172,7 +177,10 @@ def make_venv() -> None:
 
 
 def forget_broken_packages(packages: Path) -> None:
-    """pip takes a package for installed once its metadata is there, even with files missing."""
+    """Removes the metadata of half-installed packages, so that pip installs them again.
+
+    pip takes a package for installed once its metadata is there, even with files missing.
+    """
     for stash in packages.glob("~*"):  # Where pip keeps what it is replacing.
         shutil.rmtree(stash, ignore_errors=True)
     for info in packages.glob("*.dist-info"):
@@ -189,7 +197,7 @@ def forget_broken_packages(packages: Path) -> None:
 
 
 def check_torch() -> None:
-    """Refuses a torch that pip would replace, or that we cannot complete."""
+    """Exits if pip would replace the installed torch, or cannot get the triton that it needs."""
     [wanted] = [each for each in applying(declared("")) if each.name == "torch"]
     version, path = installed_version("torch"), origin("torch")
     if not version:
@@ -235,6 +243,7 @@ def keep_torch(folder: Path) -> list[str]:
 
 
 def read_pins() -> dict[str, str]:
+    """Returns the lines of constraints.txt, by the normal name of their packages."""
     lines = (line.partition("#")[0].strip() for line in CONSTRAINTS.read_text().splitlines())
     return {normal(line.partition("==")[0]): line for line in lines if line}
 
@@ -246,6 +255,7 @@ def pip_install(*arguments: str | Path, **environment: str) -> None:
 
 
 def fill(extras: str) -> None:
+    """Installs the project and what it needs. Only .venv's own interpreter may call this."""
     check_torch()
     packages, unfinished = Path(site.getsitepackages()[0]), VENV / UNFINISHED
     before = None if unfinished.exists() else packages.stat().st_mtime_ns
@@ -262,7 +272,7 @@ def fill(extras: str) -> None:
         if not has_triton():
             pip_install("-c", CONSTRAINTS, "triton")
     except (SystemExit, KeyboardInterrupt):
-        # An extra that could not be downloaded must not take a working install with it.
+        # If pip changed nothing, as when an extra cannot be downloaded, the install still works.
         if packages.stat().st_mtime_ns == before:
             unfinished.unlink()
         raise

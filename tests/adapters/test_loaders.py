@@ -11,7 +11,7 @@ from titan_elastic.adapters.titan_0_2.demo import ByteTokenizer
 from titan_elastic.adapters.titan_0_2.patches.loaders import make_cursors_exact
 
 
-def test_a_workers_cursor_is_that_of_its_batch_however_late_it_is_sent(monkeypatch):
+def test_a_loader_workers_cursor_is_that_of_its_batch_however_late_it_is_sent(monkeypatch):
     has_read_on = multiprocessing.Event()
 
     class SentLate:

@@ -88,8 +88,8 @@ def test_joiners_that_differ_are_refused_alone_and_a_failed_last_save_is_a_failu
     first.process.wait()
 
     other_data = {"training.local_batch_size": 3, "probe.own_loader": True}
-    strangers = replica(1, other_data), replica(2, {"group_size": 3})
-    batch, size = (stranger.wait(code=1).console for stranger in strangers)
+    joiners = replica(1, other_data), replica(2, {"group_size": 3})
+    batch, size = (joiner.wait(code=1).console for joiner in joiners)
     assert "training.local_batch_size is 3 here, and 2 in the job" in batch
     assert "the digest of the first batch is" in batch
     assert "fault_tolerance.group_size is 3 here, and 2 in the job" in size

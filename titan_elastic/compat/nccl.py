@@ -19,10 +19,12 @@ from torchft.process_group import ProcessGroupNCCL
 MAX_TIMEOUT = 600.0
 
 _BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
+# The bytes of free device memory that a new communicator may need.
 _ROOM_FOR_A_COMMUNICATOR = 2 << 30
-# Seconds. A launch that takes longer is waiting for a peer, and can then be aborted safely.
-_LONGEST_LAUNCH = 1.0
-_changing_environment = threading.Lock()
+# The seconds that `abort` waits for a collective to be enqueued. One that takes longer is waiting
+# for a peer, and can then be aborted safely.
+_ENQUEUE_TIMEOUT = 1.0
+_environment_lock = threading.Lock()
 
 
 def set_process_defaults() -> None:
@@ -36,12 +38,12 @@ def set_process_defaults() -> None:
 
 @contextlib.contextmanager
 def _blocking_wait() -> Iterator[None]:
-    """A group made in this block has no watchdog thread, and `wait` on its work blocks the CPU.
+    """Makes groups created in this block have no watchdog thread, and a `wait` that blocks.
 
     The watchdog cannot be kept in any mode. It either ends the process at the first error, or
     deadlocks with `abort` until torch's monitor ends the process (pytorch/pytorch#138001).
     """
-    with _changing_environment:
+    with _environment_lock:
         before = os.environ.get(_BLOCKING_WAIT, "0")
         os.environ[_BLOCKING_WAIT] = "1"
         try:
@@ -64,7 +66,7 @@ class _Work:
 
 
 class NcclGroup(ProcessGroupNCCL):
-    """torchft's group without its timers, since `CrossReplicaGroup` keeps the time.
+    """torchft's group without its timers, since `CrossReplicaGroup` enforces the timeouts.
 
     torchft's timers all share one thread, which one blocked `abort` would stop for good.
     """
@@ -73,7 +75,8 @@ class NcclGroup(ProcessGroupNCCL):
         set_process_defaults()
         super().__init__(timeout)
         self._torch_backend: Any = None
-        self._launching = threading.Lock()
+        # Held while a collective is being enqueued.
+        self._enqueue_lock = threading.Lock()
 
     def abort(self, errored: bool = True) -> None:
         """Ends the group's kernels. It can block for minutes while a peer is missing from init."""
@@ -82,12 +85,12 @@ class NcclGroup(ProcessGroupNCCL):
         # Set first, because an aborted kernel looks like one that has finished.
         self._errored = RuntimeError("the group was aborted")
         # torch hands NCCL the communicator without holding its lock, and an abort frees it.
-        if self._launching.acquire(timeout=_LONGEST_LAUNCH):
-            self._launching.release()
+        if self._enqueue_lock.acquire(timeout=_ENQUEUE_TIMEOUT):
+            self._enqueue_lock.release()
         self._torch_backend.abort()
 
     def errored(self) -> Exception | None:
-        """torchft's own would wait for the trainer's stream first."""
+        """Returns the error at once. torchft's own method would wait for the trainer's stream."""
         return self._errored
 
     def send(self, tensors: list[torch.Tensor], dst_rank: int, tag: int) -> Any:
@@ -104,7 +107,10 @@ class NcclGroup(ProcessGroupNCCL):
         input_split_sizes: list[int],
         opts: dist.AllToAllOptions,
     ) -> Any:
-        """torch's own goes on polling the communicator after another thread has freed it."""
+        """Starts an all-to-all as a batch of point-to-point messages.
+
+        torch's own keeps polling the communicator after an abort on another thread has freed it.
+        """
 
         def messages(buffer: torch.Tensor, sizes: list[int]) -> list[tuple[torch.Tensor, int]]:
             return [(piece, rank) for rank, piece in enumerate(buffer.split(sizes)) if len(piece)]
@@ -149,8 +155,8 @@ class NcclGroup(ProcessGroupNCCL):
 
     @contextlib.contextmanager
     def _run_context(self) -> Iterator[None]:
-        """torchft wraps the launch of each collective in this."""
-        with self._launching:
+        """Keeps `abort` out while a collective is enqueued. torchft wraps each one in this."""
+        with self._enqueue_lock:
             if self._errored:
                 raise RuntimeError(str(self._errored))
             yield

@@ -1,4 +1,4 @@
-"""The process that `doctor` examines: a replica with no model."""
+"""A process in which `doctor` tries torch and the collectives, as a replica with no model would."""
 
 import contextlib
 import os
@@ -19,23 +19,30 @@ from titan_elastic.replica.comm.reduce import sum_in_any_order
 from titan_elastic.replica.comm.store import open_store
 from titan_elastic.replica.heartbeat import HeartbeatSender
 
+# The length of the tensor that the probes add up.
 _ELEMENTS = 1 << 20
 
 
 class Probe:
-    """Each public method but `serve` is a command, and returns its answer."""
+    """Carries out the commands of a `ProbeProcess`.
+
+    Each public method but `serve` is a command, and returns its answer. One more command, "lose",
+    tells of a dead peer and has no answer.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._commands: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
 
     def serve(self) -> None:
+        """Runs commands on this thread, one at a time, until the process is ended."""
         threading.Thread(target=self._listen, daemon=True).start()
         while True:
             name, *arguments = self._commands.get()
             self._connection.send(getattr(self, name)(*arguments))
 
     def _listen(self) -> None:
+        """Receives commands on a thread of its own, and ends the process if the doctor is gone."""
         with contextlib.suppress(EOFError, OSError):
             while True:
                 command = self._connection.recv()
@@ -43,9 +50,10 @@ class Probe:
                     self._group.lose_peer(str(command[1]))
                 else:
                     self._commands.put(command)
-        os._exit(1)  # The doctor was killed.
+        os._exit(1)
 
     def inspect(self) -> dict[str, Any]:
+        """Returns what torch finds on this machine, and opens the store at which probes meet."""
         hip, cuda = torch.version.hip, torch.version.cuda
         devices = []
         for index in range(detect.gpu_count()):
@@ -68,6 +76,7 @@ class Probe:
         }
 
     def prepare(self, replica: int, backend: str, index: int, timeout: float) -> None:
+        """Becomes that replica, on the GPU with that index if the backend needs one."""
         torch.set_num_threads(1)
         device = torch.device("cpu")
         if backend == "nccl":
@@ -88,7 +97,10 @@ class Probe:
         return bool(self._sum().equal(self._values * sum(2**replica for replica in replicas)))
 
     def reduce_until_lost(self) -> None:
-        """Answers twice: when the collectives are under way, and when one has been given up."""
+        """Repeats the sum until a peer is lost.
+
+        It answers twice: once the first sum is done, and once a later one has been abandoned.
+        """
         self._sum()
         self._connection.send(None)
         with contextlib.suppress(PeersLost):
@@ -97,6 +109,7 @@ class Probe:
         self._group.close()
 
     def _sum(self) -> Any:
+        """Returns the sum over the group, in the way that replicas add up their gradients."""
         own = self._values * 2**self._replica
         return sum_in_any_order(self._group, [own], {(self._replica,): [own]})[0]
 

@@ -18,6 +18,8 @@ _GPU_PAUSE_SECONDS = 0.15
 
 
 class PacedLlama(llama3.Transformer):
+    """A Llama that pauses in each forward pass on a GPU."""
+
     def forward(self, tokens: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if tokens.is_cuda:
             time.sleep(_GPU_PAUSE_SECONDS)
@@ -25,12 +27,17 @@ class PacedLlama(llama3.Transformer):
 
 
 class ByteTokenizer(BaseTokenizer):
+    """Makes a token of each UTF-8 byte, so that the demo needs no download."""
+
     def __init__(self) -> None:
         super().__init__()
         self.eos_id = 0
 
     def encode(self, text: str, add_eos: bool = False, **_: Any) -> list[int]:
-        return [*text.encode(), *[0] * add_eos]
+        tokens = list(text.encode())
+        if add_eos:
+            tokens.append(self.eos_id)
+        return tokens
 
     def decode(self, tokens: list[int], **_: Any) -> str:
         return bytes(tokens).decode(errors="replace")
@@ -40,10 +47,12 @@ class ByteTokenizer(BaseTokenizer):
 
 
 def paragraphs() -> list[str]:
+    """Returns the demo's documents, in a fixed order."""
     return [text for name in sorted(topics) for text in topics[name].split("\n\n") if text.strip()]
 
 
 def register() -> None:
+    """Makes the data set `python_help` and the model `demo_llama` known to TorchTitan."""
     DATASETS["python_help"] = DatasetConfig(
         path="pydoc_data.topics",
         loader=lambda path: Dataset.from_dict({"text": paragraphs()}),

@@ -1,11 +1,11 @@
-"""Folders for TorchTitan's profiles, memory snapshots and comm traces."""
+"""Keeps replicas from overwriting each other's profiles, memory snapshots and comm traces."""
 
 from pathlib import Path
 from typing import Any
 
 from titan_elastic.job.run_folder import Warn, make_folder
 
-# The section, the key of the folder, and the key that turns it on.
+# For each kind of trace: its section, the key of its folder, and the key that turns it on.
 _KINDS = (
     ("profiling", "save_traces_folder", "enable_profiling"),
     ("profiling", "save_memory_snapshot_folder", "enable_memory_snapshot"),
@@ -14,7 +14,10 @@ _KINDS = (
 
 
 def place_traces(config: Any, replica: int, warn: Warn) -> None:
-    """Gives a replica folders of its own, and turns off what can have none."""
+    """Points `config` at a subfolder of this replica's own for each kind of trace, and makes it.
+
+    A kind whose folder cannot be made is turned off, with a warning.
+    """
     for name, folder_key, switch in _KINDS:
         section = getattr(config, name)
         shared = Path(config.job.dump_folder, getattr(section, folder_key))
@@ -24,5 +27,5 @@ def place_traces(config: Any, replica: int, warn: Warn) -> None:
                 make_folder(shared, warn)
                 make_folder(shared / f"replica_{replica}", warn)
             except OSError as error:
-                setattr(section, switch, type(is_on)())
+                setattr(section, switch, type(is_on)())  # False or 0.
                 warn(f"cannot write to {shared}: {error.strerror}. {name}.{switch} is turned off")

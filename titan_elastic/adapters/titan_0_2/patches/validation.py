@@ -15,13 +15,15 @@ def evened_out(
 ) -> Iterator[Any]:
     """Yields the loader's batches, and then ones that count for nothing until all ranks are done.
 
-    A rank that stopped early would leave the others alone in their collectives.
+    A rank that stopped early would leave the others alone in their collectives. The padding has
+    the shape of `any_batch`, or of the last real batch. `on_all_ranks` is a collective that
+    returns whether every rank passed True.
     """
     batches, (inputs, labels) = iter(loader), any_batch
-    for served in count():
+    for yielded in count():
         batch = next(batches, None)
         if on_all_ranks(batch is None):
-            if served:
+            if yielded:
                 return
             raise ConfigError("validation.dataset is too short for one row of validation.seq_len")
         if batch is not None:
