@@ -8,7 +8,7 @@ import pytest
 from harness import COMMAND, ROOT, USER_CODE
 
 from titan_elastic import FaultTolerance
-from titan_elastic.adapters.titan_0_2 import layout
+from titan_elastic.adapters.titan_0_2 import config_checks, layout, machine, shared_settings
 from titan_elastic.adapters.titan_0_2.config import parse
 from titan_elastic.adapters.titan_0_2.config_summary import summarize_config
 from titan_elastic.config import ConfigError
@@ -70,28 +70,28 @@ def test_an_error_names_the_key_and_the_fix(text, message):
 
 
 def test_an_unsupported_torchtitan_is_refused(monkeypatch):
-    monkeypatch.setattr(layout, "version", lambda name: "0.3.0")
+    monkeypatch.setattr(config_checks, "version", lambda name: "0.3.0")
     with pytest.raises(ConfigError, match=r"0\.3\.0 is not supported"):
         read("")
 
 
 def test_a_missing_tokenizer_and_too_few_gpus_are_named(monkeypatch):
     config, _ = read('model.hf_assets_path = "nowhere"')
-    monkeypatch.setattr(layout, "gpu_count", lambda: 4)
-    gpus, tokenizer = layout.machine_problems(config, gpus_needed=8)
+    monkeypatch.setattr(machine, "gpu_count", lambda: 4)
+    gpus, tokenizer = machine.machine_problems(config, gpus_needed=8)
     assert "needs 8 GPUs and 4 are visible" in gpus
     assert "model.hf_assets_path: there is no tokenizer in 'nowhere'" in tokenizer
 
 
 def test_what_needs_a_gpu_to_mean_anything_is_dropped_with_a_warning(monkeypatch):
-    monkeypatch.setattr(layout, "gpu_count", lambda: 0)
+    monkeypatch.setattr(machine, "gpu_count", lambda: 0)
     text = 'training.enable_cpu_offload = true\ncheckpoint.async_mode = "async_with_pinned_mem"'
     config, found = read(text)
     assert (config.training.enable_cpu_offload, config.checkpoint.async_mode) == (False, "async")
     assert len(found.warnings) == 2
 
 
-def test_gpus_are_shared_evenly_among_replicas(monkeypatch):
+def test_gpus_are_divided_evenly_among_replicas(monkeypatch):
     monkeypatch.setattr(layout, "gpu_count", lambda: 8)
     _, found = read("parallelism.tensor_parallel_degree = 2")
     assert (found.settings.group_size, found.ranks, found.data_ranks) == (2, 4, 2)
@@ -120,7 +120,7 @@ def test_ranks_share_a_gpu_only_if_it_is_the_machines_only_one(
 
 def test_a_joiner_must_have_the_same_fp8_type_but_not_the_same_paths(monkeypatch):
     def settings(float8, *flags):
-        monkeypatch.setattr(layout, "float8_dtype", lambda device: float8)
+        monkeypatch.setattr(shared_settings, "float8_dtype", lambda device: float8)
         config, found = read('model.converters = ["quantize.linear.float8"]', *flags)
         return summarize_config(config, found, parameters=[], first_batch=None)
 

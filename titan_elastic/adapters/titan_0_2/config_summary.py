@@ -13,7 +13,8 @@ from titan_elastic.adapters.titan_0_2.layout import Layout
 from titan_elastic.protocol.digest import digest
 from titan_elastic.version import __version__
 
-_KEYS = (
+# The sections and keys that must be equal in all replicas.
+_COMPARED_KEYS = (
     "model",
     "training",
     "optimizer",
@@ -38,8 +39,9 @@ _KEYS = (
     "fault_tolerance.fragment_update_alpha",
     "fault_tolerance.should_quantize",
 )
-# These change no result. The paths may differ by host, so the data itself is compared instead.
-_FREE_KEYS = {
+# The keys in those sections that change no result. Paths may differ by host, so the data itself
+# is compared instead.
+_IGNORED_KEYS = {
     "model.hf_assets_path",
     "model.tokenizer_path",
     "model.print_after_conversion",
@@ -53,6 +55,7 @@ _FREE_KEYS = {
 
 
 def versions() -> dict[str, str]:
+    """Returns the version of each package that must be the same on all hosts."""
     libraries = {name: version(name) for name in ("torch", "torchtitan")}
     return libraries | {"titan-elastic": __version__}
 
@@ -65,7 +68,7 @@ def summarize_config(
     `first_batch` is that of slot 0, or None if the replicas are known to read the same files.
     """
     summary = {f"the version of {name}": number for name, number in versions().items()}
-    for key in _KEYS:
+    for key in _COMPARED_KEYS:
         value = config
         for name in key.split("."):
             value = getattr(value, name)
@@ -83,15 +86,20 @@ def summarize_config(
 
 
 def _flattened(key: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Yields the full name and the text of a key, or of every key in a section."""
     if dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
             yield from _flattened(f"{key}.{field.name}", getattr(value, field.name))
-    elif key not in _FREE_KEYS and " at 0x" not in repr(value):  # An address differs by process.
+    # An object that is shown with its address would differ in every process.
+    elif key not in _IGNORED_KEYS and " at 0x" not in repr(value):
         yield key, repr(value)
 
 
 def _batch_digest(batch: Any) -> str:
-    """Only whole numbers count, such as tokens. Images may be augmented in ways of their own."""
+    """Returns a digest of the batch's integer tensors, such as its tokens.
+
+    Floats are left out, because each process may augment its images differently.
+    """
     hashed = hashlib.blake2b(digest_size=8)
     for leaf in tree_leaves(batch):
         if isinstance(leaf, torch.Tensor) and leaf.dtype in (torch.int32, torch.int64):

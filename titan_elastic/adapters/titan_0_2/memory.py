@@ -10,7 +10,8 @@ from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.protocols.train_spec import get_train_spec
 from torchtitan.tools.utils import set_default_dtype
 
-from titan_elastic.adapters.titan_0_2.layout import Layout, fragment_count
+from titan_elastic.adapters.titan_0_2.layout import Layout
+from titan_elastic.adapters.titan_0_2.shared_settings import fragment_count
 from titan_elastic.replica.comm.buckets import buffer_budget
 
 
@@ -18,15 +19,18 @@ from titan_elastic.replica.comm.buckets import buffer_budget
 class _Shard:
     """One rank's part of the model, taking all ranks' parts to be equal. Sizes are in bytes."""
 
-    # Of the whole model.
+    # The number of parameters in the whole model.
     parameters: int
+    # This rank's weights, the frozen ones too.
     weights: int
+    # Its gradient. Each of Adam's two moments is as large.
     gradient: int
-    # torch rounds each allocation of pinned memory up to a power of two.
+    # Its gradient in pinned memory, where torch rounds each allocation up to a power of two.
     pinned_gradient: int
 
 
-def _shard(config: Any, layout: Layout) -> _Shard:
+def _measure_shard(config: Any, layout: Layout) -> _Shard:
+    """Builds the model on the meta device, and measures it."""
     spec = get_train_spec(config.model.name)
     arguments = copy.deepcopy(spec.model_args[config.model.flavor])
     arguments.update_from_config(config)
@@ -34,36 +38,41 @@ def _shard(config: Any, layout: Layout) -> _Shard:
         parameters = list(spec.model_cls(arguments).parameters())
     degrees = config.parallelism
     stages = degrees.pipeline_parallel_degree
-    cuts = layout.ranks // degrees.data_parallel_replicate_degree // stages
-    trained = [math.ceil(p.nbytes / cuts) for p in parameters if p.requires_grad and p.numel()]
+    # The number of ranks over which each tensor is divided.
+    shards = layout.ranks // degrees.data_parallel_replicate_degree // stages
+    trained = [math.ceil(p.nbytes / shards) for p in parameters if p.requires_grad and p.numel()]
     return _Shard(
         parameters=sum(p.numel() for p in parameters),
-        weights=sum(p.nbytes for p in parameters) // cuts // stages,
+        weights=sum(p.nbytes for p in parameters) // shards // stages,
         gradient=sum(trained) // stages,
         pinned_gradient=sum(1 << (size - 1).bit_length() for size in trained) // stages,
     )
 
 
-def _size(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+def _format_bytes(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
 
 
-def _line(place: str, parts: dict[str, int], rest: str) -> str:
-    listed = ", ".join(f"{_size(size)} {purpose}" for purpose, size in parts.items() if size)
-    total = f"{_size(sum(parts.values()))} ({listed})" if listed else "nothing"
-    return f"{place} memory of a rank: {total}, plus {rest} as in plain TorchTitan"
+def _memory_line(kind: str, parts: dict[str, int], uncounted: str) -> str:
+    """Returns the line on one kind of memory. `parts` has the bytes for each purpose."""
+    listed = ", ".join(
+        f"{_format_bytes(size)} {purpose}" for purpose, size in parts.items() if size
+    )
+    total = f"{_format_bytes(sum(parts.values()))} ({listed})" if listed else "nothing"
+    return f"{kind} memory of a rank: {total}, plus {uncounted} as in plain TorchTitan"
 
 
 def describe_memory(config: Any, layout: Layout) -> list[str]:
     """Returns the lines of `--dry-run` on memory. They assume GPUs, whatever this machine has."""
     try:
-        shard = _shard(config, layout)
+        shard = _measure_shard(config, layout)
     except Exception as error:  # A user's model may need a running trainer in order to be built.
         return [f"memory: not known, because the model cannot be built here: {error!r}"]
     section, settings = config.fault_tolerance, layout.settings
-    saved = shard.weights + 2 * shard.gradient
-    state = {"of weights, gradients and Adam moments": saved + shard.gradient}
+    checkpoint_bytes = shard.weights + 2 * shard.gradient
+    state = {"of weights, gradients and Adam moments": checkpoint_bytes + shard.gradient}
     if section.enable and section.semi_sync_method:
+        # Both keep the weights of the last sync, and DiLoCo also the outer momentum.
         outer = shard.gradient * (2 if section.semi_sync_method == "diloco" else 1)
         change = shard.gradient // fragment_count(section)
         state["of outer state and changes to sync"] = outer + 2 * change
@@ -76,9 +85,9 @@ def describe_memory(config: Any, layout: Layout) -> list[str]:
         waiting = extra_slots if config.debug.deterministic else min(1, extra_slots)
         host["at most for finished slots while replicas are out"] = waiting * shard.pinned_gradient
     if settings.checkpoint_interval and config.checkpoint.async_mode != "disabled":
-        host["in the replica that writes a checkpoint"] = saved
+        host["in the replica that writes a checkpoint"] = checkpoint_bytes
     return [
         f"parameters: {shard.parameters:,}",
-        _line("device", device, "activations and gathered layers"),
-        _line("host", host, "the program and its data"),
+        _memory_line("device", device, "activations and gathered layers"),
+        _memory_line("host", host, "the program and its data"),
     ]

@@ -7,7 +7,8 @@ from torchtitan.components.ft.diloco import fragment_llm
 from titan_elastic.adapters.titan_0_2.config_summary import summarize_config
 from titan_elastic.adapters.titan_0_2.data import SlotLoaders
 from titan_elastic.adapters.titan_0_2.engine import TitanEngine
-from titan_elastic.adapters.titan_0_2.layout import Layout, fragment_count
+from titan_elastic.adapters.titan_0_2.layout import Layout
+from titan_elastic.adapters.titan_0_2.shared_settings import fragment_count
 from titan_elastic.config import ConfigError
 from titan_elastic.replica.options import ReplicaOptions, SemiSyncOptions
 from titan_elastic.replica.seeds import seed_generators

@@ -14,7 +14,9 @@ from titan_elastic.adapters.titan_0_2.checkpoints import preflight
 from titan_elastic.adapters.titan_0_2.checkpoints.options import checkpoint_path
 from titan_elastic.adapters.titan_0_2.config import parse
 from titan_elastic.adapters.titan_0_2.config_summary import versions
-from titan_elastic.adapters.titan_0_2.layout import Layout, describe, machine_problems, resolve
+from titan_elastic.adapters.titan_0_2.description import describe
+from titan_elastic.adapters.titan_0_2.layout import Layout, resolve
+from titan_elastic.adapters.titan_0_2.machine import machine_problems
 from titan_elastic.adapters.titan_0_2.memory import describe_memory
 from titan_elastic.config import ConfigError
 from titan_elastic.devices import health, masks, sharing

@@ -1,0 +1,81 @@
+"""Translates TorchTitan's config into the settings on which the replicas' protocol depends."""
+
+from typing import Any
+
+import torch
+
+from titan_elastic.config import ConfigError
+from titan_elastic.devices.detect import float8_dtype, gpu_count
+from titan_elastic.protocol.messages import SharedSettings
+
+_MAX_REPLICAS = 4096
+
+
+def shared_settings(config: Any, group_size: int) -> SharedSettings:
+    """Returns the job's settings. Raises ConfigError for what replicas cannot train together."""
+    section, checkpoint = config.fault_tolerance, config.checkpoint
+    if not section.enable:
+        return SharedSettings(group_size=1, steps=config.training.steps)
+    _check_fits_replicas(config, group_size)
+    saves = checkpoint.enable and not checkpoint.load_only
+    semi_sync = section.semi_sync_method is not None
+    uses_float8 = section.should_quantize or any("float8" in c for c in config.model.converters)
+    device = torch.device("cuda" if gpu_count() else "cpu")
+    return SharedSettings(
+        group_size=group_size,
+        steps=config.training.steps,
+        min_replicas=section.min_replica_size,
+        shrink=semi_sync or section.batch_policy == "shrink",
+        steps_per_commit=_steps_per_commit(section) if semi_sync else 1,
+        own_slot_only=semi_sync,
+        checkpoint_interval=checkpoint.interval if saves else 0,
+        checkpoint_first_step=checkpoint.enable_first_step_checkpoint,
+        float8=str(float8_dtype(device)) if uses_float8 else "",
+    )
+
+
+def fragment_count(section: Any) -> int:
+    """Returns how many parts of the model take turns to sync, by the `[fault_tolerance]` keys."""
+    if section.semi_sync_method != "diloco":
+        return 1
+    return len(section.module_fqns_per_model_fragment) or int(section.num_fragments)
+
+
+def _check_fits_replicas(config: Any, group_size: int) -> None:
+    section, checkpoint = config.fault_tolerance, config.checkpoint
+    if group_size > _MAX_REPLICAS:
+        raise ConfigError(f"fault_tolerance.group_size must be at most {_MAX_REPLICAS}")
+    if section.min_replica_size > group_size:
+        raise ConfigError(
+            f"fault_tolerance.min_replica_size is {section.min_replica_size}, above the "
+            f"group_size of {group_size}. Lower the one or raise the other"
+        )
+    if config.optimizer.early_step_in_backward:
+        raise ConfigError(
+            "optimizer.early_step_in_backward changes weights before replicas agree on a step. "
+            "Turn it off"
+        )
+    if config.comm.mode != "default":
+        raise ConfigError(
+            f"comm.mode {config.comm.mode!r} does not train. Set fault_tolerance.enable = false"
+        )
+    if checkpoint.enable and checkpoint.keep_latest_k == 1:
+        raise ConfigError("checkpoint.keep_latest_k is 1, but TorchTitan needs 0, 2 or more")
+
+
+def _steps_per_commit(section: Any) -> int:
+    """Returns the local steps between two syncs. Each sync takes the next fragment in turn."""
+    steps_per_commit, remainder = divmod(section.sync_steps, fragment_count(section))
+    if remainder:
+        raise ConfigError(
+            f"fault_tolerance.sync_steps is {section.sync_steps}, but must be a multiple of the "
+            f"number of fragments, {fragment_count(section)}"
+        )
+    if section.fragment_sync_delay >= steps_per_commit:
+        raise ConfigError(
+            f"fault_tolerance.fragment_sync_delay must be below {steps_per_commit}, "
+            "the steps between syncs"
+        )
+    if not 0 <= section.fragment_update_alpha <= 1:
+        raise ConfigError("fault_tolerance.fragment_update_alpha must be from 0 to 1")
+    return int(steps_per_commit)
