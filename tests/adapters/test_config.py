@@ -138,6 +138,20 @@ def test_a_bom_crlf_and_another_letter_case_change_nothing(tmp_path):
     assert read(job.text, "--fault-tolerance.process-group", "GLOO") == expected
 
 
+@pytest.mark.parametrize(
+    ("flags", "faults"),
+    [
+        ([], ["kill:step=5"]),
+        (["--fault_tolerance.inject", "freeze,nan"], ["freeze", "nan"]),
+        (["--fault_tolerance.inject", ""], []),
+        (["--fault_tolerance.inject="], []),
+    ],
+)
+def test_a_flag_replaces_the_tomls_drill_and_an_empty_one_clears_it(flags, faults):
+    config, _ = read('fault_tolerance.inject = ["kill:step=5"]', *flags)
+    assert config.fault_tolerance.inject == faults
+
+
 def test_torchtitans_own_ft_config_module_keeps_our_keys_and_defaults():
     text = 'job.custom_config_module = "torchtitan.components.ft.config"'
     config, _ = read(text, "--fault_tolerance.sync_steps=7")

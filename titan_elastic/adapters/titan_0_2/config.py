@@ -27,6 +27,9 @@ def parse(job: JobSource) -> Any:
     Raises ConfigError for a bad TOML. For a bad flag, tyro prints its own error and exits.
     """
     config = _CheckingManager(job).parse_args(["--job.config_file", job.path, *job.flags])
+    # `--fault_tolerance.inject ""` clears the TOML's drill, but is parsed as one empty entry.
+    section = config.fault_tolerance
+    section.inject = [entry for entry in section.inject if entry.strip()]
     if module := config.experimental.custom_import:
         try:
             importlib.import_module(module)
