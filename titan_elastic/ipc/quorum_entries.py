@@ -8,31 +8,40 @@ import base64
 import contextlib
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from titan_elastic.ipc import codec
 from titan_elastic.ipc.signing import sign, verify
 from titan_elastic.protocol.messages import DeathNotice, Report
 
 
-class _FirstReleaseReport(Struct, frozen=True):
-    """The one field that is read of a report in the first release's form."""
+class _EarlierReport(Struct, frozen=True):
+    """The one field that is read of a report from release 0.1."""
 
     # The version of the state that the replica holds, or None.
     mark: Any = None
 
 
 class QuorumEntry(Struct, frozen=True, omit_defaults=True):
-    """One participant's entry. It has a `member` or a `death_notice`."""
+    """One participant's entry. It has a `report` or a `death_notice`.
+
+    A replica must never find a report that it cannot read under a key that it knows. If a release
+    renames a field of `Report` or changes its type, it must therefore take a new key.
+    """
 
     # A replica's report.
-    member: Report | None = None
+    report: Report | None = field(default=None, name="report_0_2")
     # Incarnations that the controller has given up. They may still run, and all must shut them out.
     revoked: tuple[str, ...] = ()
     # Sent by a stand-in, in place of a dead replica's report.
     death_notice: DeathNotice | None = None
-    # Sent only by replicas of the first release. They look for this field, so they ignore ours.
-    report: _FirstReleaseReport | None = None
+    # The two keys under which replicas of release 0.1 send their reports.
+    earlier_report: _EarlierReport | None = field(default=None, name="report")
+    earlier_member: _EarlierReport | None = field(default=None, name="member")
+
+    @property
+    def holds_state_of_earlier_release(self) -> bool:
+        return any(each and each.mark for each in (self.earlier_report, self.earlier_member))
 
 
 def participant_name(replica: int) -> str:
@@ -46,7 +55,7 @@ def participant_name(replica: int) -> str:
 def pack(secret: str, entry: QuorumEntry) -> dict[str, Any]:
     """Returns the `data` of a request. Its keys are the same in every release."""
     signed = sign(secret, "quorum", codec.encode(entry))
-    return {"is_replica": entry.member is not None, "sealed": base64.b64encode(signed).decode()}
+    return {"is_replica": entry.report is not None, "sealed": base64.b64encode(signed).decode()}
 
 
 def unpack(secret: str, data: Any) -> QuorumEntry:

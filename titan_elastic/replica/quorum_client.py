@@ -5,7 +5,7 @@ checks because torchft does not document them:
 
 - All members of a quorum get the same answer, with each member's `data` as it was sent.
 - The quorum id stays the same while the members do, and goes up by exactly one when they change.
-- No quorum forms without a participant whose heartbeats still arrive.
+- A quorum waits for each member of the previous one whose heartbeats still arrive.
 """
 
 import base64
@@ -115,6 +115,8 @@ class QuorumClient:
         self._store.set("settings", base64.b64encode(signed).decode())
         self._client = LighthouseClient(identity.lighthouse, _CONNECT_TIMEOUT)
         self._restart_detector = _RestartDetector(identity.lighthouse)
+        # Stays set until an `Answer` has carried it, because not every answer is passed on.
+        self._lighthouse_has_changed = False
         self._closed = threading.Event()
         self._heartbeats = threading.Thread(
             target=self._send_heartbeats, name="heartbeat", daemon=True
@@ -133,14 +135,16 @@ class QuorumClient:
             self._heartbeats.start()
         if (quorum := self._request_quorum(report, should_give_up)) is None:
             return None
-        is_same_lighthouse = self._restart_detector.is_same_lighthouse()
+        if not self._restart_detector.is_same_lighthouse():
+            self._lighthouse_has_changed = True
         entries = [quorum_entries.unpack(self._secret, each.data) for each in quorum.participants]
         round_ = self._read_round(quorum.quorum_id, entries, report)
         # The lighthouse may have answered an older request under this name in place of this one.
         own = report.incarnation_id, report.round_number
         if all((each.incarnation_id, each.round_number) != own for each in round_.reports):
             return None
-        return Answer(round_, is_same_lighthouse)
+        has_changed, self._lighthouse_has_changed = self._lighthouse_has_changed, False
+        return Answer(round_, is_same_lighthouse=not has_changed)
 
     def fetch_config_summary(self, store_address: str) -> dict[str, str] | None:
         """Returns another replica's config summary, or None if its store cannot be read."""
@@ -170,7 +174,7 @@ class QuorumClient:
     def _request_quorum(self, report: Report, should_give_up: Callable[[], bool]) -> Any:
         """Returns torchft's quorum, or None if the lighthouse did not answer."""
         revoked = tuple(each for each in self._last_members if each in self._lost_peers)
-        data = quorum_entries.pack(self._secret, QuorumEntry(member=report, revoked=revoked))
+        data = quorum_entries.pack(self._secret, QuorumEntry(report=report, revoked=revoked))
         step = report.state_version.step if report.state_version else 0
         request = partial(self._client.quorum, self._name, _ROUND_TIMEOUT, step=step, data=data)
         try:
@@ -187,9 +191,9 @@ class QuorumClient:
 
     def _read_round(self, quorum_id: int, entries: Sequence[QuorumEntry], own: Report) -> Round:
         """Returns the round that the entries make up, without the revoked incarnations."""
-        if not own.state_version and any(entry.report and entry.report.mark for entry in entries):
+        if not own.state_version and any(entry.holds_state_of_earlier_release for entry in entries):
             raise ConfigError("the job's replicas run an earlier release of titan-elastic")
-        reports = [entry.member for entry in entries if entry.member]
+        reports = [entry.report for entry in entries if entry.report]
         self._last_members = [report.incarnation_id for report in reports]
         revoked = {incarnation_id for entry in entries for incarnation_id in entry.revoked}
         if own.incarnation_id in revoked:

@@ -1,0 +1,60 @@
+"""What a replica makes of the lighthouse's answers, here given by a script."""
+
+import base64
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from titan_elastic.config import ConfigError
+from titan_elastic.ipc.quorum_entries import QuorumEntry, pack
+from titan_elastic.ipc.signing import sign, verify
+from titan_elastic.protocol.messages import Report
+from titan_elastic.replica import quorum_client
+from titan_elastic.replica.identity import ReplicaIdentity
+
+SECRET = "secret"
+
+
+def own(round_number):
+    return Report(0, "own", round_number)
+
+
+def entry(report):
+    return pack(SECRET, QuorumEntry(report=report))
+
+
+@pytest.fixture
+def meet(monkeypatch):
+    """Returns a function that sends a report, and has the lighthouse answer with those entries."""
+    answer = SimpleNamespace(quorum_id=1)
+    lighthouse = SimpleNamespace(quorum=lambda *_, **__: answer, heartbeat=lambda *_: None)
+    detector = SimpleNamespace(connect=lambda: None)
+    monkeypatch.setattr(quorum_client, "LighthouseClient", lambda *_: lighthouse)
+    monkeypatch.setattr(quorum_client, "_RestartDetector", lambda _: detector)
+    client = quorum_client.QuorumClient(ReplicaIdentity(0, "own", "", "127.0.0.1", SECRET), {}, ())
+
+    def meet(report, *entries, has_restarted=False):
+        answer.participants = [SimpleNamespace(data=each) for each in entries]
+        detector.is_same_lighthouse = lambda: not has_restarted
+        return client.meet(report, should_give_up=lambda: False)
+
+    yield meet
+    client.close()
+
+
+def test_a_restart_is_not_forgotten_with_the_answer_to_an_older_request(meet):
+    assert meet(own(2), entry(own(1)), has_restarted=True) is None
+    assert not meet(own(3), entry(own(3))).is_same_lighthouse
+    assert meet(own(4), entry(own(4))).is_same_lighthouse
+
+
+@pytest.mark.parametrize("key", ["report", "member"])
+def test_a_replica_beside_those_of_release_0_1_is_refused_and_invisible_to_them(meet, key):
+    theirs = json.dumps({key: {"replica": 1, "token": "old", "mark": {"step": 5}}}).encode()
+    data = {"is_replica": True, "sealed": base64.b64encode(sign(SECRET, "quorum", theirs)).decode()}
+    with pytest.raises(ConfigError, match="earlier release"):
+        meet(own(1), entry(own(1)), data)
+
+    ours = verify(SECRET, "quorum", base64.b64decode(entry(own(1))["sealed"]))
+    assert key not in json.loads(ours)
