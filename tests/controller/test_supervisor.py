@@ -55,6 +55,7 @@ from titan_elastic.ipc.trainer_messages import (
 from titan_elastic.ipc.worker_messages import Preempted
 from titan_elastic.job import events
 from titan_elastic.job.faults import parse_schedule
+from titan_elastic.policy.hangs import Phase
 from titan_elastic.report.console import Console
 
 # The ids of the first three incarnations that the supervisor starts.
@@ -77,7 +78,7 @@ class Launch:
         recorder.write(
             events.JobStarted(pid=1, ranks=1, run_dir="r", group_size=2, steps=10, description=[])
         )
-        supervisor = Supervisor(self.local, self.connector, LAUNCH, job, recorder)
+        self.supervisor = supervisor = Supervisor(self.local, self.connector, LAUNCH, job, recorder)
         self.running = loop.create_task(supervisor.run())
         self._settle()
 
@@ -280,6 +281,14 @@ def test_a_second_signal_or_a_lost_agent_ends_the_wait(training, messages, code,
     job.deliver(None, *messages)
     outcome = job.running.result()
     assert (outcome.code, outcome.has_orphans) == (code, has_orphans)
+
+
+def test_a_save_that_is_killed_as_hung_during_a_stop_gives_the_next_one_longer(training):
+    job = training()
+    job.supervisor._replicas.is_ending = True
+    hung = ExitCause(rank=0, kind=FailureKind.HANG, summary="stuck", signature=Phase.CHECKPOINT)
+    job.deliver(FIRST, Exited(hung))
+    assert job.supervisor._replicas.restart_policy.limit_factor(Phase.CHECKPOINT) == 2
 
 
 def test_a_new_lighthouse_is_told_again_who_is_dead(training):

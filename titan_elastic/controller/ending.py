@@ -14,7 +14,10 @@ _EXIT_GRACE = 60.0
 
 
 class Ending:
-    """Holds the job's outcome. The first one stands, except that a stop gives way to any other."""
+    """Holds the job's outcome.
+
+    The first outcome stands. Only a stop gives way, to any other but the loss of the local agent.
+    """
 
     def __init__(self, replicas: Replicas, recorder: Recorder, call_later: CallLater) -> None:
         # It is None while the job goes on.

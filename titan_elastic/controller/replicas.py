@@ -221,13 +221,13 @@ class Replicas:
         if self.is_ending and not is_hang:
             return None
         self._recorder.process_fault("trainer", replica, cause, host=host.name)
-        if self.is_ending:
-            return None
-        if is_hang:
+        if is_hang:  # In a job that is ending too, so that the next replica's save gets longer.
             delay = self.restart_policy.hung(replica, cause.signature)
         else:
             is_exception = cause.kind in _EXCEPTION_KINDS
             delay = self.restart_policy.failed(replica, cause.signature, is_exception)
+        if self.is_ending:
+            return None
         if delay is None:
             return cause
         # The placement has already counted a lost host.
