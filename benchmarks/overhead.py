@@ -30,7 +30,7 @@ def time_steps_in_turns(runs, steps):
         for run in runs:
             run.wait_for(partial(run.commit_time, timed.start))
         for step in timed:
-            for run in runs:
+            for run in runs if step % 2 else reversed(runs):
                 opened = time.time()
                 gates[run, step].close()
                 times[run].append(run.wait_for(partial(run.commit_time, step + 1)) - opened)

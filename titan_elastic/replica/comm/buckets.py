@@ -32,6 +32,12 @@ def buffer_budget(gradient_bytes: int, device_type: str = "cuda") -> int:
     return min(max(fraction, _MIN_BUFFER_BYTES[device_type]), _MAX_BUFFER_BYTES)
 
 
+def _part(tensor: torch.Tensor, within: slice) -> torch.Tensor:
+    """Returns a flat view of those elements. A tensor that is in one bucket needs no cut."""
+    flat = tensor.view(-1)
+    return flat if within.stop - within.start == flat.numel() else flat[within]
+
+
 class FlatLayout:
     """Addresses tensors of given sizes as if they lay end to end, without copying them there."""
 
@@ -49,7 +55,7 @@ class FlatLayout:
                 piece.zero_()
             else:
                 targets.append(piece)
-                sources.append(tensor.view(-1)[within])
+                sources.append(_part(tensor, within))
         if targets:
             torch._foreach_copy_(targets, sources)
         if start + len(bucket) > self.length:
@@ -59,19 +65,22 @@ class FlatLayout:
         """Copies the bucket into the tensors, from position `start` on."""
         # Not `_foreach_copy_`: on GPUs, torch 2.10's takes all targets to have the first's dtype.
         for index, within, piece in self._pieces(start, bucket):
-            tensors[index].view(-1)[within].copy_(piece)
+            _part(tensors[index], within).copy_(piece)
 
     def _pieces(
         self, start: int, bucket: torch.Tensor
     ) -> Iterator[tuple[int, slice, torch.Tensor]]:
-        """Yields, for each tensor in the bucket, its index, its part there, and a view of that."""
+        """Returns, for each tensor in the bucket, its index, its part there, and a view of that."""
         stop = min(start + len(bucket), self.length)
+        parts = {}
         index = bisect_right(self._starts, start) - 1
-        while self._starts[index] < stop:
-            offset = self._starts[index]
-            first, last = max(start, offset), min(stop, self._starts[index + 1])
-            yield index, slice(first - offset, last - offset), bucket[first - start : last - start]
+        while (offset := self._starts[index]) < stop:
+            parts[index] = slice(
+                max(start - offset, 0), min(stop, self._starts[index + 1]) - offset
+            )
             index += 1
+        pieces = bucket[: stop - start].split([part.stop - part.start for part in parts.values()])
+        return zip(parts, parts.values(), pieces, strict=True)
 
 
 def run_in_lanes(
