@@ -4,6 +4,7 @@ import math
 import os
 import pickle
 import socket
+from decimal import Decimal
 
 import numpy
 import pytest
@@ -62,9 +63,10 @@ def test_numpy_and_torch_scalars_arrive_as_python_numbers():
         numpy.float64("inf"),
         numpy.int64(3),
         torch.tensor(1.5).bfloat16(),
+        Decimal("2.5"),
     ]
-    arrived = sent(Metrics(numpy.int32(7), dict(zip("abcd", values, strict=True))))
-    assert repr(arrived) == repr(Metrics(7, {"a": 0.5, "b": math.inf, "c": 3, "d": 1.5}))
+    arrived = sent(Metrics(numpy.int32(7), dict(zip("abcde", values, strict=True))))
+    assert repr(arrived) == repr(Metrics(7, {"a": 0.5, "b": math.inf, "c": 3, "d": 1.5, "e": 2.5}))
     assert math.isnan(sent(commit(torch.tensor(math.nan))).loss)
 
 

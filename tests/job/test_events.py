@@ -70,3 +70,14 @@ def test_unknown_types_and_fields_and_malformed_events_are_passed_over(tmp_path)
 
     assert list(read_events(tmp_path)) == [events.Warning(time=2, text="b")]
     assert len(list(read_raw_events(tmp_path))) == len(lines)
+
+
+def test_the_oldest_logs_have_no_hosts_and_lose_no_event_for_that(tmp_path):
+    fault = {"process": "trainer", "rank": 0, "step": 1, "kind": "exit", "cause": "", "detail": ""}
+    lines = [
+        json.dumps({"v": 1, "time": 1.0, "type": type, "replica": 0, **fields}) + "\n"
+        for type, fields in [("replica_started", {"pids": [7]}), ("fault", fault)]
+    ]
+    (tmp_path / "events.jsonl").write_text("".join(lines))
+    started, failed = read_events(tmp_path)
+    assert (started.pids, started.hosts, failed.kind, failed.host) == ([7], [], "exit", None)

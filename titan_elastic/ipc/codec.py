@@ -6,6 +6,7 @@ a traceback holds a surrogate for each byte that is not UTF-8.
 """
 
 import json
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -17,7 +18,9 @@ class Message(msgspec.Struct, frozen=True, tag=True):
 
 def encode(message: msgspec.Struct) -> bytes:
     """Returns the message as one line of ASCII, with its newline."""
-    return json.dumps(msgspec.to_builtins(message, enc_hook=_to_scalar)).encode() + b"\n"
+    # msgspec would write a Decimal, which a metric may be, as a string.
+    fields = msgspec.to_builtins(message, enc_hook=_to_scalar, builtin_types=(Decimal,))
+    return json.dumps(fields, default=float).encode() + b"\n"
 
 
 def decode(line: bytes | str, expected: Any) -> Any:

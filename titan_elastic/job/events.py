@@ -6,7 +6,7 @@ new field needs the default `UNSET`, since older logs lack it. An `UNSET` field 
 
 import math
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, field
 
 
 class Event(Struct, frozen=True, kw_only=True):
@@ -53,8 +53,8 @@ class ReplicaStarted(Event, tag="replica_started", frozen=True, kw_only=True):
     """The replica's number."""
     pids: list[int]
     """The process id of each rank."""
-    hosts: list[str]
-    """The names of its hosts, in the order of their ranks."""
+    hosts: list[str] = field(default_factory=list)
+    """The names of its hosts, in the order of their ranks. The oldest logs lack it."""
 
 
 class ProcessStarted(Event, tag="process_started", frozen=True, kw_only=True):
@@ -92,8 +92,8 @@ class Fault(Event, tag="fault", frozen=True, kw_only=True):
     """The replica's number. None for a service."""
     process: str
     """One of "trainer", "lighthouse" and "metrics writer"."""
-    host: str | None
-    """The host on which the failure began. None for a service."""
+    host: str | None = None
+    """The host on which the failure began. None for a service, and in the oldest logs."""
     rank: int
     """The rank that failed first. 0 for a service."""
     step: int
@@ -211,7 +211,7 @@ class CheckpointFailed(Event, tag="checkpoint_failed", frozen=True, kw_only=True
     cause: str
     """Why it failed."""
     final: bool
-    """Whether it was the save that ends the job."""
+    """Whether it was the save that finishes the job, as opposed to that of a stop or a failure."""
 
 
 class Injected(Event, tag="injected", frozen=True, kw_only=True):

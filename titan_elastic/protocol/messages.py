@@ -10,7 +10,7 @@ from msgspec import Struct
 
 
 class Ending(StrEnum):
-    """Why replicas are about to exit. Each of these is preceded by a final save."""
+    """Why replicas are about to exit. If no holder would stay, a final save comes first."""
 
     # The last step is committed, or the data has run out.
     FINISH = "finish"
@@ -18,7 +18,7 @@ class Ending(StrEnum):
     STOP = "stop"
     # Training cannot go on, and a restart would not help.
     FAIL = "fail"
-    # The last holders of the state have met an exception. They will be restarted.
+    # Some replicas have met an exception. They will be restarted.
     CRASH = "crash"
 
 

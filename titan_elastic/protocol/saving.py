@@ -25,7 +25,7 @@ def pick_checkpointer(holders: Sequence[Report]) -> int:
 def save_then_end(
     settings: SharedSettings, quorum: Quorum, ending: Ending, reason: str = ""
 ) -> FinalSave | Hold | End:
-    """Returns the next plan on the way to an ending. Every ending of a job goes through here.
+    """Returns the next plan on the way to an ending in which a state may be left to save.
 
     It is `End` only once the final save is published or given up, or if there is nothing to save.
     """

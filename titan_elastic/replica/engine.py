@@ -1,8 +1,9 @@
 """What a replica needs from a training framework. An adapter implements this and `Storage`.
 
 An engine knows how to read a batch, compute a gradient and take an optimizer step on one replica.
-It knows nothing of other replicas. Every method is called on all ranks of the replica, in the same
-order, so it may use the replica's own collectives.
+It knows nothing of other replicas. The methods that compute are called on all ranks of the replica,
+in the same order, so they may use the replica's own collectives. `open_loader`, `iterate`,
+`seed_key` and `validates_after` may be called on one rank alone, and must use none.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -93,7 +94,8 @@ class Engine(Protocol):
     ) -> BackwardResult:
         """Computes the gradient of the batches' summed loss, divided by `normaliser`.
 
-        `step` is the step being computed, from 1. The training state must not change.
+        `step` is the step being computed, from 1. The training state must not change. An engine
+        that cannot divide says so with `ReplicaOptions.normalises_gradients`.
         """
 
     def optimizer_step(

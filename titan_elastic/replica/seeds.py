@@ -1,6 +1,8 @@
 """Seeds the random generators so that a slot draws the same numbers on any replica (promise 4)."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy
@@ -18,6 +20,19 @@ def seed_generators(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def temporary_seed(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds the generators for a block, and afterwards puts them back as they were."""
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            seed_generators(seed, device)
+            yield
+    finally:
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)
 
 
 @dataclass(frozen=True)

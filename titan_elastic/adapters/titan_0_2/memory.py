@@ -77,7 +77,9 @@ def describe_memory(config: Any, layout: Layout) -> list[str]:
         change = shard.gradient // fragment_count(section)
         state["of outer state and changes to sync"] = outer + 2 * change
     device, host = ({}, state) if config.training.enable_cpu_offload else (state, {})
-    if section.enable:
+    if section.enable and section.process_group == "gloo":
+        host["of buffers between replicas"] = buffer_budget(shard.gradient, "cpu")
+    elif section.enable:
         device["of buffers between replicas"] = buffer_budget(shard.gradient)
     if section.enable and not settings.shrink:
         extra_slots = math.ceil(settings.group_size / settings.min_replicas) - 1

@@ -15,4 +15,4 @@ class LinkLogger(BaseLogger):
         self._agent = agent
 
     def log(self, metrics: dict[str, Any], step: int) -> None:
-        self._agent.send(Metrics(step, metrics))
+        self._agent.send(Metrics(int(step), metrics))

@@ -11,7 +11,7 @@ from titan_elastic.adapters.titan_0_2.layout import Layout
 from titan_elastic.adapters.titan_0_2.shared_settings import fragment_count
 from titan_elastic.config import ConfigError
 from titan_elastic.replica.options import ReplicaOptions, SemiSyncOptions
-from titan_elastic.replica.seeds import seed_generators
+from titan_elastic.replica.seeds import temporary_seed
 
 
 def replica_options(
@@ -22,8 +22,8 @@ def replica_options(
     section, training = config.fault_tolerance, config.training
     first_batch = None
     if not has_controller:  # A controller gives all replicas the same paths. torchrun may not.
-        seed_generators(0, trainer.device)
-        first_batch = next(loaders.iterate(loaders.build(0)), None)
+        with temporary_seed(0, trainer.device):
+            first_batch = next(loaders.iterate(loaders.build(0)), None)
     rows = loaders.dp_world_size * layout.accumulation * training.local_batch_size
     return ReplicaOptions(
         settings=layout.settings,

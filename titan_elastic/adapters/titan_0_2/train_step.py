@@ -52,7 +52,10 @@ class TrainStep:
         self._run(batches, self._compute_microbatch)
 
     def backward_only(self, batches: Sequence[Batch], normaliser: float) -> None:
-        """Leaves on the parameters the gradient of the batches' summed loss over `normaliser`."""
+        """Leaves on the parameters the gradient of the batches' summed loss over `normaliser`.
+
+        A pipeline does not divide, as in plain TorchTitan.
+        """
 
         def microbatch(**arguments: Any) -> torch.Tensor:
             loss = self._compute_microbatch(**{**arguments, "global_valid_tokens": normaliser})

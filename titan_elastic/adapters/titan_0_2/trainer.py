@@ -71,7 +71,7 @@ class _QuorumCheckpointer:
 class _ElasticTrainer(Trainer):
     """Goes in front of the user's trainer class, so `super()` is that class.
 
-    Its own names begin with two underscores, so that they cannot clash with the user's.
+    Its private names begin with two underscores, so that they cannot clash with the user's.
     """
 
     checkpointer: Any

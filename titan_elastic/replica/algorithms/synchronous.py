@@ -23,7 +23,8 @@ class Synchronous:
     A step's loss is the mean over its valid tokens, but their number is known only once all slots
     are done. Each slot therefore divides by the tokens of a full batch, and `apply` corrects the
     sum. If 900 of 1,000 tokens are valid, it multiplies by 1,000 / 900. With a full batch there is
-    no correction, and the arithmetic is that of plain data-parallel training.
+    no correction, and the arithmetic is that of plain data-parallel training. An engine that does
+    not divide at all keeps its plain sum.
     """
 
     sums_in_place = True
