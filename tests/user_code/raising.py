@@ -1,4 +1,4 @@
-"""The probe, with a bug that strikes every rank in the forward pass of step 7."""
+"""The probe, with a bug that raises on every rank in the forward pass of step 7."""
 
 import probe
 

@@ -1,4 +1,4 @@
-"""Runs real sessions with stand-ins for their network, disk, clock and model.
+"""Runs real sessions with fakes for their network, disk, clock and model.
 
 Start at `job.py`. `tests/replica/test_model.py` has the schedules that drive it.
 """

@@ -62,7 +62,7 @@ def train(channel: Channel, task: PrepareTrainer) -> None:
     init_logger()
     heartbeat = HeartbeatSender(channel)
     if assignment.rank == 0:
-        store = open_store(assignment.host)  # It serves for as long as this variable lives.
+        store = open_store(assignment.host)  # It serves until this variable is dropped.
         channel.send(StoreAddress(assignment.host, store.port))
     _set_rank_environment(assignment, channel.receive(StoreAddress), layout)
     if "OMP_NUM_THREADS" not in os.environ:
