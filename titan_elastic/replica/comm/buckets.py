@@ -32,6 +32,12 @@ def buffer_budget(gradient_bytes: int, device_type: str = "cuda") -> int:
     return min(max(fraction, _MIN_BUFFER_BYTES[device_type]), _MAX_BUFFER_BYTES)
 
 
+def new_buffer(length: int, device: torch.device) -> torch.Tensor:
+    """Returns uninitialised float32 memory. In a deterministic run `torch.empty` would fill it."""
+    storage = torch.UntypedStorage(length * torch.float32.itemsize, device=device)
+    return torch.empty(0, dtype=torch.float32, device=device).set_(storage)
+
+
 def _part(tensor: torch.Tensor, within: slice) -> torch.Tensor:
     """Returns a flat view of those elements. A tensor that is in one bucket needs no cut."""
     flat = tensor.view(-1)

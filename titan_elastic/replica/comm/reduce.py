@@ -20,6 +20,7 @@ from titan_elastic.replica.comm.buckets import (
     MAX_BUCKET_BYTES,
     FlatLayout,
     buffer_budget,
+    new_buffer,
     run_in_lanes,
 )
 from titan_elastic.replica.comm.collectives import (
@@ -50,7 +51,7 @@ class _Sum:
         templates: Sequence[torch.Tensor],
         own: TensorsBySlots,
     ) -> None:
-        self._peers = cross_replica
+        self._cross_replica = cross_replica
         gradient_bytes = sum(template.nbytes for template in templates)
         self._budget = buffer_budget(gradient_bytes, cross_replica.device.type)
         # A last tensor counts, for each of the others, the contributions in which it is not None.
@@ -72,7 +73,8 @@ class _Sum:
     def bucket_starts(self, buffers_per_lane: int, multiple: int = 1) -> range:
         """Returns where each bucket begins. Its `step` is the length of a full bucket."""
         size = min(MAX_BUCKET_BYTES, self._budget // (LANES * buffers_per_lane))
-        length = min(size // torch.float32.itemsize, self._layout.length)
+        count = math.ceil(self._layout.length * torch.float32.itemsize / size)
+        length = math.ceil(self._layout.length / count)
         return range(0, self._layout.length, length + -length % multiple)
 
     def read(self, slots: tuple[int, ...] | None, start: int, bucket: torch.Tensor) -> None:
@@ -89,7 +91,7 @@ class _Sum:
 
     def finish(self) -> OptionalTensors:
         """Returns the sums, with None for a tensor that no contribution had."""
-        _confirm(self._peers, torch.stack(self._word_sums).tolist())
+        _confirm(self._cross_replica, torch.stack(self._word_sums).tolist())
         *sums, counts = self._result
         return [each if count else None for each, count in zip(sums, counts.tolist(), strict=True)]
 
@@ -118,7 +120,7 @@ def sum_in_any_order(
     slots = next(iter(own), None)
 
     def lane(starts: range) -> Iterator[Collective]:
-        buffer = torch.empty(all_starts.step, device=cross_replica.device)
+        buffer = new_buffer(all_starts.step, cross_replica.device)
         for start in starts:
             bucket = buffer[: starts.stop - start]
             total.read(slots, start, bucket)
@@ -163,8 +165,8 @@ def sum_in_slot_order(
     first, *others = sorted(range(len(arrivals)), key=arrivals.__getitem__)
 
     def lane(starts: range) -> Iterator[Collective]:
-        outgoing = torch.empty(all_starts.step, device=cross_replica.device)
-        incoming = torch.empty(len(arrivals) * all_starts.step // size, device=cross_replica.device)
+        outgoing = new_buffer(all_starts.step, cross_replica.device)
+        incoming = new_buffer(len(arrivals) * all_starts.step // size, cross_replica.device)
         for start in starts:
             width = math.ceil(min(all_starts.step, starts.stop - start) / size)
             bucket = outgoing[: size * width]
