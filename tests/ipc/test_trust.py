@@ -126,6 +126,6 @@ def test_what_a_peer_sends_is_opened_only_with_the_secret():
         CrossReplicaGroup("gloo", torch.device("cpu"), 1, HeartbeatSender(None), s) for s in "ab"
     )
     assert ours.verify("heal", ours.sign("heal", b"state")) == b"state"
-    for sealed in theirs.sign("heal", b"state"), ours.sign("cursor", b"state"), b"state":
+    for signed in theirs.sign("heal", b"state"), ours.sign("cursor", b"state"), b"state":
         with pytest.raises(PeersLost):
-            ours.verify("heal", sealed)
+            ours.verify("heal", signed)

@@ -58,6 +58,8 @@ def sum_in_any_order(peers, slots_by_replica):
 
 
 DEALS = [[[0], [1], [2, 3]], [[3, 0, 2], [], [1]], [[2, 1], [3, 0]], [[1, 3, 0, 2]]]
+# More replicas than slots, and a first slot that arrives after more slots than there are replicas.
+DEALS += [[[0], [], [1], [2], [3]], [[3, 2, 0], [1]]]
 
 
 @pytest.mark.parametrize("deal", DEALS, ids=str)
@@ -86,13 +88,13 @@ def test_the_sum_takes_the_memory_of_the_newest_contribution(connect):
     assert [id(tensor) for tensor in sums] == [id(tensor) for tensor in own[1,]]
 
 
-def fail_on_replica_1(monkeypatch, collective, fault):
-    """Calls `fault` with the tensors that replica 1 got from its second such collective."""
+def fail_on_replica_1(monkeypatch, collective, fault, call=1):
+    """Calls `fault` with what replica 1 got from that call of the collective, counted from 0."""
     real, calls = getattr(ProcessGroupGloo, collective), itertools.count()
 
     def faulty(group, outputs, *arguments):
         work = real(group, outputs, *arguments)
-        if group._rank == 1 and next(calls) == 1:
+        if group._rank == 1 and next(calls) == call:
             work.wait()
             fault(outputs)
         return work
@@ -101,18 +103,19 @@ def fail_on_replica_1(monkeypatch, collective, fault):
 
 
 @pytest.mark.parametrize(
-    ("add_up", "collective", "garble"),
+    ("add_up", "collective", "call", "garble"),
     [
-        (sum_in_any_order, "allreduce", lambda outputs: outputs[0][7].add_(1)),
-        (sum_in_slot_order, "allgather", lambda outputs: outputs[0][2].zero_()),
+        (sum_in_any_order, "allreduce", 1, lambda outputs: outputs[0][7].add_(1)),
+        # Two lanes take two turns each to collect their slices. The next call hands a sum round.
+        (sum_in_slot_order, "alltoall_base", 4, lambda output: output[-9:].zero_()),
     ],
     ids=["all-reduce", "slot order"],
 )
 def test_garbage_on_one_replica_fails_the_exchange_on_all(
-    connect, monkeypatch, add_up, collective, garble
+    connect, monkeypatch, add_up, collective, call, garble
 ):
     peers, threads = connect(3)
-    fail_on_replica_1(monkeypatch, collective, garble)
+    fail_on_replica_1(monkeypatch, collective, garble, call)
     for result in [threads.submit(add_up, each, DEALS[0]) for each in peers]:
         with pytest.raises(PeersLost, match="different results"):
             result.result()

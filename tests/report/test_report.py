@@ -212,10 +212,10 @@ def test_spares_and_quarantined_hosts_are_listed(log):
         log.write("host_joined", host=host)
     log.write("quarantined", host="h3", reason="ECC errors")
     log.write("host_lost", host="h4", cause="silence")
-    story = read_history(log.folder)
-    story.is_live = True
+    history = read_history(log.folder)
+    history.is_live = True
 
-    status = status_of(story)
+    status = status_of(history)
     assert (status["spare_hosts"], status["quarantined"]) == (["h2"], {"h3": "ECC errors"})
     assert [(f["kind"], f["host"]) for f in status["latest_faults"]] == [("host lost", "h4")]
     assert (status["state"], log.status()["state"]) == ("training", "controller dead")

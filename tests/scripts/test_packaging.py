@@ -46,9 +46,9 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(start, tmp_path):
 
     assert "FAULT replica 1, rank 0, after step 64: killed by SIGKILL" in demo.console
     assert "replica 1 is back at step" in demo.console
-    *story, last = demo.console.splitlines()
-    assert "finished at step 150 of 150" in story[-1]
-    assert all(line[:2].isdigit() or line[0] == " " for line in story)
+    *lines, last = demo.console.splitlines()
+    assert "finished at step 150 of 150" in lines[-1]
+    assert all(line[:2].isdigit() or line[0] == " " for line in lines)
     assert "killed by SIGKILL" in Path(last.removeprefix("the report is in ")).read_text()
     losses = [event["loss"] for event in demo.events("step")]
     assert min(losses[-10:]) < losses[0] / 2

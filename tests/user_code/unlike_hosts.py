@@ -7,7 +7,7 @@ import torch.distributed._functional_collectives as functional
 from torchft.process_group import ProcessGroupGloo
 
 GARBLED_STEP = 5
-_all_reduce, _all_gather = functional.all_reduce, ProcessGroupGloo.allgather
+_all_reduce, _all_to_all = functional.all_reduce, ProcessGroupGloo.alltoall_base
 garbled = []
 
 
@@ -24,14 +24,15 @@ def all_reduce_in_this_replicas_order(tensor, *args, **kwargs):
     return sum(parts[replica() :] + parts[: replica()])
 
 
-def all_gather_garbage_once(group, outputs, *arguments):
-    work = _all_gather(group, outputs, *arguments)
+def all_to_all_garbage_once(group, output, outgoing, *arguments):
+    """Garbles the call that hands the sums round, which sends both replicas the same."""
+    work = _all_to_all(group, output, outgoing, *arguments)
     step = probe.job.schedulers.schedulers[0].last_epoch + 1
-    if replica() == 1 and step == GARBLED_STEP and not garbled:
+    if replica() == 1 and step == GARBLED_STEP and not garbled and torch.equal(*outgoing.chunk(2)):
         work.wait()
-        garbled.append(outputs[0][0].mul_(2))
+        garbled.append(output.mul_(2))
     return work
 
 
 functional.all_reduce = all_reduce_in_this_replicas_order
-ProcessGroupGloo.allgather = all_gather_garbage_once
+ProcessGroupGloo.alltoall_base = all_to_all_garbage_once

@@ -21,7 +21,7 @@ MAX_BUCKET_BYTES = 64 << 20
 # The least room for buffers, by where they are. More room means fewer collectives, and the host
 # has more to spare than a GPU.
 _MIN_BUFFER_BYTES = {"cuda": 12 << 20, "cpu": 48 << 20}
-# Enough for full buckets in a deterministic run, whose lanes have three buffers each.
+# Enough for full buckets in a deterministic run, whose lanes have three buffers in a takeover.
 _MAX_BUFFER_BYTES = LANES * 3 * MAX_BUCKET_BYTES
 _GRADIENT_BYTES_PER_BUFFER_BYTE = 10
 

@@ -166,7 +166,7 @@ def sum_in_slot_order(
 
     def lane(starts: range) -> Iterator[Collective]:
         outgoing = new_buffer(all_starts.step, cross_replica.device)
-        incoming = new_buffer(len(arrivals) * all_starts.step // size, cross_replica.device)
+        incoming = new_buffer(slice_count * all_starts.step // size, cross_replica.device)
         for start in starts:
             width = math.ceil(min(all_starts.step, starts.stop - start) / size)
             bucket = outgoing[: size * width]
@@ -180,12 +180,18 @@ def sum_in_slot_order(
                 yield all_to_all(bucket if sends else bucket[:0], turns[turn], arrived)
             for index in others:
                 slices[first] += slices[index]
-            if size > 1:
-                yield all_gather(slices[first], bucket.view(size, width))
-            total.write(start, bucket if size > 1 else slices[first])
+            if size == 1:
+                total.write(start, slices[first])
+                continue
+            # Not an all-gather, for which torch would allocate and fill one more bucket.
+            copies = incoming[: size * width].view(size, width)
+            copies[:first] = copies[first + 1 :] = slices[first]
+            yield all_to_all(copies.view(-1), [True] * size, bucket.view(size, width))
+            total.write(start, bucket)
 
-    # A lane has its bucket, the slices, and the copy of the bucket that an all-gather makes.
-    all_starts = total.bucket_starts(2 + math.ceil(len(arrivals) / size), multiple=size)
+    # A lane has its bucket and the slices, of which there is at least one for each replica.
+    slice_count = max(len(arrivals), size)
+    all_starts = total.bucket_starts(1 + math.ceil(slice_count / size), multiple=size)
     run_in_lanes(cross_replica, all_starts, lane)
     return total.finish()
 
