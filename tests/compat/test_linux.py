@@ -55,3 +55,24 @@ signal.raise_signal(signal.SIGUSR1)
 print("alive")
 """
     assert output_of(code) == "alive\n"
+
+
+def test_a_childs_exit_ends_a_select_on_a_python_that_has_no_pidfd():
+    code = """
+import select
+vars(os).pop("pidfd_open", None)
+from titan_elastic.compat.child_exits import ChildExits
+exits = ChildExits()
+release, hold = os.pipe()
+if not (staying := os.fork()):
+    os.close(hold)
+    os.read(release, 1)
+    os._exit(0)
+if not (leaving := os.fork()):
+    os._exit(3)
+select.select([exits], [], [])
+assert exits.among([staying, leaving]) == [leaving]
+assert select.select([exits], [], [], 0)[0] == []
+print(os.waitstatus_to_exitcode(os.waitpid(leaving, 0)[1]))
+"""
+    assert output_of(code) == "3\n"

@@ -42,6 +42,10 @@ MODULES = (
     "typeguard",
 )
 
+# By its path, so that the package stays unimported.
+_CHILD_EXITS = Path(__file__).parents[2] / "titan_elastic" / "compat" / "child_exits.py"
+ChildExits = runpy.run_path(str(_CHILD_EXITS))["ChildExits"]
+
 _LIBC = ctypes.CDLL(None)
 _LIBC.getenv.restype = ctypes.c_void_p
 
@@ -89,17 +93,16 @@ def _can_serve(request):
 
 def _serve(listener):
     """Returns only in a copy, with its request and the descriptors that came with that."""
-    copies = {}  # From a pidfd to the copy's id and the connection to its proxy.
-    is_warm = False
+    copies = {}  # From each copy's id to the connection to its proxy.
+    exits, is_warm = ChildExits(), False
     while True:
-        for ready in select.select([sys.stdin, listener, *copies], [], [])[0]:
+        for ready in select.select([sys.stdin, listener, exits], [], [])[0]:
             if ready is sys.stdin:
                 os._exit(0)
-            if ready in copies:
-                pid, proxy = copies.pop(ready)
-                _answer(proxy, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-                proxy.close()
-                os.close(ready)
+            if ready is exits:
+                for pid in exits.among(copies):
+                    with copies.pop(pid) as proxy:
+                        _answer(proxy, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
                 continue
             proxy, _ = listener.accept()
             text, descriptors, _, _ = socket.recv_fds(proxy, 1 << 20, 64)
@@ -108,13 +111,13 @@ def _serve(listener):
                     _import_libraries()
                     is_warm = True
                 if not (pid := os.fork()):
-                    for pidfd, (_, other) in copies.items():
-                        os.close(pidfd)
+                    exits.close()
+                    for other in copies.values():
                         other.close()
                     proxy.close()
                     listener.close()
                     return request, descriptors
-                copies[os.pidfd_open(pid)] = pid, proxy
+                copies[pid] = proxy
                 _answer(proxy, pid)
             else:
                 _answer(proxy, 0)

@@ -21,6 +21,7 @@ import torch
 
 from titan_elastic import adapters
 from titan_elastic.agent.child_main import run_task
+from titan_elastic.compat.child_exits import ChildExits
 from titan_elastic.compat.linux import (
     die_with_parent,
     ignore_preemption_signals,
@@ -45,16 +46,17 @@ _ORPHAN_GRACE = 600.0
 class _ForkServer:
     def __init__(self, agent: socket.socket) -> None:
         self._agent = agent
-        self._pids: dict[int, int] = {}  # The children's process ids, by pidfd.
+        self._pids: set[int] = set()
+        self._exits = ChildExits()
 
     def serve(self) -> None:
         """Forks and signals children, and reports their exits, until the agent is gone."""
         with contextlib.suppress(ConnectionError):
             while True:
-                for ready in select.select([self._agent.fileno(), *self._pids], [], [])[0]:
-                    if ready in self._pids:
-                        self._agent.send(encode(self._reap(ready)))
-                        continue
+                ready = select.select([self._agent, self._exits], [], [])[0]
+                for pid in self._exits.among(self._pids):
+                    self._agent.send(encode(self._reap(pid)))
+                if self._agent in ready:
                     packet, descriptors, _, _ = socket.recv_fds(self._agent, MAX_BYTES, 2)
                     if not packet:
                         return
@@ -62,19 +64,21 @@ class _ForkServer:
 
     def end_children(self) -> None:
         """Asks all children to save and exit, and kills those that outlast the grace period."""
-        for pidfd in self._pids:
-            signal.pidfd_send_signal(pidfd, signal.SIGTERM)
-            signal.pidfd_send_signal(pidfd, signal.SIGCONT)
+        for pid in self._pids:
+            os.kill(pid, signal.SIGTERM)
+            os.kill(pid, signal.SIGCONT)
         deadline = time.monotonic() + _ORPHAN_GRACE
         while self._pids and (left := deadline - time.monotonic()) > 0:
-            for pidfd in select.select(list(self._pids), [], [], left)[0]:
-                self._reap(pidfd)
-        for pidfd in list(self._pids):
-            self._reap(pidfd)
+            for pid in self._exits.among(self._pids):
+                self._reap(pid)
+            if self._pids:
+                select.select([self._exits], [], [], left)
+        for pid in list(self._pids):
+            self._reap(pid)
 
     def _handle(self, request: ToForkServer, descriptors: list[int]) -> None:
         match request:
-            case SignalChild(pid, number) if pid in self._pids.values():
+            case SignalChild(pid, number) if pid in self._pids:
                 # To the main thread, so that a frozen child dumps its stack before it runs on.
                 signal_main_thread(pid, number)
             case Fork(entry_point):
@@ -84,7 +88,7 @@ class _ForkServer:
                 os.setpgid(pid, pid)
                 for descriptor in descriptors:
                     os.close(descriptor)
-                self._pids[os.pidfd_open(pid)] = pid
+                self._pids.add(pid)
                 self._agent.send(encode(Forked(pid)))
 
     def _become_child(
@@ -94,8 +98,7 @@ class _ForkServer:
         if os.getppid() != server_pid:  # The server died before the call above.
             os._exit(1)
         self._agent.close()
-        for pidfd in self._pids:
-            os.close(pidfd)
+        self._exits.close()
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.close(output)
@@ -107,10 +110,9 @@ class _ForkServer:
         numpy.random.seed()  # `random` does this by itself after a fork.
         run_task(entry_point, Channel(socket.socket(fileno=channel)))
 
-    def _reap(self, pidfd: int) -> ChildExited:
+    def _reap(self, pid: int) -> ChildExited:
         """Kills what is left of a child's process group, and collects the child's exit code."""
-        pid = self._pids.pop(pidfd)
-        os.close(pidfd)
+        self._pids.remove(pid)
         # Before the wait, while the id is still ours. Loader workers hold the rank's sockets open.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)
