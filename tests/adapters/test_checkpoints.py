@@ -508,6 +508,15 @@ def test_the_data_starts_over_once_for_each_number_of_streams(new_trainer, folde
     assert "has cursors for 1 data streams" in check({"group_size": 2})["reason"]
 
 
+def test_a_whole_initial_checkpoint_needs_the_same_number_of_streams(clean, check):
+    settings = {"checkpoint.initial_load_path": clean.folder / "step-30", "group_size": 2}
+    assert check(settings)["problems"] == []
+    settings |= {"checkpoint.initial_load_model_only": False}
+    assert "has cursors for 1 data streams" in check(settings)["reason"]
+    assert check(settings | {"group_size": 1})["problems"] == []
+    assert check(settings | {"checkpoint.exclude_from_loading": ["dataloader"]})["problems"] == []
+
+
 def test_the_check_of_a_valid_job_leaves_nothing_behind(check, tmp_path):
     assert check(IN_HF)["problems"] == []
     assert list(tmp_path.iterdir()) == []

@@ -95,13 +95,22 @@ def check_stream_count(choice: Choice, options: CheckpointOptions) -> None:
 
     Raises `Damaged` if the checkpoint's keys cannot be read.
     """
-    if choice.finishes_job or not choice.entry.step or DATALOADER in choice.excluded:
-        return
-    keys = saved_keys(choice.entry.path)
-    saved = sum(key.startswith(f"{DATALOADER}.dp_rank_") for key in keys)
+    if not choice.finishes_job and choice.entry.step and DATALOADER not in choice.excluded:
+        _check_cursors(choice.entry.path, options)
+
+
+def check_initial_stream_count(options: CheckpointOptions) -> None:
+    """Does the same for `initial_path`, if its cursors are to be loaded."""
+    path = options.initial_path
+    if path and not options.initial_weights_only and DATALOADER not in options.excluded:
+        _check_cursors(path, options)
+
+
+def _check_cursors(checkpoint: Path, options: CheckpointOptions) -> None:
+    saved = sum(key.startswith(f"{DATALOADER}.dp_rank_") for key in saved_keys(checkpoint))
     if saved != options.streams:
         raise ConfigError(
-            f"{choice.entry.path} has cursors for {saved} data streams, but group_size "
+            f"{checkpoint} has cursors for {saved} data streams, but group_size "
             f"times the data ranks of a replica is {options.streams}. Keep that product as it "
             'was, or start the data over with checkpoint.exclude_from_loading = ["dataloader"]'
         )

@@ -9,7 +9,11 @@ from torch.distributed.checkpoint.api import CheckpointException
 from titan_elastic.config import ConfigError
 from titan_elastic.job.checkpoint_index import MANIFEST, METADATA, Damaged
 from titan_elastic.replica.agent_link import AgentLink
-from titan_elastic.replica.checkpoints.choice import Choice, check_stream_count
+from titan_elastic.replica.checkpoints.choice import (
+    Choice,
+    check_initial_stream_count,
+    check_stream_count,
+)
 from titan_elastic.replica.checkpoints.errors import describe_error, root_cause
 from titan_elastic.replica.checkpoints.folder import CheckpointFolder
 from titan_elastic.replica.checkpoints.group import CheckpointGroup
@@ -98,6 +102,7 @@ class CheckpointLoader:
         ):
             try:
                 self._verify(path)
+                self.group.run_on_rank_0(lambda: check_initial_stream_count(options))
             except Damaged as damage:
                 reason = f"checkpoint.initial_load_path: {path} is damaged: {damage}"
                 raise ConfigError(reason) from None

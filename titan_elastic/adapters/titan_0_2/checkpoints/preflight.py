@@ -18,6 +18,7 @@ from titan_elastic.adapters.titan_0_2.checkpoints.options import (
 from titan_elastic.config import ConfigError
 from titan_elastic.job import checkpoint_index as index
 from titan_elastic.replica.checkpoints.choice import (
+    check_initial_stream_count,
     check_stream_count,
     choose,
     is_from_this_command,
@@ -57,6 +58,8 @@ def check_folder(config: Any, streams: int) -> list[str]:
         if (choice := choose(options)) is None:
             if options.initial_path:
                 _check_initial_path(config, options.initial_path)
+                with contextlib.suppress(index.Damaged):  # The load reports that.
+                    check_initial_stream_count(options)
             return warnings
         with contextlib.suppress(index.Damaged):  # The load reports that, and takes another.
             check_stream_count(choice, options)
