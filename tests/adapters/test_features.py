@@ -23,7 +23,6 @@ VALIDATION = {
     "validation.freq": 1,
     "checkpoint.enable": True,  # Saved after validation has left modules gathered.
     "checkpoint.interval": 10,
-    "training.steps": 12,
 }
 PIPELINE = {
     "parallelism.pipeline_parallel_degree": 2,
@@ -51,7 +50,7 @@ LONG = {
     },
     "bf16, compile, profiling": BF16
     | {"compile.enable": True, "compile.backend": "aot_eager"}
-    | {"profiling.enable_profiling": True, "training.steps": 12},  # It profiles step 10.
+    | {"profiling.enable_profiling": True},  # It profiles step 10.
     "Llama 4 MoE": FSDP | {"model.name": "probe_moe"},
     "HSDP": REPLICATE | {"ranks_per_replica": 4},
     "FSDP with TP": TENSOR | {"ranks_per_replica": 4},
@@ -81,7 +80,7 @@ ON_GPUS = {
 )
 def test_a_kill_and_a_heal_change_nothing(start, features):
     # With `min_replica_size` at 1 the survivor also takes the lost slot over.
-    settings = DETERMINISTIC | {"training.steps": 9} | features
+    settings = DETERMINISTIC | {"training.steps": 12} | features
     kill = {"inject": ["kill:step=4:replica=0"], "probe.late_replacement": True}
     job, clean = start(settings | kill).wait(), clean_run(settings)
 

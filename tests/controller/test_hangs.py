@@ -47,7 +47,8 @@ def test_a_job_that_always_sticks_in_one_phase_ends_and_names_it(start):
 
     assert "the same hang keeps coming back: stuck in the warm-up" in job.console
     assert "stick_if_told_to" in job.console
-    assert [kind for _, kind in job.faults()] == ["hang"] * 3
+    # The other replica may be judged in the same moment as the one that ends the job.
+    assert [kind for _, kind in job.faults()] in (["hang"] * 3, ["hang"] * 4)
 
 
 @pytest.mark.long

@@ -143,17 +143,19 @@ def drill(space, first_step, stop_step, *arguments, **env):
         # With every replica lost, the job goes back to a checkpoint.
         *(f"kill:step={save + 4}:replica={replica}" for replica in range(3)),
     ]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    job = space.launch(
-        *arguments,
-        *("--fault_tolerance.inject", ",".join(faults)),
-        *("--fault_tolerance.prometheus_port", port),
-        PINNED_FAILING_SAVE=save + 5,
-        PINNED_PAUSE_STEP=stop_step,
-        **env,
-    )
-    space.wait_until((space.run_dir / "paused").exists)
+    with socket.socket() as reserved:  # Bound but not listening, so the job alone may share it.
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
+        job = space.launch(
+            *arguments,
+            *("--fault_tolerance.inject", ",".join(faults)),
+            *("--fault_tolerance.prometheus_port", port),
+            PINNED_FAILING_SAVE=save + 5,
+            PINNED_PAUSE_STEP=stop_step,
+            **env,
+        )
+        space.wait_until((space.run_dir / "paused").exists)
     metrics = space.wait_until(lambda: _metric_types(port, stop_step - 1))
     stop = space.start("stop", "run")
     space.wait_for("stopping")

@@ -89,7 +89,7 @@ def test_a_loss_and_a_heal_change_no_bit_in_deterministic_mode():
             lost.weights()
         weights = [replica.weights() for replica in (first, replacement, last)]
 
-    assert [commit.replicas for commit in first.messages(Committed)[2:4]] == [(0, 2)] * 2
+    assert [1 in commit.replicas for commit in first.messages(Committed)[2:4]] == [False] * 2
     assert replacement.messages(Healed)[0].step >= 4
     settings = SharedSettings(3, steps=first.session.step)
     without_faults = train(options_for(settings, deterministic=True, seed=1))

@@ -5,7 +5,7 @@ import signal
 from collections import defaultdict
 
 import pytest
-from harness import DETERMINISTIC, ROOT, SHARED, clean_run, needs_shared
+from harness import DETERMINISTIC, ROOT, SHARED, clean_run, needs_shared, wait_until
 
 
 def test_shrink_skips_and_repeats_no_sample_and_unseeded_replicas_start_alike(start):
@@ -80,14 +80,16 @@ def test_a_joiner_whose_donor_dies_goes_on_from_its_own_state(start):
     """Promise 7. With no checkpoints, that state is all that is left."""
     settings = DETERMINISTIC | {"training.steps": 20, "probe.ballast": True}
     dying = {"inject": ["kill:step=3:replica=0:phase=donate"], "hang_timeout_seconds": 600}
-    job = start(settings | dying, hold_after=3)
-    job.wait_for_step(3)
+    job = start(settings | dying, hold_after=3, paced=True)
+    wait_until(lambda: sum(entry["step"] == 3 for entry in job.audit()) == 2, "both to commit")
     [pid] = job.pids(1)
     os.kill(pid, signal.SIGSTOP)
-    job.release().wait_for("step", lambda event: event["replicas"] == [0])
+    job.hold_after(20)
+    job.wait_for("step", lambda event: event["replicas"] == [0])
     os.kill(pid, signal.SIGCONT)
+    job.wait_for("fault")
 
-    assert job.wait().faults() == [(0, "signal")]
+    assert job.release().wait().faults() == [(0, "signal")]
     [rewind] = job.events("rewind")
     assert 3 <= rewind["to_step"] < rewind["from_step"]
     assert job.states() == clean_run(settings).states()

@@ -70,6 +70,7 @@ def test_all_members_get_the_same_answer_with_the_data_that_each_has_sent(partic
 def test_the_quorum_id_goes_up_by_one_exactly_when_the_members_change(participants):
     quorums = [participants.meet(names)[0] for names in ("ab", "ab", "a", "a", "b", "b")]
     # A newcomer is in the first quorum that forms after its request has arrived.
+    participants.beating = "ab"
     newcomer = participants.ask("a")
     while names_in(quorum := participants.ask("b").result()) == "b":
         assert quorum.quorum_id == quorums[-1].quorum_id

@@ -23,10 +23,17 @@ PROGRAMS = {
 }
 
 
+_reservations = []
+
+
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in held]
+    """Each port stays bound but not listening, so only a server that is given it can take it."""
+    for _ in range(count):
+        reserved = socket.socket()
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        _reservations.append(reserved)
+    return [reserved.getsockname()[1] for reserved in _reservations[-count:]]
 
 
 class Cluster:
