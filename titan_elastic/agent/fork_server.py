@@ -53,10 +53,10 @@ class _ForkServer:
         """Forks and signals children, and reports their exits, until the agent is gone."""
         with contextlib.suppress(ConnectionError):
             while True:
-                ready = select.select([self._agent, self._exits], [], [])[0]
+                ready = select.select([self._agent.fileno(), self._exits.fileno()], [], [])[0]
                 for pid in self._exits.among(self._pids):
                     self._agent.send(encode(self._reap(pid)))
-                if self._agent in ready:
+                if self._agent.fileno() in ready:
                     packet, descriptors, _, _ = socket.recv_fds(self._agent, MAX_BYTES, 2)
                     if not packet:
                         return
