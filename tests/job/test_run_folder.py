@@ -136,3 +136,13 @@ def test_a_job_that_gives_way_writes_nothing_into_the_older_ones_log(tmp_path):
     asyncio.run(launch())
     assert ousted
     assert len(list(read_raw_events(tmp_path))) == 1
+
+
+def test_a_log_is_not_written_again_into_the_empty_file_that_a_newer_job_has_open(tmp_path):
+    older = begin(tmp_path, print)
+    (tmp_path / "events.jsonl").unlink()
+    newer = EventLog(tmp_path, print)
+    older.mend()
+    newer.write(job_started())
+
+    assert len(list(read_raw_events(tmp_path))) == 1

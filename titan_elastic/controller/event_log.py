@@ -63,7 +63,7 @@ class EventLog:
         if self._is_closed:
             return
         if self._descriptor is not None and not self._is_intact(self._descriptor):
-            self._start_over()
+            self._start_over(self._descriptor)
         self._flush()
         self._reserve.allocate()
         if self._error and time.monotonic() >= self._reserve_due_at:
@@ -82,12 +82,14 @@ class EventLog:
         self._is_closed = True
         self._close_file()
 
-    def _start_over(self) -> None:
+    def _start_over(self, descriptor: int) -> None:
         """Sets aside what is left of the file, and marks all remembered events as unwritten."""
         self._warn(f"{self._path} was deleted or changed, so it is written again from memory")
         with contextlib.suppress(OSError):
             if self._path.stat().st_size:
                 run_folder.set_aside(self._path, self._warn)
+            elif not run_folder.is_at(descriptor, self._path):
+                self._path.unlink()  # A job that slipped into the folder may be about to write.
         self._close_file()
         self._unwritten, self._reserve_due_at = list(self.events), 0.0
 
