@@ -2,6 +2,7 @@
 
 import subprocess
 
+import pytest
 from harness import python, wait_until
 from run_folders import fill
 
@@ -15,6 +16,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.processes
 def test_a_process_prints_on_a_full_disk_and_makes_its_deleted_log_again(small_disk):
     log = small_disk / "logs" / "rank.log"
     log.parent.write_text("not a folder")

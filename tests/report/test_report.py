@@ -252,6 +252,7 @@ def test_the_times_add_up_and_skimming_changes_none(tmp_path_factory, happenings
         assert parts.get(cause, 0) == pytest.approx(seconds, abs=1e-6)
 
 
+@pytest.mark.processes
 def test_the_commands_import_no_torch_and_open_a_log_that_was_cut_off(tmp_path):
     training, wall = write_log(tmp_path, replicas=3, steps=500, faults=4)
     path = tmp_path / "events.jsonl"
