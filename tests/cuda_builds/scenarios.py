@@ -90,6 +90,8 @@ def use_every_collective(store):
     survivor = Survivor(store, TIMEOUT)
     survivor.regroup()
     peers, communicators = survivor.peers, standin.open_communicators()
+    # Two communicators that run from two threads can deadlock.
+    assert not peers.can_overlap
     own, rows = torch.tensor([5.0, 6.0]).to(DEVICE), torch.empty(2, 2, device=DEVICE)
     echo = torch.empty(2, device=DEVICE)
 

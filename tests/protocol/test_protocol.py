@@ -29,6 +29,7 @@ def holder(replica, **changes):
         "term_members": ("0", "1", "2"),
         "committed_term": 1,
         "state_version": STATE,
+        "checksum": 1,
     }
     done = {"contributions": (Contribution((replica,)),)}
     return Report(replica, str(replica), round_number=1, **(fields | done | changes))
@@ -73,6 +74,12 @@ def test_a_checkpoint_whose_writer_is_gone_is_written_by_another():
 )
 def test_checksums_need_a_strict_majority(sums, corrupt):
     assert plan_for(*(holder(r, checksum=s) for r, s in enumerate(sums))).quorum.corrupt == corrupt
+
+
+@pytest.mark.parametrize("sums", [(1, 2, None, None), (1, 1, 2, None)])
+def test_nobody_is_outvoted_until_all_have_voted(sums):
+    plan = plan_for(*(holder(r, checksum=s) for r, s in enumerate(sums)))
+    assert (type(plan), plan.quorum.holders) == (plans.Compare, (0, 1, 2, 3))
 
 
 SAVING = replace(SETTINGS, steps=STATE.step, checkpoint_interval=100)

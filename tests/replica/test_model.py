@@ -109,6 +109,9 @@ class RandomFaults:
     def break_disks(self):
         self._job.broken_disks = self._few_or_most()
 
+    def break_the_export(self):
+        self._job.has_broken_export = self._dice.random() < 0.3
+
     def ask_to_leave(self):
         self._job.ask_to_leave(self._few_or_most())
         self._meet(4, self._few(), absent_time_out=True)
@@ -361,3 +364,50 @@ def test_a_checkpoint_counts_that_was_published_after_a_joiner_had_reported():
         job.kill([0])
         job.train_to(3)
         assert job.reached["Restored"]
+
+
+def test_two_leavers_that_disagree_do_not_cost_the_others_their_state():
+    with SimulatedJob(4) as job:
+        job.train_to(1)
+        job.ask_to_leave([2, 3])
+        job.report_again([2])
+        job.flip_a_bit(3)
+        job.train_to(3)
+        assert (job.reached["outvoted"], job.reached["no majority"]) == (1, 0)
+
+
+def test_a_job_that_finishes_early_compares_checksums_before_its_last_save():
+    with SimulatedJob(3, checkpoint_interval=50) as job:
+        job.train_to(1)
+        for process in job.alive.values():
+            process.session.finish_early()
+        job.rows = 1  # The checks accept an early finish only at the end of the data.
+        job.flip_a_bit(0)
+        job.report_again([1, 2])
+        assert job.meet_until(lambda: job.is_finished, 6)
+        assert (job.reached["outvoted"], list(job.disk)) == (1, [1])
+
+
+def test_a_job_that_fails_compares_checksums_before_its_last_save():
+    with SimulatedJob(4, checkpoint_interval=50) as job:
+        job.train_to(1)
+        job.flip_a_bit(0)
+        # Slot 0 has failed on two others, so only those have a reason to report a checksum.
+        for replica in 1, 2:
+            job.alive[replica].member.non_finite_slots.append(0)
+        job.alive[0].member.drop_contributions()
+        job.report_again(job.replicas)
+        assert job.meet_until(lambda: job.disk or job.reached["outvoted"], 4)
+        assert (job.reached["outvoted"], job.disk) == (1, {})
+
+
+def test_a_background_save_that_ends_late_does_not_hide_a_failed_final_save():
+    with SimulatedJob(2, steps=3, checkpoint_interval=2, saves_in_background=True) as job:
+        job.has_broken_export = True
+        job.train_to(2)
+        job.meet()
+        job.alive[0].storage.rounds_left = ENDLESS
+        processes = list(job.alive.values())
+        assert job.meet_until(lambda: not job.alive, 10)
+        assert list(job.disk) == [2]
+        assert [each.plan.save_error for each in processes] == ["the export failed"] * 2

@@ -11,6 +11,7 @@ from titan_elastic.protocol.digest import digest
 from titan_elastic.protocol.messages import Ending, Report, Round, SharedSettings
 from titan_elastic.protocol.plans import (
     Commit,
+    Compare,
     Compute,
     Discard,
     Donors,
@@ -45,6 +46,8 @@ def decide(settings: SharedSettings, round_: Round) -> Plan:
     quorum = _with_term(quorum, committed_term, term_is_complete)
     if quorum.corrupt:
         return Discard(quorum)
+    if history.checksums_differ(quorum.holder_reports):  # Only some of them have voted.
+        return Compare(quorum)
     if any(report.is_crashing for report in reports):
         return saving.save_if_no_holder_stays(settings, quorum, Ending.CRASH)
 

@@ -15,7 +15,7 @@ from titan_elastic.protocol.messages import (
     SharedSettings,
     StateVersion,
 )
-from titan_elastic.protocol.plans import Commit, Plan, Quorum, Refuse, Train, Wait
+from titan_elastic.protocol.plans import Commit, Compare, Plan, Quorum, Refuse, Train, Wait
 
 # How often a transfer among the same members may fail before the first of them exits.
 _TRANSFER_TRIES = 6
@@ -46,6 +46,8 @@ class Member:
     failed_saves: int = 0
     save_error: str = ""
     final_save_done: Ending | None = None
+    # Whether a plan has asked for the checksum of the state that it holds.
+    is_checksum_requested: bool = False
     # True from a commit on, for as long as this replica has been in every quorum since.
     saw_every_quorum: bool = False
     # The id of the last quorum that it was in.
@@ -122,6 +124,7 @@ class Member:
         if not is_same_lighthouse or round_.quorum_id - self.quorum_id not in (0, 1):
             self.saw_every_quorum = False
         self.quorum_id = round_.quorum_id
+        self.is_checksum_requested |= isinstance(plan, Compare)
         if quorum.term:
             self._enter_term(plan)
         elif self.saw_every_quorum and history.is_same_state(
@@ -156,6 +159,7 @@ class Member:
         self.state_version = state_version
         self.contributions, self.non_finite_slots = [], []
         self.is_finished, self.final_save_done = False, None
+        self.is_checksum_requested = False
         self._record_training_has_begun(state_version)
 
     def _record_training_has_begun(self, state_version: StateVersion | None) -> None:
@@ -195,6 +199,9 @@ class Member:
     def record_saved(self, step: int) -> None:
         """Call when a checkpoint of this history is known to be published."""
         if step > self.saved_step:
+            # Without its error, a final save that was given up would pass for one that worked.
+            if self.save_error:
+                self.final_save_done = None
             self.saved_step, self.failed_saves, self.save_error = step, 0, ""
 
     def record_failed_save(self, error: str) -> None:

@@ -62,6 +62,10 @@ class Refuse(Plan, frozen=True):
     """Exit, because this replica's config is not the job's. The others never get this plan."""
 
 
+class Compare(Plan, frozen=True):
+    """Every holder adds its checksum to its next report, because the next plan depends on them."""
+
+
 class Discard(Plan, frozen=True):
     """The corrupt members drop their state, and are healed in a later round."""
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from titan_elastic.protocol import history
 from titan_elastic.protocol.messages import Ending, Report, SharedSettings
-from titan_elastic.protocol.plans import End, FinalSave, Hold, Plan, Quorum
+from titan_elastic.protocol.plans import Compare, End, FinalSave, Hold, Plan, Quorum
 
 # A final save is given up only once this many holders have failed at it, or all of them have.
 _CHECKPOINTERS_TO_TRY = 3
@@ -24,7 +25,7 @@ def pick_checkpointer(holders: Sequence[Report]) -> int:
 
 def save_then_end(
     settings: SharedSettings, quorum: Quorum, ending: Ending, reason: str = ""
-) -> FinalSave | Hold | End:
+) -> Compare | FinalSave | Hold | End:
     """Returns the next plan on the way to an ending in which a state may be left to save.
 
     It is `End` only once the final save is published or given up, or if there is nothing to save.
@@ -40,6 +41,8 @@ def save_then_end(
             return End(quorum, ending, reason, min(holder.save_error for holder in done))
     elif backing_off := [holder for holder in holders if holder.is_backing_off]:
         return Hold(quorum, ending, backing_off[0].save_error)
+    if history.lacks_a_checksum(holders):  # A corrupt state must not be saved.
+        return Compare(quorum)
     return FinalSave(quorum, pick_checkpointer(holders), ending)
 
 

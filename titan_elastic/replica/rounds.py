@@ -107,7 +107,7 @@ class Rounds:
         return any(asked_to_leave), int(saving_steps[0])
 
     def _is_checksum_due(self, is_exiting: bool) -> bool:
-        """It is due at its interval, before any save, and after a slot that was not finite.
+        """It is due at its interval, on request, before any save, and after a non-finite slot.
 
         A corrupt state must not be saved, and may be what made the slot go wrong.
         """
@@ -117,6 +117,7 @@ class Rounds:
             or checkpoint_due(settings, member.step) > member.saved_step
             or member.step >= settings.steps
             or is_exiting
+            or member.is_checksum_requested
             or bool(member.non_finite_slots)
         )
 

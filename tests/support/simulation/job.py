@@ -54,6 +54,8 @@ class SimulatedJob:
         self.alive, self.evicted = {}, {}
         # The checkpoints by step, and the replicas that cannot write one.
         self.disk, self.broken_disks = {}, frozenset()
+        # Whether the final checkpoint of a finished job fails, for a reason other than the disk.
+        self.has_broken_export = False
         # How many more times slot 0 gives a loss that is not finite.
         self.non_finite_tries = 0
         self.lighthouse = self.committed_term = 0
@@ -67,7 +69,7 @@ class SimulatedJob:
         self._plan, self._exited, self._was_state_destroyed = None, [], False
         # Whether one of its members holds a state, which settles whose config is the job's.
         self._is_job_in_round = False
-        self._has_flipped_a_bit = False
+        self._has_flipped_a_bit, self._unnoticed_state = False, None
 
     def __enter__(self):
         self.restart_the_dead()
@@ -193,6 +195,18 @@ class SimulatedJob:
                 self._resume(process, None)  # It reports again, with its new checksum.
         self.meet()
         self._has_flipped_a_bit = False
+
+    def flip_a_bit(self, replica):
+        """Flips a bit that may go unnoticed for some rounds, but not into a commit or a save."""
+        model = self.alive[replica].model
+        model.flip_a_bit()
+        self._has_flipped_a_bit, self._unnoticed_state = True, model.history
+        self.report_again([replica])
+
+    def report_again(self, replicas):
+        """Has their requests time out, so that the next round sees what has changed since."""
+        for process in self._among(replicas):
+            self._resume(process, None)
 
     # What the processes call.
 
@@ -356,6 +370,8 @@ class SimulatedJob:
             if version := process.member.state_version:
                 history = process.model.history
                 require(history, 2, "a half overwritten state passes for sound")
+                if history is self._unnoticed_state:
+                    continue
                 known = self._by_lineage.setdefault(version.lineage, history)
                 require(known is history, 1, "two different states have one lineage")
                 require(version.step == history.step, 2, "the step count is not the state's")

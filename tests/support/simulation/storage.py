@@ -21,12 +21,11 @@ class Checkpoint:
 class Storage:
     """Implements `Storage` on the job's dict of checkpoints, by the rules of the adapter's."""
 
-    is_disk_error = True
-
     def __init__(self, process):
         self.process, self.disk = process, process.job.disk
         self.saving_step = self.saved_step = self.failures = 0
-        self.error, self.writing, self.rounds_left = "", None, 0
+        self.error, self.is_disk_error = "", False
+        self.writing, self.rounds_left = None, 0
 
     def wait_for_staging(self):
         pass
@@ -75,14 +74,17 @@ class Storage:
         try:
             if self.process.replica in self.process.job.broken_disks:
                 raise OSError("the disk is full")
+            if new.is_final and self.process.job.has_broken_export:
+                raise ValueError("the export failed")
             try:
                 self.process.session.before_publishing(step)
             except OSError:
                 if not is_for_an_ending:
                     raise
                 new = replace(new, is_fenced=True)
-        except OSError as error:
-            self.error, self.failures = str(error), self.failures + 1
+        except (OSError, ValueError) as error:
+            self.error, self.is_disk_error = str(error), isinstance(error, OSError)
+            self.failures += 1
             self.process.job.reached["failed save"] += 1
         else:
             if not (new.is_fenced and step in self.disk):
