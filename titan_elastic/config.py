@@ -1,4 +1,8 @@
-"""The `[fault_tolerance]` section of a TorchTitan TOML."""
+"""The `[fault_tolerance]` section of a TorchTitan TOML.
+
+The adapter's `config_checks.py` refuses bad values. Its `config_summary.py` lists what all replicas
+must have in common, so that a joiner can be checked.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal

@@ -246,7 +246,7 @@ def test_a_rollback_stays_rolled_back(new_trainer, folder):
     rollback = HIGHER_RATE | {"checkpoint.load_step": 10}
     first = new_trainer(rollback).resume()
     assert first.names() == ["abandoned-20", "abandoned-30", "step-10"]
-    assert "step-30 is no part of the history that goes on" in first.warnings()
+    assert "step-30 belongs to training that was abandoned" in first.warnings()
     assert (newest_step(folder), new_trainer().resume().step) == (10, 10)
     first.train(24)
 

@@ -4,8 +4,9 @@ import argparse
 import contextlib
 import tomllib
 from pathlib import Path
+from typing import get_args, get_type_hints
 
-from titan_elastic.config import ConfigError
+from titan_elastic.config import ConfigError, FaultTolerance
 from titan_elastic.controller.launchers.base import Launcher, Request
 from titan_elastic.controller.launchers.listed import Listed
 from titan_elastic.controller.launchers.slurm import slurm_launcher
@@ -28,6 +29,12 @@ def peek_setting(source: JobSource, key: str) -> str:
     return value.strip() if isinstance(value, str) else ""
 
 
+def runs_on_other_hosts(source: JobSource) -> bool:
+    """Returns False for an unknown launcher too, which the launch check then reports."""
+    launcher = peek_setting(source, "launcher").lower()
+    return launcher != "local" and launcher in get_args(get_type_hints(FaultTolerance)["launcher"])
+
+
 def make_launcher(job: JobSpec) -> Launcher:
     """Returns the job's launcher. It may block, and raises ConfigError if none can work."""
     cluster = job.cluster
@@ -44,6 +51,7 @@ def make_launcher(job: JobSpec) -> Launcher:
         return Listed(request)
     if cluster.launcher == "slurm":
         return slurm_launcher(request)
+    assert cluster.launcher == "kubernetes", cluster.launcher
     try:
         from titan_elastic.controller.launchers.kubernetes import Kubernetes
     except ModuleNotFoundError as error:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.agent_client import AgentClient, this_machine, use_tls
-from titan_elastic.controller.cluster import make_launcher, peek_setting
+from titan_elastic.controller.cluster import make_launcher, peek_setting, runs_on_other_hosts
 from titan_elastic.controller.event_log import EventLog
 from titan_elastic.controller.host_connector import HostConnector
 from titan_elastic.controller.inbox import CannotContinue, SignalReceived
@@ -61,9 +61,8 @@ def launch(
     """
     spec = LaunchSpec(source=source, trainer=trainer, script=script, ranks=_ngpu())
     environment, interface, certificate = dict(os.environ), LOOPBACK, None
-    launcher = peek_setting(source, "launcher").lower()
     with ExitStack() as stack:
-        if launcher in ("hosts", "slurm", "kubernetes") and not dry_run:
+        if runs_on_other_hosts(source) and not dry_run:
             interface = find_interface(peek_setting(source, "interface"))
             tls.make_authority()
             certificate = stack.enter_context(tls.identity(interface.address))

@@ -15,7 +15,7 @@ from titan_elastic.replica.checkpoints.options import CheckpointOptions
 WORKSPACE_PREFIX = ".partial"
 # Why a checkpoint is set aside, by the kind that it becomes.
 _REASONS = {
-    index.ABANDONED: "is no part of the history that goes on",
+    index.ABANDONED: "belongs to training that was abandoned",
     index.DAMAGED: "is no sound checkpoint",
     index.EXPORT: "is an earlier final export",
     index.ORIGIN: "is where the steps count from zero again",
