@@ -7,12 +7,15 @@ from statistics import median
 
 from matplotlib.figure import Figure
 
-from benchmarks import faults, heal, memory, overhead, readers, scale
+from benchmarks import elastic, faults, heal, link, memory, overhead, readers, rounds, scale
 from benchmarks.systems import STOCK
 
 PARTS = {
     "faults": faults,
     "overhead": overhead,
+    "link": link,
+    "elastic": elastic,
+    "rounds": rounds,
     "memory": memory,
     "heal": heal,
     "scale": scale,

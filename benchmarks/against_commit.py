@@ -8,18 +8,13 @@ Both jobs run at once and take turns, so that a drift in the machine's speed hit
 import argparse
 import random
 import statistics
-import subprocess
-import tempfile
 import time
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 from benchmarks.__main__ import table
 from benchmarks.faults import kill_once, step_times
 from benchmarks.overhead import DETERMINISTIC, NO_HANG_TIMEOUT, time_steps_in_turns
-from benchmarks.systems import CONSTANT, Job, Run
-
-ROOT = Path(__file__).parents[1]
+from benchmarks.systems import CONSTANT, ROOT, Job, Run, checkout_of
 
 
 def start_pair(earlier_tree, flags):
@@ -60,9 +55,7 @@ def main():
     parser.add_argument("--kills", type=int, default=5, help="for each job; 0 leaves them out")
     options = parser.parse_args()
     pairs = {}
-    with tempfile.TemporaryDirectory() as tree:
-        archive = subprocess.check_output(["git", "archive", options.commit], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+    with checkout_of(options.commit) as tree:
         if options.steps:
             for name, flags in ("step", []), ("step, deterministic", DETERMINISTIC):
                 pairs[name] = time_steps_in_turns(start_pair(tree, flags), options.steps)

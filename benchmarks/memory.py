@@ -3,7 +3,6 @@
 The batch is as small as can be, so that activations hide little of what we add.
 """
 
-import fcntl
 import os
 import subprocess
 import tempfile
@@ -33,8 +32,7 @@ def steps_alone(run):
 def our_peaks(job):
     with Run(CONSTANT, job) as run:
         calm = run.calm_steps(2)
-        with (run.folder / "gate_of_start").open("w") as gate:
-            fcntl.flock(gate, fcntl.LOCK_EX)  # Keeps the replacement out.
+        with run.replacements_kept_out():
             run.kill(1, 0)
             # The second, since the victim may have done its part of the first.
             alone = run.wait_for(lambda: steps_alone(run)[1:])[0]

@@ -5,9 +5,9 @@ import ctypes
 import numpy
 import torch
 
-from titan_elastic.replica import finished_slots
+from titan_elastic.replica import finished_gradients
 
-_to_host = finished_slots.to_host
+_to_host = finished_gradients.to_host
 _moved = {}
 
 
@@ -38,4 +38,4 @@ def take_peaks():
     return device, host
 
 
-finished_slots.to_host = to_host
+finished_gradients.to_host = to_host

@@ -17,9 +17,9 @@ CASES = ("debug", 2, 15), ("100M", 1, 2)
 NO_HANG_TIMEOUT = "--fault_tolerance.hang_timeout_seconds=3600"
 
 
-def time_steps_in_turns(runs, steps):
+def time_steps_in_turns(runs, steps, warm_steps=WARM_STEPS):
     """Starts the runs, and returns the times of that many steps of each."""
-    timed = range(WARM_STEPS, WARM_STEPS + steps)
+    timed = range(warm_steps, warm_steps + steps)
     times = {run: [] for run in runs}
     with ExitStack() as stack:
         gates = {}

@@ -4,65 +4,116 @@ Failures arrive at random and independently. docs/performance.md explains the in
 """
 
 import math
+from dataclasses import dataclass
 
-# Published: Llama 3 had 419 unexpected interruptions in 54 days on 16,384 GPUs.
+from titan_elastic.protocol.deal import units_of_the_busiest
+from titan_elastic.protocol.messages import SharedSettings
+
+# Published for Llama 3: 419 unexpected interruptions in 54 days on 16,384 GPUs, batches of 16M
+# tokens in rows of 8,192, and about 400 TFLOP/s on each GPU.
 FAILURES_PER_GPU_SECOND = 419 / (54 * 86400 * 16384)
+BATCH_ROWS, ROW_TOKENS = 2048, 8192
+GPU_FLOPS = 400e12
 
 # Measured by `python -m benchmarks`.
 STALL = 0.3
-REJOIN = 1.5
 RESTART = 29.0
 PART_OF_LINK = 0.71
 
 # Assumed.
-PARAMETERS, REPLICA_GPUS, HOST_GPUS = 70e9, 64, 8
-STEP = 10.0
+PARAMETERS, HOST_GPUS = 70e9, 8
+FEWEST_REPLICA_GPUS, MICROBATCH_ROWS = 64, 8
 LINK = 50e9
+# From a warm process to a model that is built and compiled, with its CUDA context and groups.
 BUILD_MODEL = 60.0
 NEW_COMMUNICATOR = 2.0
+# What a step loses to its round at the lighthouse.
+ROUND = 0.03
 CHECKPOINT = 5.0
+IN_MEMORY_RECOVERY = 40.0
 NEED_A_NEW_HOST = 0.5
 NEW_HOST = 1800.0
 
-
-def spare_hosts(rate):
-    """Enough for three standard deviations more than are away on average."""
-    away = rate * NEED_A_NEW_HOST * NEW_HOST
-    return math.ceil(away + 3 * math.sqrt(away))
+UNITS = BATCH_ROWS // MICROBATCH_ROWS
 
 
-def restarting(rate):
+@dataclass(frozen=True)
+class Cluster:
+    gpus: int
+
+    @property
+    def rate(self):
+        """Failures a second."""
+        return self.gpus * FAILURES_PER_GPU_SECOND
+
+    @property
+    def replicas(self):
+        """The batch limits their number. Beyond that they grow instead."""
+        return min(UNITS, self.gpus // FEWEST_REPLICA_GPUS)
+
+    @property
+    def step(self):
+        return 6 * PARAMETERS * BATCH_ROWS * ROW_TOKENS / (self.gpus * GPU_FLOPS)
+
+    @property
+    def working(self):
+        """The part of the hosts that is not spare. Spares cover three standard deviations."""
+        away = self.rate * NEED_A_NEW_HOST * NEW_HOST
+        return self.gpus / (self.gpus + HOST_GPUS * math.ceil(away + 3 * math.sqrt(away)))
+
+    @property
+    def step_with_one_out(self):
+        """As a multiple of the usual step."""
+        microbatches = UNITS // self.replicas
+        settings = SharedSettings(self.replicas, steps=1, units_per_slot=microbatches)
+        return units_of_the_busiest(settings, self.replicas - 1) / microbatches
+
+
+def restarting(cluster):
     """With Young's checkpoint interval."""
-    interval = math.sqrt(2 * CHECKPOINT / rate)
-    return 1 / (1 + CHECKPOINT / interval + rate * (interval / 2 + RESTART + BUILD_MODEL))
+    interval = math.sqrt(2 * CHECKPOINT / cluster.rate)
+    lost = CHECKPOINT / interval + cluster.rate * (interval / 2 + RESTART + BUILD_MODEL)
+    return cluster.working / (1 + lost)
 
 
-def elastic(gpus, rate, shrink, has_spares):
-    shard = 4 * PARAMETERS / REPLICA_GPUS
-    exchange = 2 * shard / LINK  # Not overlapped with the backward pass.
-    heal = 3 * shard / (PART_OF_LINK * LINK)
-    out = REJOIN + BUILD_MODEL + heal + STEP + (0 if has_spares else NEED_A_NEW_HOST * NEW_HOST)
-    # `shrink` loses the replicas that are out. `constant` takes twice as long while any is.
-    slowdown = rate * out * REPLICA_GPUS / gpus if shrink else (1 - math.exp(-rate * out)) / 2
-    paused = rate * (STALL + 2 * NEW_COMMUNICATOR)
-    return (1 - slowdown) * (1 - paused) * STEP / (STEP + exchange)
+def in_memory(cluster):
+    """A spare takes over from a checkpoint in host memory, which is taken to cost nothing."""
+    return cluster.working / (1 + cluster.rate * IN_MEMORY_RECOVERY)
+
+
+def elastic(cluster, *, shrink=False, has_spares=False, overlaps=True):
+    rate, step = cluster.rate, cluster.step
+    shard = 4 * PARAMETERS * cluster.replicas / cluster.gpus
+    exchange, heal = 2 * shard / LINK, 3 * shard / (PART_OF_LINK * LINK)
+    out = BUILD_MODEL + step + (0 if has_spares else NEED_A_NEW_HOST * NEW_HOST)
+    if shrink:
+        slowdown = rate * out / cluster.replicas
+    else:
+        slowdown = (1 - math.exp(-rate * out)) * (1 - 1 / cluster.step_with_one_out)
+    # Over NCCL a heal pauses training, and a death in an overlapped exchange costs the step.
+    paused = rate * (STALL + 2 * NEW_COMMUNICATOR + heal + step * overlaps)
+    calm = step / (step + ROUND + (0 if overlaps else exchange))
+    return (1 - slowdown) * (1 - paused) * calm * (cluster.working if has_spares else 1)
 
 
 def main():
-    print("| GPUs | a failure every | spare hosts | restarts, spares | `constant` ", end="")
-    print("| `constant`, spares | `shrink` |\n" + "| --- " * 7 + "|")
-    for gpus in 128, 1024, 4096, 16384, 100_000:
-        rate = gpus * FAILURES_PER_GPU_SECOND
-        spares = spare_hosts(rate)
-        working = gpus / (gpus + HOST_GPUS * spares)
-        goodputs = (
-            working * restarting(rate),
-            elastic(gpus, rate, shrink=False, has_spares=False),
-            working * elastic(gpus, rate, shrink=False, has_spares=True),
-            elastic(gpus, rate, shrink=True, has_spares=False),
-        )
-        cells = " | ".join(f"{goodput:.1%}" for goodput in goodputs)
-        print(f"| {gpus:,} | {1 / rate / 3600:.1f} h | {spares} | {cells} |")
+    clusters = list(map(Cluster, (512, 2048, 8192, 16384, 65536)))
+    rows = {
+        "GPUs": lambda c: f"{c.gpus:,}",
+        "---": lambda c: "---",
+        "a failure every": lambda c: f"{1 / c.rate / 3600:.1f} h",
+        "replicas x microbatches": lambda c: f"{c.replicas} x {UNITS // c.replicas}",
+        "a step, s": lambda c: f"{c.step:.1f}",
+        "a step with one replica out, as a multiple": lambda c: f"{c.step_with_one_out:.2f}",
+        "restarts from disk, with spares": lambda c: f"{restarting(c):.1%}",
+        "in-memory checkpoints, with spares": lambda c: f"{in_memory(c):.1%}",
+        "`constant`, with spares": lambda c: f"{elastic(c, has_spares=True):.1%}",
+        "`constant`, no spares": lambda c: f"{elastic(c):.1%}",
+        "`constant`, no spares, no overlap": lambda c: f"{elastic(c, overlaps=False):.1%}",
+        "`shrink`, no spares": lambda c: f"{elastic(c, shrink=True):.1%}",
+    }
+    for name, cell in rows.items():
+        print(f"| {name} | {' | '.join(map(cell, clusters))} |")
 
 
 if __name__ == "__main__":

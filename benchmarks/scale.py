@@ -8,7 +8,9 @@ from benchmarks.systems import CONSTANT, GPUS, SHRINK, Job, Run
 
 SIZES = 4, 32
 # Replicas share the cores, so the model's compute is a sleep, and the protocol's cost is left.
-ENVIRONMENT = {"ACCELERATOR_SECONDS": "0.5"} | ({"CUDA_VISIBLE_DEVICES": ""} if GPUS else {})
+ENVIRONMENT = {"ACCELERATOR_SECONDS": "0.5", "NOTE_READS": "1"} | (
+    {"CUDA_VISIBLE_DEVICES": ""} if GPUS else {}
+)
 
 
 def measure_one(system, replicas, kills):
@@ -17,13 +19,15 @@ def measure_one(system, replicas, kills):
         run.calm_steps(3)
         calm = run.calm_steps(10)
         usual = statistics.median(step_times(calm))
-        first, last = calm[0].read, calm[-1].read
+        read = [0] * replicas
+        for at, _, replica, characters in run.notes("reads"):
+            read[replica] += characters * (calm[0].time < at <= calm[-1].time)
         return {
             "step": step_times(calm),
             "stall": [
                 kill_once(run, dice, usual, dice.randrange(replicas))[0] for _ in range(kills)
             ],
-            "kB read a step": [(last[r] - first[r]) / (len(calm) - 1) / 1000 for r in first],
+            "kB read a step": [each / (len(calm) - 1) / 1000 for each in read],
         }
 
 

@@ -1,12 +1,14 @@
 """Hundreds of random faults in one job, which must end on the weights of a clean run.
 
-python benchmarks/soak.py           at least 300 faults, watching for leaks
+python benchmarks/soak.py           at least 300 faults, and resizes, watching for leaks
 python benchmarks/soak.py --busy    500 steps with every core kept busy; no replica may die
 """
 
 import argparse
 import contextlib
+import itertools
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -17,6 +19,9 @@ from pathlib import Path
 
 import psutil
 
+from titan_elastic.config import ConfigError
+from titan_elastic.ipc import requests
+from titan_elastic.ipc.operator_messages import Scale
 from titan_elastic.job.event_file import read_raw_events
 from titan_elastic.job.faults import parse_schedule
 from titan_elastic.job.log_reserve import RawEvent
@@ -24,6 +29,9 @@ from titan_elastic.job.log_reserve import RawEvent
 JOB = Path(__file__).parents[1] / "configs" / "demo.toml"
 # The late part of the run may use this many times what the early part does.
 FLAT = 1.15
+MICROBATCHES = 2
+# In each period of this many seconds, the job has another size for a quarter of the time.
+RESIZE_PERIOD = 40
 
 
 def start(folder: Path, steps: int, options: argparse.Namespace, *flags: str) -> psutil.Popen:
@@ -33,7 +41,8 @@ def start(folder: Path, steps: int, options: argparse.Namespace, *flags: str) ->
     command = [
         *(sys.executable, "-m", "titan_elastic", "run", str(toml)),
         *("--job.dump_folder", str(folder), "--training.steps", str(steps)),
-        *("--training.local_batch_size", "2", "--debug.deterministic", "--debug.seed", "1"),
+        *("--training.local_batch_size", "1", "--debug.deterministic", "--debug.seed", "1"),
+        *("--training.global_batch_size", str(options.replicas * options.ranks * MICROBATCHES)),
         *("--fault_tolerance.group_size", str(options.replicas)),
         *("--fault_tolerance.ranks_per_replica", str(options.ranks), *flags),
     ]
@@ -61,6 +70,12 @@ def usage(job: psutil.Popen, folder: Path) -> Counter[str]:
     return used
 
 
+def scale(folder: Path, replicas: int) -> int:
+    with contextlib.suppress(ConfigError):  # The job has just ended, or has no work for so many.
+        requests.ask(folder, Scale(replicas, ()))
+    return replicas
+
+
 def soak(options: argparse.Namespace) -> bool:
     # A tenth more than asked for: faults that wait for a heal may never get one.
     count = options.faults * 11 // 10
@@ -75,8 +90,15 @@ def soak(options: argparse.Namespace) -> bool:
         *("--checkpoint.enable", "--checkpoint.enable_first_step_checkpoint"),
         *("--checkpoint.interval", "25", "--checkpoint.keep_latest_k", "2"),
     )
-    while job.poll() is None:
-        samples.append(usage(job, folder))
+    dice, size = random.Random(options.seed), options.replicas
+    other_sizes = [each for each in range(1, size + 3) if each != size]
+    for second in itertools.takewhile(lambda _: job.poll() is None, itertools.count(1)):
+        if second % RESIZE_PERIOD == 0:
+            size = scale(folder, dice.choice(other_sizes))
+        elif second % RESIZE_PERIOD == RESIZE_PERIOD // 4 and size != options.replicas:
+            size = scale(folder, options.replicas)
+        if size == options.replicas:
+            samples.append(usage(job, folder))
         time.sleep(1)
     events = finish(job, folder)
     clean = finish(start(options.folder / "clean", steps, options), options.folder / "clean")
@@ -96,6 +118,13 @@ def soak(options: argparse.Namespace) -> bool:
     heals = Counter(event["overlapped"] for event in events if event["type"] == "healed")
     print(f"heals: {heals.total()}, {heals[True]} of them behind a step")
     print(f"the final state equals the clean run's: {same}")
+    print(f"resizes: {sum(event['type'] == 'resized' for event in events)}")
+    last_tenth = [e for e in events if e["type"] == "step" and e["step"] > 0.9 * steps]
+    presence = [
+        statistics.mean(replica in step["replicas"] for step in last_tenth)
+        for replica in range(options.replicas)
+    ]
+    print("each replica's part in the last tenth:", *(f"{part:.0%}" for part in presence))
     flat, fifth = True, len(samples) // 5
     for name in samples[fifth]:
         # The upper quartile, because usage dips whenever a replica is out.
@@ -105,7 +134,7 @@ def soak(options: argparse.Namespace) -> bool:
         )
         flat &= late <= FLAT * early
         print(f"{name}: {early:.0f} in the second fifth of the run, {late:.0f} in the last")
-    return same and flat and injected.total() >= options.faults
+    return same and flat and min(presence) > 0.5 and injected.total() >= options.faults
 
 
 def busy(options: argparse.Namespace) -> bool:

@@ -20,6 +20,7 @@ PLAIN, STOCK, TUNED = "(a) restart from checkpoints", "(b) torchft", "(c) torchf
 SHRINK, CONSTANT = "(d) shrink", "(d) constant"
 SYSTEMS = PLAIN, STOCK, TUNED, SHRINK, CONSTANT
 GPUS = torch.cuda.device_count()
+ROOT = Path(__file__).parents[1]
 _TIMEOUT = 600
 
 _JOB = """
@@ -57,9 +58,17 @@ class Commit:
 
     step: int
     time: float
-    # For each replica, the process that is its rank 0, and the characters that it has read.
+    # For each replica, the process that is its rank 0.
     pids: dict[int, int]
-    read: dict[int, int]
+
+
+@contextlib.contextmanager
+def checkout_of(commit):
+    """Gives a folder with the files of that commit, to put on a job's PYTHONPATH."""
+    with tempfile.TemporaryDirectory() as tree:
+        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+        yield tree
 
 
 def _free_port():
@@ -76,6 +85,10 @@ class Run:
         self._processes = []
 
     def __enter__(self):
+        self._launch()
+        return self
+
+    def _launch(self):
         job, system = self.job, self.system
         if system == PLAIN:
             replicate = f"--parallelism.data_parallel_replicate_degree={job.replicas}"
@@ -89,7 +102,6 @@ class Run:
                 f"--fault_tolerance.ranks_per_replica={job.ranks}",
                 f"--fault_tolerance.batch_policy={system.split()[1]}",
             )
-        return self
 
     def __exit__(self, error, *_):
         family = [psutil.Process(p.pid) for p in self._processes if p.poll() is None]
@@ -114,21 +126,20 @@ class Run:
     def commits(self):
         """The steps that took the job further than it had been."""
         attempts = defaultdict(dict)
-        for at, pid, replica, rank, step, read in self.notes("commits"):
-            attempts[step].setdefault((replica, rank), (at, pid, read))
+        for at, pid, replica, rank, step, *_ in self.notes("commits"):
+            attempts[step].setdefault((replica, rank), (at, pid))
         return [
             Commit(
                 step,
-                time=max(at for at, _, _ in ranks.values()),
-                pids={replica: pid for (replica, rank), (_, pid, _) in ranks.items() if not rank},
-                read={replica: n for (replica, rank), (_, _, n) in ranks.items() if not rank},
+                time=max(at for at, _ in ranks.values()),
+                pids={replica: pid for (replica, rank), (_, pid) in ranks.items() if not rank},
             )
             for step, ranks in sorted(attempts.items())
         ]
 
     def commit_time(self, step):
         """Returns when the last rank made that optimizer step, or None if one has yet to."""
-        times = [at for at, _, _, _, count, _ in self.notes("commits") if count == step]
+        times = [at for at, _, _, _, count, *_ in self.notes("commits") if count == step]
         return max(times) if len(times) == self.job.replicas * self.job.ranks else None
 
     def closed_gate(self, step):
@@ -136,6 +147,12 @@ class Run:
         gate = (self.folder / f"gate{step}").open("w")
         fcntl.flock(gate, fcntl.LOCK_EX)
         return gate
+
+    @contextlib.contextmanager
+    def replacements_kept_out(self):
+        with (self.folder / "gate_of_start").open("w") as gate:
+            fcntl.flock(gate, fcntl.LOCK_EX)
+            yield
 
     def is_whole(self, commit):
         return len(commit.pids) == (1 if self.system == PLAIN else self.job.replicas)
@@ -201,10 +218,10 @@ class Run:
             **environment,
         )
 
-    def _start(self, *arguments, **environment):
+    def _start(self, *arguments, prefix=(), **environment):
         ranks = self.job.replicas * self.job.ranks
         shared = {
-            "PYTHONPATH": str(Path(__file__).parents[1]),
+            "PYTHONPATH": str(ROOT),
             "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)),
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
@@ -212,7 +229,7 @@ class Run:
         with open(self.folder / f"output{len(self._processes)}.log", "w") as log:
             self._processes.append(
                 subprocess.Popen(
-                    [sys.executable, *arguments],
+                    [*prefix, sys.executable, *arguments],
                     env=os.environ | shared | self.job.environment | environment,
                     cwd=self.folder,
                     stdout=log,

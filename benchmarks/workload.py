@@ -1,8 +1,7 @@
 """The model and the data that every system trains, and the probe that watches them from outside.
 
 It is an `experimental.custom_import`. Whatever system calls the optimizer, each rank adds a line
-to `commits` in the working folder: the time, its process and its place, Adam's step count
-and the characters that it has read.
+to `commits` in the working folder: the time, its process and its place, and Adam's step count.
 """
 
 import fcntl
@@ -57,7 +56,8 @@ class Llama(llama3.Transformer):
             self.ballast.zero_()
 
     def forward(self, *args, **kwargs):
-        time.sleep(float(os.environ.get("ACCELERATOR_SECONDS", 0)))
+        is_slow = os.environ.get("HALF_SPEED_REPLICA") == str(place["replica"])
+        time.sleep(float(os.environ.get("ACCELERATOR_SECONDS", 0)) * (2 if is_slow else 1))
         logits = super().forward(*args, **kwargs)
         return logits if self.ballast is None else logits + self.ballast[0, 0]
 
@@ -67,14 +67,28 @@ def build_tokenizer(config):
     place["replica"] = config.fault_tolerance.replica_id
     note("ranks", place["replica"], torch.distributed.get_rank())
     tokenizer = DEMO.build_tokenizer_fn(config)
-    encode, place["read"] = tokenizer.encode, 0
+    encode = tokenizer.encode
 
-    def count_and_encode(text, **kwargs):
-        place["read"] += len(text)
+    def note_and_encode(text, **kwargs):
+        note("reads", place["replica"], len(text))
         return encode(text, **kwargs)
 
-    tokenizer.encode = count_and_encode
+    if "NOTE_READS" in os.environ:
+        tokenizer.encode = note_and_encode
     return tokenizer
+
+
+def build_loader(**arguments):
+    """With SEEK_SECONDS, it takes that long to open a stream anywhere but at its start."""
+    loader = DEMO.build_dataloader_fn(**arguments)
+    load = loader.load_state_dict
+
+    def seek(state_dict):
+        time.sleep(float(os.environ.get("SEEK_SECONDS", 0)))
+        load(state_dict)
+
+    loader.load_state_dict = seek
+    return loader
 
 
 def build_optimizers(*args):
@@ -90,7 +104,7 @@ def build_optimizers(*args):
             place["count"] = count
             if NOTE_MEMORY:
                 note("memory", count, *take_peaks())
-            note("commits", place["replica"], torch.distributed.get_rank(), count, place["read"])
+            note("commits", place["replica"], torch.distributed.get_rank(), count)
             wait_at(f"gate{count}")
         return result
 
@@ -105,6 +119,7 @@ register_train_spec(
         model_cls=Llama,
         model_args=FLAVORS,
         build_tokenizer_fn=build_tokenizer,
+        build_dataloader_fn=build_loader,
         build_optimizers_fn=build_optimizers,
     ),
 )

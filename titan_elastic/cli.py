@@ -13,7 +13,7 @@ from typing import Any
 from titan_elastic.config import ConfigError, FaultTolerance
 from titan_elastic.controller.launchers.base import DEFAULT_PORT
 from titan_elastic.ipc import requests
-from titan_elastic.ipc.operator_messages import Drain, Inject, Stop
+from titan_elastic.ipc.operator_messages import Drain, Inject, Scale, Stop
 from titan_elastic.job import run_folder, run_lock
 from titan_elastic.job.source import JobSource
 from titan_elastic.report.nonblocking_output import outlets
@@ -129,6 +129,15 @@ def _parser() -> argparse.ArgumentParser:
     stop.add_argument("--without-checkpoint", action="store_true", help="even if it writes none")
     inject = add_run_command("inject", "inject a fault into a running job, as a drill")
     inject.add_argument("fault", help="such as kill:replica=1 or freeze:replica=0:rank=3")
+    scale = add_run_command("scale", "change the number of replicas of a running job")
+    scale.add_argument("replicas", type=int, metavar="N", help="from 1 to the work units in a step")
+    scale.add_argument(
+        "--host",
+        action="append",
+        default=[],
+        metavar="ADDRESS",
+        help="add a host with a running worker to the listed hosts; may be repeated",
+    )
     return parser
 
 
@@ -172,6 +181,9 @@ def _operate(options: dict[str, Any]) -> int:
             show(options["run_dir"], options["json"], options["watch"])
         case "report":
             _report(**options)
+        case "scale":
+            scale = Scale(options["replicas"], tuple(options["host"]))
+            print(requests.ask(options["run_dir"], scale))
         case "drain" | "inject" | "stop":
             run_dir = options.pop("run_dir")
             sees_lock = run_lock.is_held(run_dir)

@@ -22,7 +22,7 @@ class FaultTolerance:
     """False runs plain TorchTitan."""
 
     group_size: int = 0
-    """The number of replicas, and so of slots in the global batch. 0 means 2 on one
+    """The number of slots in the global batch, and by default of replicas. 0 means 2 on one
     machine, and otherwise as many as the hosts have room for."""
 
     ranks_per_replica: int = 0
@@ -110,3 +110,15 @@ class FaultTolerance:
 
     prometheus_port: int = 0
     """Serves the job's status to Prometheus on this port of the controller's host. 0 is off."""
+
+    replicas: int = 0
+    """How many replicas run, from 1 to the work units in a step. It does not change the result.
+    0 means group_size."""
+
+    read_ahead_steps: int = 256
+    """How many steps of each data stream are read ahead, so that training goes on while a lost
+    replica's stream is reopened. 0 reads in the trainer's own process, when a batch is needed."""
+
+    overlap_exchange: Literal["auto", "on", "off"] = "auto"
+    """Whether gradients are exchanged during the backward pass. "auto" does so on CPUs, if the
+    exchange is slow. On GPUs it takes "on", which has not been tried there."""

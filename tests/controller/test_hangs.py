@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from harness import DETERMINISTIC, clean_run
 
 SAVING_AT_THE_END = {"checkpoint.enable": True, "checkpoint.interval": 100_000}
 
@@ -31,14 +32,20 @@ def test_replicas_stuck_in_the_warm_up_and_in_a_save_while_stopping_are_killed(s
 
 
 @pytest.mark.long
-def test_ready_replicas_start_without_a_laggard_and_a_stuck_standby_holds_nobody_up(start):
-    stuck = {"probe.stuck_always": 2, "probe.private_row": 1604}
-    job = start(stuck | {"group_size": 3, "training.steps": 5}).wait()
+def test_ready_replicas_start_without_a_laggard(start):
+    job = start({"probe.stuck_always": 2, "group_size": 3, "training.steps": 5}).wait()
 
     assert [event["replicas"] for event in job.events("step")] == [[0, 1]] * 5
     assert set(job.faults()) <= {(2, "hang")}
-    logs = "".join(log.read_text() for log in (job.folder / "logs").rglob("*.log"))
-    assert "Giving up the standby stream of slot 1" in logs
+
+
+@pytest.mark.long
+def test_a_replica_whose_reader_is_stuck_is_replaced(start):
+    job = start(DETERMINISTIC | {"probe.stuck_row": 2420, "hang_timeout_seconds": 3}).wait()
+
+    assert job.faults() == [(1, "hang")]
+    assert "stuck in loading data" in job.events("fault")[0]["cause"]
+    assert job.states() == clean_run(DETERMINISTIC).states()
 
 
 @pytest.mark.long

@@ -147,3 +147,25 @@ def test_hosts_that_lose_the_controller_save_and_the_job_goes_on_from_that(start
     assert job.wait_for("restored")["step"] == last
     assert job.release().wait().states() == clean_run(BASE).states()
     assert job.events("rewind") == []
+
+
+@pytest.mark.long
+def test_an_added_host_works_as_a_spare_and_stands_in_for_a_lost_one(network):
+    net = network(hosts=3)
+    for host in net.hosts:
+        net.start_worker(host)
+    *listed, added = net.hosts
+    base = BASE | {"training.global_batch_size": 8}
+    job = net.start_job(base | {"hosts": listed, "spare_hosts": 1})
+    [lost] = wait_for_all_replicas(job, starts=2)[0]
+
+    assert "--host: write" in job.scale(2, "--host", "not a host", code=2)
+    assert f"{added} joins once" in job.scale(2, "--host", added)
+    assert all(job.wait_for_replicas([0, 1, 2])["units"])
+    net.workers[lost].kill_all()
+    job.wait_for("resized", lambda event: event["replicas"] == [1, 2])
+    job.wait_for_replicas([1, 2])
+    assert (job.status()["state"], job.status()["replicas_alive"]) == ("training", 2)
+
+    assert job.release().wait().states() == clean_run(base).states()
+    assert job.incidents() == [("host lost", [0])]

@@ -21,7 +21,8 @@ def fail_three_times(placement, recorder, host):
 def test_one_machine_gives_each_replica_its_own_devices_and_is_never_given_up():
     recorder, host = FakeRecorder(), FakeHost()
     placement = Placement(None, recorder, min_hosts=0)
-    placement.add(host, replicas=2, ranks=4)
+    for replicas in 1, 2, 1:
+        placement.divide(host, replicas, ranks=4)
     fail_three_times(placement, recorder, host)
 
     assert placement.take(2) == [DeviceRange(host, 0), DeviceRange(host, 4)]
@@ -42,7 +43,7 @@ def test_a_retiring_host_is_released_as_soon_as_it_is_free():
     placement, (busy, idle, _), connector, recorder = cluster("abc")
     [devices] = placement.take(1)
     placement.retire(busy, "drained", avoid=True)
-    assert (connector.released, placement.spare_hosts) == ([], 1)
+    assert (connector.released, placement.usable_hosts) == ([], 2)
 
     placement.retire(idle, "preempted", avoid=False)
     placement.give_back(devices)

@@ -1,20 +1,15 @@
 """The supervisor, fed the messages that agents would send. No process is started."""
 
-import asyncio
-import io
-import json
 import math
 import signal
 
 import pytest
-from fake_hosts import CLUSTER, LAUNCH, FakeConnector, FakeHost, job_spec
+from fake_hosts import CLUSTER
+from fake_launch import KILLED, RAISED
 from msgspec.structs import replace
 
-from titan_elastic.controller.event_log import EventLog
-from titan_elastic.controller.inbox import Delivery, HostLost, HostReady, HostUnfit, SignalReceived
-from titan_elastic.controller.recorder import Recorder
+from titan_elastic.controller.inbox import HostLost, HostUnfit, SignalReceived
 from titan_elastic.controller.services import LIGHTHOUSE, METRICS_WRITER
-from titan_elastic.controller.supervisor import Supervisor
 from titan_elastic.ipc.agent_messages import (
     AgentLost,
     CheckHealth,
@@ -39,7 +34,6 @@ from titan_elastic.ipc.trainer_messages import (
     Admit,
     CheckpointFailed,
     CheckpointSaved,
-    Committed,
     Corrupt,
     Ended,
     FaultInjected,
@@ -53,85 +47,13 @@ from titan_elastic.ipc.trainer_messages import (
     TransferFailed,
 )
 from titan_elastic.ipc.worker_messages import Preempted
-from titan_elastic.job import events
 from titan_elastic.job.faults import parse_schedule
 from titan_elastic.policy.hangs import Phase
-from titan_elastic.report.console import Console
+from titan_elastic.protocol.messages import Roster
 
 # The ids of the first three incarnations that the supervisor starts.
 FIRST, SECOND, THIRD = "run.1", "run.2", "run.3"
-KILLED = ExitCause(rank=0, kind=FailureKind.SIGNAL, summary="killed", signature="SIGKILL")
-RAISED = ExitCause(
-    rank=0, kind=FailureKind.EXCEPTION, summary="Error", signature="a.py:1", detail="Traceback"
-)
-
-
-class Launch:
-    """A running supervisor, whose event loop turns only inside these methods."""
-
-    def __init__(self, loop, folder, on_cluster, **changes):
-        self._loop, self._folder = loop, folder
-        self.local, self.connector = FakeHost(), FakeConnector() if on_cluster else None
-        self.job = job = job_spec(folder, **changes)
-        self.log = EventLog(folder, pytest.fail)
-        recorder = Recorder(self.log, Console(io.StringIO(), 1), None)
-        recorder.write(
-            events.JobStarted(pid=1, ranks=1, run_dir="r", group_size=2, steps=10, description=[])
-        )
-        self.supervisor = supervisor = Supervisor(self.local, self.connector, LAUNCH, job, recorder)
-        self.running = loop.create_task(supervisor.run())
-        self._settle()
-
-    def deliver(self, name, *messages, host=None, rank=0):
-        """Hands over messages from a group of processes, or with no `name` from a host."""
-        for message in messages:
-            self.local.inbox.put_nowait(Delivery(message, host or self.local, name, rank))
-        self._settle()
-
-    def join(self, name, **changes):
-        host = FakeHost(name, self.local.inbox)
-        self.deliver(None, HostReady(replace(self.job, **changes)), host=host)
-        return host
-
-    def admit(self, *ids):
-        for each in ids:
-            self.deliver(each, Ready(1.0))
-            self.deliver(LIGHTHOUSE, DeathNoticeWithdrawn(each))
-
-    def commit(self, step, *ids, loss=2.5):
-        for each in ids:
-            self.deliver(each, Committed(1, step, step - 1, "ab", loss, 64, (0, 1), (0, 1), 0.1))
-
-    def logged(self, *types):
-        """Returns the lines of the event log that have one of these types, less their headers."""
-        lines = map(json.loads, (self._folder / "events.jsonl").read_text().splitlines())
-        return [
-            {key: value for key, value in line.items() if key not in ("v", "time", "type")}
-            for line in lines
-            if line["type"] in types
-        ]
-
-    def _settle(self):
-        """Turns the loop often enough for a chain of timers with no delay."""
-        for _ in range(20):
-            self._loop.run_until_complete(asyncio.sleep(0))
-        if self.running.done():
-            self.running.result()
-
-
-@pytest.fixture
-def launch(tmp_path):
-    launches = []
-
-    def launch(on_cluster=False, **changes):
-        launches.append(Launch(runner.get_loop(), tmp_path, on_cluster, **changes))
-        return launches[-1]
-
-    with asyncio.Runner() as runner:
-        yield launch
-    for each in launches:
-        each.log.close()
-        assert "the status may be wrong" not in str(each.logged("warning"))
+ROSTER = Roster(revision=0, wanted=2, numbers=2)
 
 
 @pytest.fixture
@@ -166,7 +88,7 @@ def test_peers_hear_of_a_death_at_once_and_the_restart_follows_a_health_check(tr
     job = training()
     job.deliver(SECOND, Killed())
     assert job.local.forwarded(FIRST)[-1] == PeerLost(SECOND)
-    assert job.local.forwarded(LIGHTHOUSE)[-1] == PostDeathNotice(1, committed_term=1)
+    assert job.local.forwarded(LIGHTHOUSE)[-1] == PostDeathNotice(1, 1, ROSTER)
 
     job.deliver(SECOND, Exited(KILLED))
     assert job.local.commands[-1] == CheckHealth()
@@ -297,7 +219,10 @@ def test_a_new_lighthouse_is_told_again_who_is_dead(training):
     job.local.commands.clear()
     job.deliver(LIGHTHOUSE, Exited(KILLED))
     assert [command.name for command in job.local.sent(StartProcess)] == [LIGHTHOUSE]
-    assert job.local.forwarded(LIGHTHOUSE) == [WithdrawDeathNotice(0, FIRST), PostDeathNotice(1, 1)]
+    assert job.local.forwarded(LIGHTHOUSE) == [
+        WithdrawDeathNotice(0, FIRST),
+        PostDeathNotice(1, 1, ROSTER),
+    ]
 
 
 def test_a_lost_hosts_replica_moves_to_a_spare_with_the_jobs_versions(launch):

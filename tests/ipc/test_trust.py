@@ -16,7 +16,7 @@ from titan_elastic.config import ConfigError
 from titan_elastic.ipc import tls
 from titan_elastic.ipc.codec import encode
 from titan_elastic.ipc.worker_messages import Claim
-from titan_elastic.protocol.messages import Report
+from titan_elastic.protocol.messages import Report, Roster
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 from titan_elastic.replica.comm.group_thread import PeersLost
 from titan_elastic.replica.heartbeat import HeartbeatSender
@@ -90,7 +90,9 @@ def meet():
     def one_round(secrets, lost=frozenset()):
         with ThreadPoolExecutor(2) as threads:
             for replica, secret in enumerate(secrets):
-                identity = ReplicaIdentity(replica, str(replica), address, "127.0.0.1", secret)
+                identity = ReplicaIdentity(
+                    replica, str(replica), address, "127.0.0.1", Roster(0, 2, 2), secret
+                )
                 if replica not in quorums:
                     quorums[replica] = QuorumClient(identity, {}, lost)
             return [

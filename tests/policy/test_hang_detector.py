@@ -97,7 +97,7 @@ def test_a_save_behind_training_hangs_unless_its_writer_is_the_last_holder():
 
 
 def test_each_kill_doubles_the_limit_of_its_phase_until_the_replica_gets_past_it():
-    policy = RestartPolicy(group_size=2)
+    policy = RestartPolicy(replicas=2)
     for step in 1, 2:
         assert policy.hung(1, Phase.COMPILE) is not None
         policy.committed(0, step)

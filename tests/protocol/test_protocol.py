@@ -3,30 +3,41 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from titan_elastic.protocol import history, plans
-from titan_elastic.protocol.assignment import CATCH_UP_BLOCK, assign_slots, wanted_slots
 from titan_elastic.protocol.decide import decide
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import (
+    MAX_REPLICAS,
     Contribution,
     DeathNotice,
     Ending,
+    ReaderState,
     Report,
+    Roster,
     Round,
     SharedSettings,
     StateVersion,
+    StreamStatus,
 )
+from titan_elastic.protocol.step import CATCH_UP_BLOCK, wanted_slots
 
 SETTINGS = SharedSettings(group_size=3, steps=100)
-STATE = StateVersion(term=1, step=10, lineage="a", positions=(10, 10, 10))
+STATE = StateVersion(term=1, step=10, lineage="a")
+ROSTER = Roster(revision=0, wanted=3, numbers=3)
 
 
 def holder(replica, **changes):
     fields = {
         "term": 1,
-        "term_members": ("0", "1", "2"),
+        "term_members": history.describe_members({0: "0", 1: "1", 2: "2"}),
+        "roster": ROSTER,
+        "streams": (
+            StreamStatus(replica, 9, ReaderState.READING),
+            StreamStatus((replica - 1) % 3, 9),
+        ),
         "committed_term": 1,
         "state_version": STATE,
         "checksum": 1,
@@ -36,27 +47,29 @@ def holder(replica, **changes):
 
 
 def plan_for(*reports, shared=SETTINGS, dead=()):
-    return decide(shared, Round(1, reports, tuple(DeathNotice(replica, 1) for replica in dead)))
+    return decide(
+        shared, Round(1, reports, tuple(DeathNotice(replica, 1, ROSTER) for replica in dead))
+    )
 
 
 def test_survivors_keep_their_gradients_and_compute_only_the_lost_slot():
     plan = plan_for(holder(0), holder(2), dead=[1])
-    assert (type(plan), plan.slots, list(plan.contributions)) == (plans.Compute, {0: (1,)}, [0, 2])
+    assert (type(plan), plan.units, list(plan.contributions)) == (plans.Compute, {2: (1,)}, [0, 2])
 
 
 def test_shrink_commits_what_the_survivors_have():
     plan = plan_for(holder(0), holder(2), dead=[1], shared=replace(SETTINGS, shrink=True))
-    assert (type(plan), plan.outcome.positions) == (plans.Commit, (11, 10, 11))
+    assert (type(plan), plan.slots) == (plans.Commit, (0, 2))
 
 
 def test_fresh_replicas_wait_for_one_that_may_hold_the_state():
-    plan = plan_for(Report(0, "x", 1), Report(1, "y", 1))
+    plan = plan_for(Report(0, "x", 1, roster=ROSTER), Report(1, "y", 1))
     assert type(plan) is plans.Wait and "replica 2" in plan.reason
 
 
 def test_a_leaver_takes_part_in_its_last_step_and_gets_no_slot_of_the_next():
     plan = plan_for(holder(0), holder(1, is_leaving=True), holder(2))
-    assert (type(plan), plan.slots) == (plans.Commit, {0: (0, 1), 2: (2,)})
+    assert (type(plan), plan.units) == (plans.Commit, {0: (0,), 2: (1, 2)})
 
 
 def test_a_checkpoint_whose_writer_is_gone_is_written_by_another():
@@ -100,7 +113,7 @@ def test_a_last_holder_that_cannot_save_hands_its_state_to_a_joiner():
 
 def test_at_a_launch_one_odd_replica_cannot_have_the_majority_refused():
     odd, *usual = (
-        Member(SETTINGS, r, str(r), config_digest="usual" if r else "odd") for r in range(3)
+        Member(SETTINGS, r, str(r), ROSTER, config_digest="usual" if r else "odd") for r in range(3)
     )
 
     def actions(*members):
@@ -109,6 +122,17 @@ def test_at_a_launch_one_odd_replica_cannot_have_the_majority_refused():
 
     assert actions(odd, usual[0]) == [plans.Wait, plans.Wait]
     assert actions(odd, *usual) == [plans.Refuse, plans.Wait, plans.Wait]
+
+
+def test_a_report_does_not_grow_with_the_job():
+    def report_bytes(size):
+        shared = SharedSettings(size, steps=100)
+        members = [Member(shared, r, f"launch.{r:04}", Roster(0, size, size)) for r in range(size)]
+        members[0].observe(Round(1, tuple(each.report() for each in members)), True)
+        assert members[0].term
+        return len(msgpack.encode(members[0].report(positions=[7] * size)))
+
+    assert report_bytes(MAX_REPLICAS) - report_bytes(2) < 10
 
 
 def test_donors_serve_one_joiner_each_and_share_the_work():
@@ -121,9 +145,9 @@ def test_donors_serve_one_joiner_each_and_share_the_work():
 def test_under_shrink_no_stream_falls_far_behind(alive):
     shared, replicas, positions = SharedSettings(8, 1000, shrink=True), sorted(alive), [0] * 8
     for _ in range(100):
-        assigned = assign_slots(wanted_slots(shared, replicas, positions), replicas)
-        assert [len(assigned[replica]) for replica in replicas] == [1] * len(replicas)
-        for (slot,) in assigned.values():
+        slots = wanted_slots(shared, Roster(0, 8, 8), replicas, positions)
+        assert len(slots) == len(replicas)
+        for slot in slots:
             positions[slot] += 1
         assert max(positions) - min(positions) <= 2 * CATCH_UP_BLOCK
 
@@ -132,7 +156,7 @@ def test_when_transfers_keep_failing_the_joiner_gives_up_before_the_holder():
     plan = plan_for(Report(0, "new", 1), holder(1), dead=[2])
 
     def tries(replica):
-        member = Member(SETTINGS, replica, "id")
+        member = Member(SETTINGS, replica, "id", ROSTER)
         while not member.should_exit_after_failed_transfers(plan.quorum):
             member.record_failed_transfer(plan.quorum)
         return member.failed_transfers

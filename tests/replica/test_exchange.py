@@ -1,16 +1,21 @@
 """Sums over real gloo groups, with each replica on a thread."""
 
 import itertools
+from unittest.mock import Mock
 
 import pytest
 import torch
+from plain_engine import PlainEngine
+from plain_job import options_for
 from torchft.process_group import ProcessGroupGloo
 
-from titan_elastic.protocol.messages import Contribution
+from titan_elastic.protocol.messages import Contribution, SharedSettings
+from titan_elastic.replica.algorithms.semi_sync import SemiSynchronous
 from titan_elastic.replica.comm import buckets, reduce
 from titan_elastic.replica.comm.group_thread import PeersLost
-from titan_elastic.replica.finished_slots import FinishedSlots
+from titan_elastic.replica.finished_gradients import FinishedGradients
 from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.replica.options import SemiSyncOptions
 
 SHAPES = [(3,), (70, 91), (0,), (5, 7), (1,), (200, 31)]
 UNREACHED, REACHED_BY_SLOT_1, BFLOAT16 = 0, 3, 5
@@ -41,20 +46,18 @@ def added_in_order(slots):
 
 
 def sum_in_slot_order(peers, slots_by_replica):
-    contributions = {
-        r: tuple(Contribution((slot,)) for slot in own) for r, own in enumerate(slots_by_replica)
-    }
+    contributions = {r: [(slot,) for slot in own] for r, own in enumerate(slots_by_replica)}
     own = {(slot,): gradient(slot) for slot in slots_by_replica[peers.index]}
-    return reduce.sum_in_slot_order(peers, contributions, TEMPLATES, own)
+    return reduce.sum_in_unit_order(reduce.Sum(peers, TEMPLATES, own), contributions, 1)
 
 
 def sum_in_any_order(peers, slots_by_replica):
-    finished = FinishedSlots(HeartbeatSender(None))
+    finished = FinishedGradients(HeartbeatSender(None))
     slots = slots_by_replica[peers.index]
     for count, slot in enumerate(slots, 1):
         finished.move_to_host()
-        finished.add(Contribution(tuple(slots[:count])), gradient(slot))
-    return reduce.sum_in_any_order(peers, TEMPLATES, finished.tensors)
+        finished.add(Contribution(tuple(slots[:count])), [slot], gradient(slot))
+    return reduce.sum_in_any_order(reduce.Sum(peers, TEMPLATES, finished.tensors))
 
 
 DEALS = [[[0], [1], [2, 3]], [[3, 0, 2], [], [1]], [[2, 1], [3, 0]], [[1, 3, 0, 2]]]
@@ -80,11 +83,41 @@ def test_an_all_reduce_gives_every_replica_the_sum(connect, deal):
     torch.testing.assert_close(first, expected)
 
 
+def accumulated(units):
+    """Returns the units' gradient as autograd adds it up, in the tensors' own types."""
+    columns = zip(*map(gradient, units), strict=True)
+    present = [[t for t in column if t is not None] for column in columns]
+    return [sum(each) if each else None for each in present]
+
+
+@pytest.mark.parametrize(
+    "deal",
+    [
+        [[(0, 1, 2)], [(3, 4, 5)]],
+        [[(0, 1), (5,)], [(2,), (3, 4)]],
+        [[(0,), (4,)], [], [(1,), (2,), (3,), (5,)]],
+        [[(5,), (0, 1), (3, 4), (2,)]],
+    ],
+    ids=str,
+)
+def test_a_slot_that_is_split_has_the_bits_of_one_that_is_accumulated(connect, deal):
+    def add_up(peers):
+        own = {units: accumulated(units) for units in deal[peers.index]}
+        return reduce.sum_in_unit_order(reduce.Sum(peers, TEMPLATES, own), dict(enumerate(deal)), 3)
+
+    expected = [
+        a if b is None else (a.float() + b.float()).to(a.dtype)
+        for a, b in zip(accumulated(range(3)), accumulated(range(3, 6)), strict=True)
+    ]
+    peers, threads = connect(len(deal))
+    for sums in threads.map(add_up, peers):
+        torch.testing.assert_close(sums, expected, atol=0, rtol=0)
+
+
 def test_the_sum_takes_the_memory_of_the_newest_contribution(connect):
     [peers], _ = connect(1)
     own = {(0,): gradient(0), (1,): gradient(1)}
-    contributions = {0: (Contribution((0,)), Contribution((1,)))}
-    sums = reduce.sum_in_slot_order(peers, contributions, TEMPLATES, own)
+    sums = reduce.sum_in_unit_order(reduce.Sum(peers, TEMPLATES, own), {0: list(own)}, 1)
     assert [id(tensor) for tensor in sums] == [id(tensor) for tensor in own[1,]]
 
 
@@ -132,7 +165,8 @@ def test_running_out_of_memory_is_not_blamed_on_the_peers(connect, monkeypatch):
         results[0].result()
 
 
-def test_a_pipeline_stage_with_nothing_to_sync_sums_nothing(connect):
-    peers, threads = connect(2)
-    sums = threads.map(lambda each: reduce.sum_in_any_order(each, [], {(each.index,): []}), peers)
-    assert list(sums) == [[], []]
+def test_a_pipeline_stage_with_nothing_to_sync_sums_nothing():
+    options = options_for(SharedSettings(2, steps=1), semi_sync=SemiSyncOptions(False, [[]]))
+    algorithm, peers = SemiSynchronous(PlainEngine(seed=0), options, streams=None), Mock()
+    assert algorithm.exchange(peers, Mock(previous_step=0), {(0,): []}) == []
+    assert peers.mock_calls == []

@@ -32,6 +32,8 @@ CASES = [
     *("end of the job", "end of the data", "Restored", "final checkpoint loaded", "state lost"),
     *("save", "fenced save", "failed save", "final save given up", "heal in order to save"),
     *("round after a false death notice", "shut out"),
+    *("borrowed unit", "overlapped sum", "slow replica", "more replicas than slots"),
+    *("stream on the move", "wait for a seek"),
 ]
 
 
@@ -47,7 +49,11 @@ def random_job(dice):
         size,
         steps,
         rows,
-        merges_slots=dice.random() < 0.5,
+        units_per_slot=dice.choice([1, 1, 2, 3, 7]),
+        fixed_order=dice.random() < 0.5,
+        read_ahead_steps=dice.choice([0, 1, 6, 6]),
+        seek_seconds=dice.choice([0, 2, 20]),
+        overlaps=dice.random() < 0.4,
         heals_in_background=dice.random() < 0.6,
         saves_in_background=dice.random() < 0.5,
         checksum_interval=dice.choice([1, 1, ENDLESS]),
@@ -64,7 +70,7 @@ class RandomFaults:
         self._job, self._dice = job, dice
 
     def _one(self):
-        return self._dice.randrange(self._job.size)
+        return self._dice.randrange(len(self._job.replicas))
 
     def _few(self):
         return frozenset(self._one() for _ in range(self._dice.choice([0, 1, 1, 1, 2, 3])))
@@ -98,8 +104,13 @@ class RandomFaults:
     def finish_a_transfer_in_part(self):
         """Those for whom it failed may then go on without the others."""
         unlucky, is_fatal = self._few_or_most(), self._dice.random() < 0.25
-        self._job.meet(unlucky=unlucky, stage="sums", is_fatal=is_fatal)
+        stage = self._dice.choice(["sums", "sums", "shipments"])
+        self._job.meet(unlucky=unlucky, stage=stage, is_fatal=is_fatal)
         self._meet(4, self._dice.choice([(), self._job.replicas - unlucky]))
+
+    def disturb_an_overlapped_sum(self):
+        self.recover()
+        self._meet(3, unlucky=self._few(), stage="early sums", is_fatal=self._dice.random() < 0.25)
 
     def disturb_a_rejoin(self):
         self._job.restart_the_dead()
@@ -132,6 +143,16 @@ class RandomFaults:
         self._meet(5)
         self._job.non_finite_tries = 0
 
+    def resize(self):
+        settings = self._job.settings
+        wanted = self._dice.randint(settings.min_replicas, min(settings.units, 6))
+        self._job.resize(wanted, unheard=self._few_or_most())
+        self._meet(4, self._few())
+
+    def slow_down(self):
+        self._job.slow_down(self._few(), self._dice.choice([1.3, 2, 10]))
+        self._meet(8)
+
     def evict_a_healthy_replica(self):
         self._job.evict(self._one())
         for _ in range(3):
@@ -159,7 +180,9 @@ def check_that_only_time_was_lost(job):
     is_live = goes_on("commit by all", 40, lambda: (job.restart_the_dead(), job.meet()))
     require(is_live, 5, "training does not go on after the faults")
     job.raise_in(None, job.replicas)
-    if len(job.alive) == job.size and not any(each.is_going for each in job.alive.values()):
+    if len(job.alive) == job.size > job.settings.min_replicas and not any(
+        each.is_going for each in job.alive.values()
+    ):
         is_live = goes_on("Committed", 8, lambda: job.meet_a_stranger(job.size - 1))
         require(is_live, 8, "a stranger holds training up")
     job.raise_in("compute", job.replicas)
@@ -201,6 +224,35 @@ def test_the_promises_hold_in_random_schedules_that_reach_every_case():
 @pytest.mark.long
 def test_the_promises_hold_in_many_more_schedules():
     explore(range(200, 1400))
+
+
+@pytest.mark.parametrize("units_per_slot", [1, 3])
+def test_nobody_waits_for_a_seek_at_losses_returns_and_resizes(units_per_slot):
+    with SimulatedJob(
+        3, read_ahead_steps=40, seek_seconds=10, units_per_slot=units_per_slot
+    ) as job:
+
+        def train(steps):
+            job.train_to(max(each.member.step for each in job.alive.values()) + steps)
+
+        train(3)
+        for replica in 1, 2:
+            job.kill([replica])
+            train(3)
+            job.restart_the_dead()
+            train(15)
+        for size in 1, 3, 2:
+            job.resize(size)
+            train(25)
+        assert job.reached["stream on the move"] and not job.reached["wait for a seek"]
+
+
+def test_without_faults_no_batch_is_read_twice():
+    with SimulatedJob(3, units_per_slot=4) as job:
+        job.slow_down([2], 2)
+        job.train_to(30)
+        assert set(job.steps_read.values()) == {1}
+        assert job.alive[0].messages[-1].units == (5, 5, 2)
 
 
 def two_replicas_commit_one_step_differently():

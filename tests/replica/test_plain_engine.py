@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from msgspec.structs import replace
 from plain_engine import batch_at, build, summed_loss, valid_rows
 from plain_job import MICROBATCHES, Lost, Replica, lighthouse, one_rank, options_for, train
 
@@ -43,14 +44,31 @@ def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_two_replicas_end_on_the_weights_of_one_process(deterministic):
-    first, second = train(options_for(SharedSettings(2, steps=5), deterministic=deterministic))
+@pytest.mark.parametrize("overlap", ["off", "on"])
+@pytest.mark.parametrize("fixed_order", [False, True])
+def test_two_replicas_end_on_the_weights_of_one_process(fixed_order, overlap):
+    settings = SharedSettings(2, steps=5, fixed_order=fixed_order)
+    first, second = train(options_for(settings, overlap=overlap))
 
     weights, losses = train_in_one_process(2, steps=5)
     torch.testing.assert_close(first.weights(), weights)
     assert_same_bits(second.weights(), first.weights())
     assert [stats.loss for stats in second.engine.log] == pytest.approx(losses, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "overlap"), [(1, "off"), (2, "off"), (5, "off"), (3, "on"), (6, "on")]
+)
+def test_any_number_of_replicas_ends_on_the_same_bits(size, overlap):
+    settings = SharedSettings(3, steps=6, units_per_slot=MICROBATCHES, fixed_order=True)
+    replicas = train(options_for(settings, read_ahead_steps=4, overlap=overlap), size=size)
+
+    [usual, *_] = train(options_for(replace(settings, units_per_slot=1)))
+    assert_same_bits([replica.weights() for replica in replicas], [usual.weights()] * size)
+    assert [each.loss for each in replicas[0].engine.log] == [
+        each.loss for each in usual.engine.log
+    ]
+    assert min(replicas[0].messages(Committed)[-1].units) == settings.units // size
 
 
 def test_a_job_goes_on_from_its_checkpoint():
@@ -64,7 +82,7 @@ def test_a_job_goes_on_from_its_checkpoint():
 
 
 def test_a_loss_and_a_heal_change_no_bit_in_deterministic_mode():
-    options = options_for(SharedSettings(3, steps=10**6), deterministic=True, seed=1)
+    options = options_for(SharedSettings(3, steps=10**6, fixed_order=True), seed=1)
 
     def get_lost(session):
         if session.step == 2:
@@ -91,8 +109,8 @@ def test_a_loss_and_a_heal_change_no_bit_in_deterministic_mode():
 
     assert [1 in commit.replicas for commit in first.messages(Committed)[2:4]] == [False] * 2
     assert replacement.messages(Healed)[0].step >= 4
-    settings = SharedSettings(3, steps=first.session.step)
-    without_faults = train(options_for(settings, deterministic=True, seed=1))
+    settings = SharedSettings(3, steps=first.session.step, fixed_order=True)
+    without_faults = train(options_for(settings, seed=1))
     assert_same_bits(weights, [replica.weights() for replica in without_faults])
 
 

@@ -9,7 +9,7 @@ import pytest
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc.quorum_entries import QuorumEntry, pack
 from titan_elastic.ipc.signing import sign, verify
-from titan_elastic.protocol.messages import Report
+from titan_elastic.protocol.messages import Report, Roster
 from titan_elastic.replica import quorum_client
 from titan_elastic.replica.identity import ReplicaIdentity
 
@@ -32,7 +32,8 @@ def meet(monkeypatch):
     detector = SimpleNamespace(connect=lambda: None)
     monkeypatch.setattr(quorum_client, "LighthouseClient", lambda *_: lighthouse)
     monkeypatch.setattr(quorum_client, "_RestartDetector", lambda _: detector)
-    client = quorum_client.QuorumClient(ReplicaIdentity(0, "own", "", "127.0.0.1", SECRET), {}, ())
+    identity = ReplicaIdentity(0, "own", "", "127.0.0.1", Roster(0, 1, 1), SECRET)
+    client = quorum_client.QuorumClient(identity, {}, ())
 
     def meet(report, *entries, has_restarted=False):
         answer.participants = [SimpleNamespace(data=each) for each in entries]
@@ -49,9 +50,13 @@ def test_a_restart_is_not_forgotten_with_the_answer_to_an_older_request(meet):
     assert meet(own(4), entry(own(4))).is_same_lighthouse
 
 
-@pytest.mark.parametrize("key", ["report", "member"])
-def test_a_replica_beside_those_of_release_0_1_is_refused_and_invisible_to_them(meet, key):
-    theirs = json.dumps({key: {"replica": 1, "token": "old", "mark": {"step": 5}}}).encode()
+@pytest.mark.parametrize(
+    ("key", "state"), [("report", "mark"), ("member", "mark"), ("report_0_2", "state_version")]
+)
+def test_a_replica_beside_those_of_an_earlier_release_is_refused_and_invisible_to_them(
+    meet, key, state
+):
+    theirs = json.dumps({key: {"replica": 1, "token": "old", state: {"step": 5}}}).encode()
     data = {"is_replica": True, "sealed": base64.b64encode(sign(SECRET, "quorum", theirs)).decode()}
     with pytest.raises(ConfigError, match="earlier release"):
         meet(own(1), entry(own(1)), data)

@@ -8,8 +8,14 @@ import torch
 from plain_job import one_rank
 
 from titan_elastic.protocol.member import Member
-from titan_elastic.protocol.messages import Contribution, Report, SharedSettings, StateVersion
-from titan_elastic.protocol.plans import Commit, Heal, Quorum
+from titan_elastic.protocol.messages import (
+    Contribution,
+    Report,
+    Roster,
+    SharedSettings,
+    StateVersion,
+)
+from titan_elastic.protocol.plans import Commit, Heal, Quorum, Supply
 from titan_elastic.replica import transfers
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.comm.group_thread import PeersLost
@@ -18,7 +24,7 @@ from titan_elastic.replica.identity import ReplicaIdentity
 from titan_elastic.replica.main import connect_ranks
 from titan_elastic.replica.state import TrainingState
 
-OLD, CURRENT, NEXT = (StateVersion(1, step, f"lineage {step}", (step,) * 3) for step in (1, 2, 3))
+OLD, CURRENT, NEXT = (StateVersion(1, step, f"lineage {step}") for step in (1, 2, 3))
 JOINER = 1
 QUORUM = Quorum(
     members=tuple(Report(replica, f"p{replica}", 1) for replica in range(3)),
@@ -27,7 +33,9 @@ QUORUM = Quorum(
     state_version=CURRENT,
     holders=(0, 2),
 )
-COMMIT = Commit(QUORUM, contributions={}, slots={}, outcome=NEXT, donors={})
+COMMIT = Commit(
+    QUORUM, contributions={}, units={}, supply=Supply(), outcome=NEXT, donors={}, slots=()
+)
 HEAL = Heal(QUORUM, donors={JOINER: (0,)})
 OWN_VALUE, DONORS_VALUE = 1.0, 2.0
 
@@ -54,18 +62,18 @@ def network(monkeypatch):
 
 
 def open_transfers(network, replica, state_version, sums_in_place=True):
-    identity = ReplicaIdentity(replica, f"p{replica}", "", "")
-    member = Member(SharedSettings(3, steps=10), replica, identity.incarnation_id)
+    identity = ReplicaIdentity(replica, f"p{replica}", "", "", Roster(0, 3, 3))
+    member = Member(SharedSettings(3, steps=10), replica, identity.incarnation_id, identity.roster)
     member.state_version, member.group_name = state_version, QUORUM.group_name
     member.contributions = [Contribution((replica,))]
     state = TrainingState([torch.tensor([OWN_VALUE])], optimizers=[])
     algorithm = SimpleNamespace(state=state, sums_in_place=sums_in_place, exchange=network.add_up)
     context = connect_ranks(identity, AgentLink(), HeartbeatSender(None))
-    return transfers.Transfers(context, member, network, algorithm, injector=Mock())
+    return transfers.Transfers(context, member, network, algorithm, streams=Mock(), injector=Mock())
 
 
 def exchange(own):
-    return own.exchange(COMMIT, {}, cursor_after=lambda slot: b"")
+    return own.exchange(COMMIT, {})
 
 
 def heal(own):

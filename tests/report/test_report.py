@@ -198,6 +198,7 @@ def test_junk_between_the_events_changes_nothing(log):
     before = log.status()
     junk = [b"42", b"null", b"[]", b"{}", b"\xff\0", b"[" * 9999, b'{"v": "x", "type": "y"}']
     junk += [b'{"v": 1, "time": NaN, "type": "x"}', event % b"[]", event % b'"x", "replica": 7']
+    junk += [event % b'"resized", "wanted": 1, "replicas": %s' % n for n in (b"[]", b"[-1]")]
     junk += [event % f'"{kind}"'.encode() for kind in ("step", "fault", "job_started", "job_ended")]
     lines = path.read_bytes().splitlines()
     path.write_bytes(b"\n".join(each for line in lines for each in (*junk, line)))
@@ -205,6 +206,41 @@ def test_junk_between_the_events_changes_nothing(log):
     assert log.status() == before
     write_page(log.folder, log.folder / "page.html")
     assert "21 of 1,000" in (log.folder / "page.html").read_text()
+
+
+def test_a_smaller_job_loses_no_time_and_a_resize_is_no_fault(log):
+    log.write("resized", wanted=1, replicas=[0])
+    log.steps(1)  # The retiring replica's last.
+    log.steps(1, seconds=2.5, replicas=[0])
+    log.steps(30, seconds=2, replicas=[0])
+    log.write("resized", wanted=4, replicas=[0, 1, 2, 3])
+    for replica in 1, 2, 3:
+        log.write("replica_started", replica=replica, pids=[3], hosts=[f"h{replica}"])
+    log.steps(5, seconds=2, replicas=[0])
+    log.heal(1)
+    log.steps(1, seconds=3, replicas=[0, 1, 2, 3])
+    log.steps(30, seconds=0.5, replicas=[0, 1, 2, 3])
+    log.fault(3, "signal")
+    log.steps(4, replicas=[0, 1, 2])
+    log.heal(3)
+    log.steps(9, seconds=0.5, replicas=[0, 1, 2, 3])
+
+    status = log.status()
+    assert status["lost_seconds"] == pytest.approx({"start-up": 4, "resizing": 3, "signal": 2})
+    assert (status["faults"], status["restarts"], status["replicas_wanted"]) == (1, 1, 4)
+    write_page(log.folder, log.folder / "page.html")
+    assert '<dd id="replicas">4</dd>' in (log.folder / "page.html").read_text()
+
+
+def test_a_fault_costs_nothing_more_once_a_spare_does_the_replicas_work(log):
+    log.write("resized", wanted=2, replicas=[0, 1, 2])
+    log.steps(20, seconds=0.75, replicas=[0, 1, 2])
+    log.fault(1, "host lost")
+    log.write("resized", wanted=2, replicas=[0, 2])
+    log.steps(1, seconds=4, replicas=[0, 2])
+    log.steps(500, replicas=[0, 2])
+
+    assert log.status()["lost_seconds"] == pytest.approx({"start-up": 4, "host lost": 3})
 
 
 def test_spares_and_quarantined_hosts_are_listed(log):

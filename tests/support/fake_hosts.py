@@ -32,6 +32,9 @@ def job_spec(folder, **changes):
         "checkpoint_dir": str(folder / "checkpoint"),
         "saves_checkpoints": False,
         "group_size": 2,
+        "replicas": 2,
+        "units": 2,
+        "is_resizable": True,
         "ranks": 1,
         "steps": 10,
         "shrink": False,
@@ -77,6 +80,11 @@ class FakeConnector:
 
     def __init__(self):
         self.quarantined, self.released = set(), []
+        self.added_hosts, self.gives_hosts_back, self.count = 0, False, None
+
+    def resize(self, count, held):
+        self.count = count
+        return ""
 
     def release(self, host, avoid):
         self.released.append((host.name, avoid))

@@ -258,6 +258,18 @@ class Job(Run):
     def wait_for_step(self, step):
         return self.wait_for("step", lambda event: event["step"] >= step)
 
+    def scale(self, replicas, *more, code=0):
+        """Runs `titan-elastic scale`, and returns what it has printed."""
+        command = [*COMMAND, "scale", self.folder, str(replicas), *more]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == code, done.stderr
+        return done.stdout + done.stderr
+
+    def wait_for_replicas(self, replicas):
+        """Returns a step that these replicas commit from now on, and no others."""
+        seen = max((event["step"] for event in self.events("step")), default=0)
+        return self.wait_for("step", lambda e: e["step"] > seen and e["replicas"] == replicas)
+
     def pids(self, replica):
         return [e["pids"] for e in self.events("replica_started") if e["replica"] == replica][-1]
 

@@ -47,10 +47,10 @@ class Network:
         self.workers[host] = self._start(name=f"worker-{host}", command=command, **options)
 
     def start_job(self, settings):
-        """Starts a paced job on the hosts."""
+        """Starts a paced job, on all hosts unless the settings list them."""
         cluster = {"launcher": "hosts", "hosts": self.hosts, "interface": "fabric"}
         command = [*self.inside("hub"), *COMMAND, "run"]
-        return self._start(settings | cluster, command=command, env=self.environment, paced=True)
+        return self._start(cluster | settings, command=command, env=self.environment, paced=True)
 
     @contextlib.contextmanager
     def cut_off(self, host):

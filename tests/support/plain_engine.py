@@ -9,7 +9,7 @@ import copy
 import torch
 
 from titan_elastic.protocol.messages import Ending
-from titan_elastic.replica.engine import BackwardResult, SlotTotals
+from titan_elastic.replica.engine import BackwardResult, PassTotals
 from titan_elastic.replica.state import TrainingState
 from titan_elastic.replica.storage import LoadedCheckpoint
 from titan_elastic.replica.tensors import take_gradient
@@ -85,6 +85,9 @@ class PlainEngine:
     def seed_key(self, slot):
         return (slot,)
 
+    def count_loading_time(self, seconds):
+        pass
+
     def warm_up(self, batch):
         self._backward([batch], 1)
         self.clean_up()
@@ -94,8 +97,11 @@ class PlainEngine:
         for parameter in self.parameters:
             parameter.detach().fill_(torch.nan)
 
-    def forward_backward(self, step, batches, normaliser):
-        loss_sum = self._backward(batches, normaliser)
+    def forward_backward(self, step, batches, normaliser, before_microbatch):
+        loss_sum = 0.0
+        for index, batch in enumerate(batches):
+            before_microbatch(index)
+            loss_sum += self._backward([batch], normaliser)
         gradients = [take_gradient(parameter) for parameter in self.parameters]
         return BackwardResult(gradients, [], self._totals(batches, loss_sum))
 
@@ -145,7 +151,7 @@ class PlainEngine:
 
     def _totals(self, batches, loss_sum):
         valid = valid_rows(batches)
-        return SlotTotals(ROWS * len(batches), valid, loss_sum, loss_sum / valid)
+        return PassTotals(ROWS * len(batches), valid, loss_sum, loss_sum / valid)
 
 
 class MemoryStorage:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from plain_engine import ROWS, MemoryStorage, PlainEngine
 from torchft.coordination import LighthouseServer
 
+from titan_elastic.protocol.messages import Roster
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.identity import ReplicaIdentity
@@ -79,11 +80,16 @@ class _ListeningAgent(AgentLink):
 class Replica:
     """One incarnation. Its initial weights are seeded with its number, so all start out unlike."""
 
-    def __init__(self, address, replica, options, checkpoints=None, committed_term=0):
-        """Make it on the main thread, inside `one_rank`."""
-        incarnation_id = os.urandom(4).hex()
+    def __init__(self, address, replica, options, checkpoints=None, committed_term=0, size=0):
+        """Make it on the main thread, inside `one_rank`. The job's size defaults to its slots."""
+        incarnation_id, size = os.urandom(4).hex(), size or options.settings.group_size
         identity = ReplicaIdentity(
-            replica, incarnation_id, address, "127.0.0.1", committed_term=committed_term
+            replica,
+            incarnation_id,
+            address,
+            "127.0.0.1",
+            Roster(0, size, size),
+            committed_term=committed_term,
         )
         self.engine, self._agent = PlainEngine(seed=replica), _ListeningAgent()
         self.session = open_session(
@@ -121,11 +127,13 @@ class Replica:
             self._outcome.set_result(None)
 
 
-def train(options, checkpoints=None):
+def train(options, checkpoints=None, size=0):
     """Runs a job without faults to its end, and returns its replicas."""
     with lighthouse() as address:
-        numbers = range(options.settings.group_size)
-        replicas = [Replica(address, number, options, checkpoints).start() for number in numbers]
+        numbers = range(size or options.settings.group_size)
+        replicas = [Replica(address, each, options, checkpoints, size=size) for each in numbers]
+        for replica in replicas:
+            replica.start()
         for replica in replicas:
             replica.weights()
     return replicas

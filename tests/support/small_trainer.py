@@ -15,13 +15,15 @@ from torchtitan.protocols.state_dict_adapter import StateDictAdapter
 from titan_elastic.adapters.titan_0_2.checkpoints.cursors import SlotCursors
 from titan_elastic.adapters.titan_0_2.checkpoints.serializer import open_storage
 from titan_elastic.adapters.titan_0_2.config import ElasticJobConfig
-from titan_elastic.protocol.messages import Ending
+from titan_elastic.protocol.messages import Ending, Roster
+from titan_elastic.protocol.plans import Supply
 from titan_elastic.replica.agent_link import AgentLink
+from titan_elastic.replica.data.loading import DataSource
+from titan_elastic.replica.data.streams import SlotStreams
 from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.identity import ReplicaIdentity
 from titan_elastic.replica.main import connect_ranks
 from titan_elastic.replica.state import TrainingState
-from titan_elastic.replica.streams import SlotStreams
 
 WIDTH = 64
 DEFAULTS = {
@@ -66,7 +68,7 @@ class SmallTrainer:
         self.schedule = build_lr_schedulers(
             self.optimizers, config.lr_scheduler, config.training.steps
         )
-        self.streams = SlotStreams(1, self._open_loader, iter, HeartbeatSender(None))
+        self.streams = SlotStreams(1, DataSource(self._open_loader, iter), HeartbeatSender(None))
         objects = {"trainer": self, "schedule": self.schedule, "data": self.streams}
         self.state = TrainingState(list(self.model.parameters()), list(self.optimizers), objects)
         self.manager = CheckpointManager(
@@ -80,7 +82,7 @@ class SmallTrainer:
             str(folder),
         )
         channel = SimpleNamespace(send=self.messages.append)
-        identity = ReplicaIdentity(0, incarnation_id, "", "", launch_id=launch_id)
+        identity = ReplicaIdentity(0, incarnation_id, "", "", Roster(0, 1, 1), launch_id=launch_id)
         cursors = SlotCursors(self.streams, [0], 1, has_usual_form=True)
         self.storage = open_storage(
             config,
@@ -113,12 +115,13 @@ class SmallTrainer:
         """Trains and saves up to a step, or to the job's end."""
         steps = self.config.training.steps
         while self.step < (until or steps):
-            [rows] = self.streams.read(0, 1, lambda: None)
+            self.streams.follow(Supply(readers={0: 0}), replica=0, steps_left=1)
+            [rows] = self.streams.read(0, 1)
             self.model(torch.sin(rows * torch.arange(WIDTH))).square().mean().backward()
             self.optimizers.step()
             self.optimizers.zero_grad()
             self.schedule.step()
-            self.streams.advance({0: self.streams.cursor_after(0)}, keep=[0])
+            self.streams.advance({0: self.streams.cursor_after(0)})
             self.step += 1
             if self.step < steps and self.step % self.config.checkpoint.interval == 0:
                 self.save()

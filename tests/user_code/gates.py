@@ -3,7 +3,8 @@
 Before it applies a step, a trainer waits:
 
 - for a missing replica to be back, once two steps have gone by without it. So a replica that fails
-  in step N is training again by step N + 5, and no job outruns a restart;
+  in step N is training again by step N + 5, and no job outruns a restart. The same goes for a
+  replica that a resize has added;
 - while the test holds the job at this step, or paces it. `harness.Job` writes those files.
 
 A trainer that has been asked to leave never waits. The waits are in the user's code between steps
@@ -47,6 +48,34 @@ def wait_until_missed(config):
     _wait_while(is_in_the_last_step)
 
 
+class _Size:
+    """Follows the event log, for the replicas that the job counts on."""
+
+    def __init__(self, config):
+        section = config.fault_tolerance
+        self._log = Path(config.job.dump_folder, "events.jsonl")
+        self._at_launch = self._replicas = set(range(section.replicas or section.group_size))
+        self._offset = 0
+
+    def replicas(self):
+        for line in self._new_lines():
+            if b'"type": "job_started"' in line:
+                self._replicas = self._at_launch
+            elif b'"type": "resized"' in line:
+                self._replicas = set(json.loads(line)["replicas"])
+        return self._replicas
+
+    def _new_lines(self):
+        with contextlib.suppress(OSError):  # Some tests delete the log, or put a pipe in its place.
+            if self._log.is_file():
+                with self._log.open("rb") as log:
+                    log.seek(self._offset)
+                    *lines, _ = log.read().split(b"\n")
+                self._offset += sum(len(line) + 1 for line in lines)
+                return lines
+        return []
+
+
 class Gates:
     """One rank's gates. Make it when the replica is about to join the quorum."""
 
@@ -56,7 +85,8 @@ class Gates:
         # Beside the run folder, which some tests delete.
         self._folder = Path(f"{os.path.abspath(config.job.dump_folder)}.gates")
         self._steps = config.training.steps
-        self._expected = set(range(section.group_size)) - absent - {section.replica_id}
+        self._size = _Size(config)
+        self._not_awaited = absent | {section.replica_id}
         self._steps_without = 0
         self._is_leaving = False
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -100,7 +130,7 @@ class Gates:
             _, replica, pid = file.name.split("-")
             if time.time() - file.stat().st_mtime < _FRESH_SECONDS and Path("/proc", pid).exists():
                 alive.add(int(replica))
-        return not self._expected <= alive
+        return not self._size.replicas() - self._not_awaited <= alive
 
     @staticmethod
     def _keep_touching(file):

@@ -49,9 +49,10 @@ def numbered_rows(path):
 def checked_text(sample):
     if int(sample["text"][:DIGITS]) == job.config.probe.failing_row:
         raise ValueError("this row cannot be read")
-    if int(sample["text"][:DIGITS]) == (row := job.config.probe.private_row):
-        section = job.config.fault_tolerance
-        if row * section.group_size // job.config.probe.rows != section.replica_id:
+    if int(sample["text"][:DIGITS]) == job.config.probe.stuck_row:
+        marker = Path(job.config.job.dump_folder, "stuck-reader")
+        if not marker.exists():
+            marker.touch()
             threading.Event().wait()
     return sample["text"]
 
@@ -99,6 +100,15 @@ def build_loader(dp_world_size, dp_rank, tokenizer, job_config):
     infinite = not job_config.probe.finite
     loader = build_text_dataloader(dp_world_size, dp_rank, tokenizer, job_config, infinite)
     loader.collate_fn = mask_spaces
+    if marker := job_config.probe.seek_waits_for:
+        load = loader.load_state_dict
+
+        def seek(state_dict):
+            while os.path.exists(marker):
+                time.sleep(0.05)
+            load(state_dict)
+
+        loader.load_state_dict = seek
     return loader
 
 
@@ -163,6 +173,7 @@ class Llama(llama3.Transformer):
         logits, probe = super().forward(tokens, *args, **kwargs), job.config.probe
         stick_if_told_to()
         time.sleep(float(os.environ.get("PROBE_SLOW_HOST", 0)))
+        time.sleep(0.1 * (str(job.config.fault_tolerance.replica_id) in probe.slow_replicas))
         if not self.training:
             time.sleep(probe.validation_seconds)
         if probe.batch_norm:

@@ -26,8 +26,12 @@ class Probe:
     # Replicas that stick in their first forward pass: once, or in every incarnation.
     stuck_once: list[str] = field(default_factory=list)
     stuck_always: list[str] = field(default_factory=list)
-    # A row that only its own replica can read. Another waits for it for ever.
-    private_row: int = -1
+    # The first process that reads this row waits for ever.
+    stuck_row: int = -1
+    # A data stream that is opened at a cursor waits while this file exists.
+    seek_waits_for: str = ""
+    # These replicas take 0.1 s longer for each microbatch.
+    slow_replicas: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -1,14 +1,19 @@
-"""Carries out what the operator asks of a running job: drain, stop and inject."""
+"""Carries out what the operator asks of a running job: scale, drain, stop and inject."""
 
 from dataclasses import dataclass, replace
 
 from titan_elastic.config import ConfigError
+from titan_elastic.controller.agent_client import AgentClient
 from titan_elastic.controller.ending import Ending
+from titan_elastic.controller.host_connector import HostConnector
 from titan_elastic.controller.placement import Placement
 from titan_elastic.controller.recorder import Recorder
 from titan_elastic.controller.replicas import Replicas
-from titan_elastic.ipc.operator_messages import Drain, Inject, OperatorRequest, Stop
+from titan_elastic.controller.scaler import Scaler
+from titan_elastic.ipc.operator_messages import Drain, Inject, OperatorRequest, Scale, Stop
 from titan_elastic.job.faults import Fault, parse_schedule
+from titan_elastic.protocol.messages import MAX_REPLICAS
+from titan_elastic.report.formatting import plural
 
 # The kinds of fault that leave their replica's state intact.
 _HARMLESS_KINDS = ("slow", "abort", "nan", "lighthouse_kill")
@@ -18,8 +23,13 @@ _HARMLESS_KINDS = ("slow", "abort", "nan", "lighthouse_kill")
 class Commands:
     """Handles operator requests, and refuses those that would lose the job's progress."""
 
+    # The controller's own host.
+    local: AgentClient
+    # It is None if the job runs on this machine alone.
+    connector: HostConnector | None
     placement: Placement
     replicas: Replicas
+    scaler: Scaler
     ending: Ending
     recorder: Recorder
 
@@ -32,6 +42,75 @@ class Commands:
                 return self._stop(without_checkpoint)
             case Inject(fault):
                 return self._inject(fault)
+            case Scale(replicas, hosts):
+                return self._scale(replicas, hosts)
+
+    def _scale(self, wanted: int, new_hosts: tuple[str, ...]) -> str:
+        job, before = self.replicas.job, self.replicas.size.wanted
+        if self.replicas.is_ending:
+            raise ConfigError("the job is ending")
+        if new_hosts and job.cluster.launcher != "hosts":
+            raise ConfigError(f'--host needs launcher = "hosts", not "{job.cluster.launcher}"')
+        self._check_size(wanted)
+        replicas = plural(wanted, "replica")
+        lines = [f"staying at {replicas}" if wanted == before else f"scaling to {replicas}"]
+        if self.connector:
+            lines += self._resize_cluster(self.connector, wanted, new_hosts)
+        else:
+            self.placement.divide(self.local, wanted, job.ranks)
+        self.scaler.scale(wanted)
+        if self.replicas.size.surplus:
+            lines.append("replicas retire only once one that stays holds the state")
+        if len(self.replicas.size.expected) == 1 and not job.saves_checkpoints:
+            lines.append("this job writes no checkpoints, so a fault of its only replica ends it")
+        if wanted != job.replicas:
+            lines.append(
+                f"a new launch begins with {job.replicas} again, unless you set "
+                f"fault_tolerance.replicas = {wanted}"
+            )
+        return "\n".join(lines)
+
+    def _check_size(self, wanted: int) -> None:
+        """Raises ConfigError if the job can never have that many replicas."""
+        job = self.replicas.job
+        fewest = job.cluster.min_hosts // job.cluster.hosts_per_replica
+        if not job.is_resizable and wanted != job.replicas:
+            raise ConfigError(
+                "with fault_tolerance.semi_sync_method each replica has a slot of its own, so "
+                f"the job stays at {job.replicas}"
+            )
+        if wanted < 1:
+            raise ConfigError("a job needs at least 1 replica. To end it, use titan-elastic stop")
+        if wanted < fewest:
+            raise ConfigError(f"{wanted} is below fault_tolerance.min_replica_size, {fewest}")
+        if wanted > MAX_REPLICAS:
+            raise ConfigError(f"a job can have at most {MAX_REPLICAS} replicas")
+        if wanted > job.units:
+            raise ConfigError(
+                f"a step has only {plural(job.units, 'work unit')}, and each replica needs one"
+            )
+        if not self.connector and 0 < job.gpus < wanted * job.ranks:
+            raise ConfigError(
+                f"{wanted} replicas need {wanted * job.ranks} GPUs, and this machine has {job.gpus}"
+            )
+
+    def _resize_cluster(
+        self, connector: HostConnector, wanted: int, new_hosts: tuple[str, ...]
+    ) -> list[str]:
+        """Tells the launcher how many hosts the job needs. Returns lines for the operator."""
+        job, held = self.replicas.job, self.placement.usable_hosts
+        needed = wanted * job.cluster.hosts_per_replica
+        lines = connector.add_hosts(new_hosts) if new_hosts else []
+        if held < needed:
+            lines.append(
+                f"the job has {held} of the {needed} hosts that it needs, and replicas start as "
+                "hosts come"
+            )
+        count = needed + job.spare_hosts
+        if advice := connector.resize(count, held + len(new_hosts)):
+            lines.append(advice)
+        self.placement.host_limit = count if connector.gives_hosts_back else None
+        return lines
 
     def _drain(self, name: str) -> str:
         job = self.replicas.job
@@ -41,9 +120,10 @@ class Commands:
         if not hosts:
             known = ", ".join(host.name for host in self.placement.hosts) or "none yet"
             raise ConfigError(f"the job has no host {name}. Its hosts: {known}")
-        if job.group_size == 1 and any(map(self.replicas.on, hosts)):
+        if len(self.replicas.size.expected) == 1 and any(map(self.replicas.on, hosts)):
             raise ConfigError(
-                f"{name} has the only replica. Stop the job and start it again instead"
+                f"{name} has the only replica. Scale the job up first, or stop it and start it "
+                "again"
             )
         for host in hosts:
             self.placement.retire(host, "drained", avoid=True)
@@ -62,8 +142,11 @@ class Commands:
         job = self.replicas.job
         if self.replicas.is_ending or not self.replicas.incarnations:
             raise ConfigError("the job is not training")
-        faults = parse_schedule([text], job.group_size, job.ranks, key="FAULT")
         is_random = text.strip().lower().startswith("random")
+        # The numbers may have gaps, so a random fault's replica is taken as an index among them.
+        targets = self.replicas.size.expected
+        choices = len(targets) if is_random else max(targets) + 1
+        faults = parse_schedule([text], choices, job.ranks, key="FAULT")
         if not job.saves_checkpoints and (is_random or not self._state_survives(faults[0])):
             raise ConfigError(
                 "this job writes no checkpoints, and that drill could lose the only sound copy "
@@ -71,9 +154,12 @@ class Commands:
             )
         if is_random:
             for fault in faults:  # Their steps count from now, or all would be due at once.
-                self.replicas.inject(replace(fault, step=fault.step + self.recorder.step))
+                step = fault.step + self.recorder.step
+                self.replicas.inject(replace(fault, step=step, replica=targets[fault.replica]))
             return f"{len(faults)} faults are scheduled"
         [fault] = faults
+        if fault.replica not in targets:
+            raise ConfigError(f"the job has no replica {fault.replica} at present")
         self.replicas.inject(fault)
         if fault.kind == "lighthouse_kill":
             return f"{fault.kind} is scheduled"
@@ -82,6 +168,6 @@ class Commands:
     def _state_survives(self, fault: Fault) -> bool:
         """Returns whether a sound copy of the state would be left in memory after a fault."""
         if fault.kind == "bit_flip":  # It takes two sound replicas to outvote the corrupt one.
-            return self.replicas.job.group_size > 2
+            return len(self.replicas.size.expected) > 2
         has_other_holder = any(holder != fault.replica for holder in self.replicas.holders)
         return has_other_holder or fault.kind in _HARMLESS_KINDS

@@ -4,6 +4,8 @@ Messages may change with any release, but the event log's format may not. So no 
 written to the log as it is.
 """
 
+from msgspec import UNSET
+
 from titan_elastic.ipc.trainer_messages import (
     CheckpointFailed,
     CheckpointSaved,
@@ -57,6 +59,7 @@ def step_event(commit: Committed) -> events.Step:
         tokens=commit.tokens,
         replicas=list(commit.replicas),
         slots=list(commit.slots),
+        units=list(commit.units) or UNSET,
     )
 
 

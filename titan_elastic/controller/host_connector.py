@@ -6,7 +6,7 @@ import math
 import socket
 import ssl
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +15,7 @@ from titan_elastic.config import ConfigError
 from titan_elastic.controller.agent_client import AgentClient, attach
 from titan_elastic.controller.inbox import CannotContinue, HostLost, HostReady, HostUnfit
 from titan_elastic.controller.launchers.base import Launcher, LauncherError, WorkerAddress
+from titan_elastic.controller.launchers.listed import Listed
 from titan_elastic.controller.preflight import CheckInterrupted, check_job
 from titan_elastic.ipc.child_messages import CheckJob
 from titan_elastic.ipc.lease import Lease, LeaseTimeout
@@ -77,6 +78,9 @@ class HostConnector:
         """`local` is the controller's own host, whose inbox all hosts that join will share."""
         # The names of the hosts that this launch will not use again.
         self.quarantined: set[str] = set()
+        # How many hosts the operator has listed since the launch.
+        self.added_hosts = 0
+        self.gives_hosts_back = launcher.gives_hosts_back
         self._launcher = launcher
         self._local = local
         self._context = own.context(ssl.Purpose.SERVER_AUTH)
@@ -92,6 +96,24 @@ class HostConnector:
         self._warned_at: dict[str, float] = {}
         self._launcher_thread = ThreadPoolExecutor(1)
         self._polling = asyncio.create_task(self._poll())
+
+    def add_hosts(self, hosts: Sequence[str]) -> list[str]:
+        """Lists more hosts, and returns a line on each. Raises ConfigError for a malformed one."""
+        assert isinstance(self._launcher, Listed)
+        lines = []
+        for name, is_new in self._launcher.add(hosts):
+            self.added_hosts += is_new
+            if name in self.quarantined:
+                lines.append(f"{name} is quarantined, and this launch will not use it")
+            elif is_new:
+                lines.append(f"{name} joins once its worker answers")
+            else:
+                lines.append(f"{name} is listed already")
+        return lines
+
+    def resize(self, count: int, held: int) -> str:
+        """See `Launcher.resize`."""
+        return self._launcher.resize(count, held)
 
     def release(self, host: AgentClient, avoid: bool) -> None:
         """Ends the lease on a host. With `avoid`, the launcher is told not to offer it again."""

@@ -11,6 +11,7 @@ from titan_elastic.controller.placement import Placement
 from titan_elastic.controller.recorder import Recorder
 from titan_elastic.controller.replica_handler import ReplicaHandler
 from titan_elastic.controller.replicas import Replicas
+from titan_elastic.controller.scaler import Scaler
 from titan_elastic.ipc.agent_messages import AgentLost, HealthChecked
 from titan_elastic.ipc.worker_messages import Preempted
 from titan_elastic.job import events
@@ -32,6 +33,7 @@ class HostHandler:
     connector: HostConnector | None
     placement: Placement
     replicas: Replicas
+    scaler: Scaler
     replica_handler: ReplicaHandler
     ending: Ending
     recorder: Recorder
@@ -68,7 +70,8 @@ class HostHandler:
         cluster = self.replicas.job.cluster
         if not (self.connector and cluster.hosts):
             return
-        if len(cluster.hosts) - len(self.connector.quarantined) < cluster.min_hosts:
+        listed = len(cluster.hosts) + self.connector.added_hosts
+        if listed - len(self.connector.quarantined) < cluster.min_hosts:
             self.ending.fail("too many of the listed hosts are quarantined to go on")
 
     def _ready(self, host: AgentClient, job: JobSpec) -> None:
@@ -78,6 +81,10 @@ class HostHandler:
             self.recorder.write(events.Layout(ranks=job.ranks, description=job.description))
             for warning in job.warnings:
                 self.recorder.write(events.Warning(text=warning))
+            if self.replicas.size.wanted > job.units:  # It was scaled by the controller's layout.
+                text = f"on these hosts a step has work for only {job.units} replicas"
+                self.recorder.write(events.Warning(text=text))
+                self.scaler.scale(job.units)
         self.placement.add(host)
         if job.host_traits != (expected := self.replicas.job.host_traits):
             reason = f"it has {job.host_traits}, but the job began with {expected}"
@@ -85,7 +92,7 @@ class HostHandler:
             return
         self.recorder.write(events.HostJoined(host=host.name))
         self.replicas.prepare_trainers([host])
-        self.replicas.start_where_there_is_room()
+        self.scaler.adjust()
 
     def _unfit(self, name: str, reason: str) -> None:
         assert self.connector
@@ -96,7 +103,7 @@ class HostHandler:
 
     def _preempted(self, host: AgentClient) -> None:
         self.placement.retire(host, "preempted", avoid=False)
-        timeout = _HANDOVER_TIMEOUT if self.replicas.job.group_size > 1 else 0.0
+        timeout = _HANDOVER_TIMEOUT if len(self.replicas.size.expected) > 1 else 0.0
         for incarnation in self.replicas.on(host):
             self.call_later(timeout, partial(self.replicas.ask_to_leave, incarnation))
         self.replicas.move_off_retiring_hosts()

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -49,12 +49,18 @@ class _Tail:
 
 
 @asynccontextmanager
-async def following(paths: Sequence[Path]) -> AsyncIterator[None]:
-    """Prints what is added to these files, for the length of the block."""
-    tails = list(map(_Tail, paths))
+async def following(paths: Iterable[Path]) -> AsyncIterator[Callable[[Iterable[Path]], None]]:
+    """Prints what is added to these files, for the length of the block.
+
+    It yields a function that takes more files to follow.
+    """
+    tails = {path: _Tail(path) for path in paths}
+
+    def follow(more: Iterable[Path]) -> None:
+        tails.update({path: _Tail(path) for path in more if path not in tails})
 
     def copy() -> None:
-        for tail in tails:
+        for tail in tails.values():
             tail.copy()
 
     async def keep_copying() -> None:
@@ -64,7 +70,7 @@ async def following(paths: Sequence[Path]) -> AsyncIterator[None]:
 
     copying = asyncio.create_task(keep_copying())
     try:
-        yield
+        yield follow
     finally:
         copying.cancel()
         copy()

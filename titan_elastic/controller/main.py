@@ -5,7 +5,7 @@ import os
 import secrets
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -114,13 +114,16 @@ async def _run_in_folder(
 
     run_dir = Path(job.run_dir)
     ranks = ranks_to_show(default="" if job.is_fault_tolerant else "0")
-    logs = [log_path(run_dir, replica, rank) for replica in range(job.group_size) for rank in ranks]
+
+    def logs(replicas: Iterable[int]) -> list[Path]:
+        return [log_path(run_dir, replica, rank) for replica in replicas for rank in ranks]
+
     on_lock_lost = partial(host.post, CannotContinue(run_lock.in_use(run_dir)))
     with closing(run_lock.claim(run_dir, warn)) as lock:
         log = EventLog(run_dir, warn) if job.is_fault_tolerant else None
         async with maintaining(run_dir, lock, log, warn, on_lock_lost):
             if not log:
-                async with following(logs):
+                async with following(logs([0])):
                     return await run_unsupervised(host, spec, job)
             with _open_recorder(job, host.address, log) as recorder:
                 return await _supervise(host, spec, job, surroundings, recorder, logs)
@@ -132,7 +135,7 @@ async def _supervise(
     job: JobSpec,
     surroundings: _Surroundings,
     recorder: Recorder,
-    shown_logs: list[Path],
+    shown_logs: Callable[[Iterable[int]], list[Path]],
 ) -> int:
     """Runs a fault-tolerant job, from its first event to its last."""
     spec = replace(
@@ -151,7 +154,9 @@ async def _supervise(
     supervisor = Supervisor(host, connector, spec, job, recorder)
     has_orphans = True
     try:
-        async with following(shown_logs):  # Only here, so that the summary comes last.
+        # Only here, so that the summary comes last.
+        async with following(shown_logs(range(job.replicas))) as follow:
+            recorder.on_resize = lambda replicas: follow(shown_logs(replicas))
             outcome = await supervisor.run()
         has_orphans = outcome.has_orphans
     finally:
@@ -179,13 +184,14 @@ def _record_start(recorder: Recorder, job: JobSpec, is_on_cluster: bool) -> None
     description, warnings = job.description, job.warnings
     if is_on_cluster:  # Those describe this host. The first worker's host will give its own.
         hosts, launcher = job.cluster.wanted_hosts, job.cluster.launcher
-        description, warnings = [f"{job.group_size} replicas on {hosts} hosts, by {launcher}"], []
+        description, warnings = [f"{job.replicas} replicas on {hosts} hosts, by {launcher}"], []
     recorder.write(
         events.JobStarted(
             pid=os.getpid(),
             ranks=None if is_on_cluster else job.ranks,
             run_dir=job.run_dir,
             group_size=job.group_size,
+            replicas=job.replicas,
             steps=job.steps,
             description=description,
             name=job.title,

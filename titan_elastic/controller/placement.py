@@ -33,7 +33,10 @@ class Placement:
     def __init__(self, connector: HostConnector | None, recorder: Recorder, min_hosts: int) -> None:
         """With no connector the job has only this machine, which is never given up."""
         self.hosts: list[AgentClient] = []
+        # Free hosts beyond this many in all are given back. With None, they stay as spares.
+        self.host_limit: int | None = None
         self._free: list[DeviceRange] = []
+        self._local_ranges = 0
         self._connector = connector
         self._recorder = recorder
         self._min_hosts = min_hosts
@@ -41,14 +44,21 @@ class Placement:
         self._retiring: dict[AgentClient, _Retirement] = {}
 
     @property
-    def spare_hosts(self) -> int:
-        """The number of free hosts that no replica from a retiring host is about to need."""
-        return len(self._free) - len(self._retiring)
+    def usable_hosts(self) -> int:
+        """The number of hosts that are not about to be given up."""
+        return len(self.hosts) - len(self._retiring)
 
-    def add(self, host: AgentClient, replicas: int = 1, ranks: int = 0) -> None:
-        """Adds a host with room for that many replicas, of that many ranks each."""
+    def add(self, host: AgentClient) -> None:
+        """Adds a worker's host."""
         self.hosts.append(host)
-        self._free += [DeviceRange(host, index * ranks) for index in range(replicas)]
+        self._free.append(DeviceRange(host))
+
+    def divide(self, local: AgentClient, replicas: int, ranks: int) -> None:
+        """Makes room on the job's only machine for at least that many replicas of that size."""
+        self.hosts = [local]
+        new = range(self._local_ranges, replicas)
+        self._free += [DeviceRange(local, index * ranks) for index in new]
+        self._local_ranges += len(new)
 
     def take(self, count: int) -> list[DeviceRange] | None:
         """Returns that many free ranges, or None if there are too few."""
@@ -87,6 +97,11 @@ class Placement:
             self._retiring.setdefault(host, _Retirement(reason, avoid))
             if any(devices.host is host for devices in self._free):
                 self._release(host)
+
+    def release_surplus(self) -> None:
+        """Gives back the free hosts that exceed `host_limit`."""
+        while self.host_limit is not None and self._free and self.usable_hosts > self.host_limit:
+            self.retire(self._free[-1].host, "scaled down", avoid=False)
 
     def lose(self, host: AgentClient, cause: str) -> None:
         """Removes a host that no longer answers, which counts as one of its failures."""

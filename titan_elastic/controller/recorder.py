@@ -36,6 +36,8 @@ class Recorder:
         """When the thing now being recorded happened, by `time.monotonic`. None means now."""
         self.on_rewind: Callable[[int], None] = lambda step: None
         """Is called with the step that the job has gone back to."""
+        self.on_resize: Callable[[list[int]], None] = lambda replicas: None
+        """Is called with the replicas that the job now counts on."""
         self._log = log
         self._history = history_of(log.events)
         self._console = console
@@ -53,6 +55,8 @@ class Recorder:
             self.faults += 1
         if isinstance(event, events.Fault | events.Corrupt) and event.replica is not None:
             self._out_since.setdefault(event.replica, self._event_time())
+        if isinstance(event, events.Resized):
+            self.on_resize(event.replicas)
         logged = self._log.write(event, age=max(0.0, time.monotonic() - self._event_time()))
         with self._tolerate_display_errors():
             self._history.add(logged)
@@ -80,6 +84,10 @@ class Recorder:
     def moving(self, replica: int) -> None:
         """Notes that a replica has left without a fault, so that its return is logged."""
         self._out_since.setdefault(replica, self._event_time())
+
+    def forget_absence(self, replica: int) -> None:
+        """Keeps the next commit under this number from being logged as a return."""
+        self._out_since.pop(replica, None)
 
     def commit(self, replica: int, commit: events.Step, previous_step: int) -> None:
         """Takes one replica's report of a commit that built on the state of `previous_step`."""

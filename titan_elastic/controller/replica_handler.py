@@ -69,7 +69,6 @@ class ReplicaHandler:
         recorder, replica, host = self.recorder, incarnation.replica, delivery.host
         match message := delivery.message:
             case Started(pids):
-                self._stragglers.forget(replica)
                 self.replicas.started(incarnation, host, pids)
             case StoreAddress():
                 incarnation.send(message)
@@ -125,6 +124,7 @@ class ReplicaHandler:
         recurring = self.replicas.exited(incarnation, host, cause)
         if incarnation.id not in self.replicas.incarnations:
             self.hang_monitor.forget(incarnation.id)
+            self._stragglers.forget(incarnation.replica)
         if recurring and recurring.kind is FailureKind.HANG:
             reason = f"the same hang keeps coming back: {recurring.summary}"
             self.ending.fail(reason, recurring.detail)
@@ -164,13 +164,16 @@ class ReplicaHandler:
 
     def _judge_speed(self, incarnation: Incarnation, slot_seconds: float) -> None:
         """Reports a slow replica, and moves it if there are spare hosts to move it to."""
-        if not (times := self._stragglers.add(incarnation.replica, slot_seconds)):
+        if not (slowness := self._stragglers.add(incarnation.replica, slot_seconds)):
             return
+        times, hosts = slowness.times, incarnation.hosts
         if not incarnation.is_reported_slow:
             incarnation.is_reported_slow = True
             self.recorder.write(events.Slow(replica=incarnation.replica, times=round(times, 2)))
-        if self.placement.spare_hosts >= len(incarnation.hosts):
-            for host in incarnation.hosts:
+        # A spare that works counts too: its replica then stands in for this one.
+        spare_hosts = self.placement.usable_hosts - self.replicas.size.wanted * len(hosts)
+        if slowness.is_worth_moving and spare_hosts >= len(hosts):
+            for host in hosts:
                 self.placement.quarantine(host, f"its replica was {times:.1f} times slower")
 
     def _injected(self, number: int, step: int) -> None:

@@ -1,8 +1,8 @@
-"""Starts replicas where there is room, and starts them again when they fail."""
+"""Starts replicas, and follows each to its exit and the next start."""
 
 import dataclasses
 import signal
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -24,11 +24,12 @@ from titan_elastic.ipc.agent_messages import (
     StartRanks,
 )
 from titan_elastic.ipc.child_messages import RankAssignment
-from titan_elastic.ipc.trainer_messages import Admit, InjectFaults, PeerLost
+from titan_elastic.ipc.trainer_messages import Admit, InjectFaults, PeerLost, Resize
 from titan_elastic.job import events
 from titan_elastic.job.faults import Fault
 from titan_elastic.job.spec import JobSpec, LaunchSpec
 from titan_elastic.policy.restarts import RestartPolicy, WarmUpPolicy
+from titan_elastic.policy.sizing import JobSize
 
 # The failures that the job's own code is likely to be the cause of.
 _EXCEPTION_KINDS = (FailureKind.EXCEPTION, FailureKind.OUT_OF_MEMORY, FailureKind.EXIT)
@@ -56,8 +57,10 @@ class Replicas:
     ) -> None:
         # The incarnations that still have processes, by id.
         self.incarnations: dict[str, Incarnation] = {}
-        self.warm_up_policy = WarmUpPolicy(job.group_size, job.shrink)
-        self.restart_policy = RestartPolicy(job.group_size)
+        self.size = JobSize(job.replicas)
+        # Is called when a replica has left its devices, with its number. `Scaler` sets it.
+        self.on_vacated: Callable[[int], None] = lambda replica: None
+        self.restart_policy = RestartPolicy(job.replicas)
         self.restarts = 0
         # Once this is set, no replica is started any more.
         self.is_ending = False
@@ -69,7 +72,7 @@ class Replicas:
         self._services = services
         self._recorder = recorder
         self._call_later = call_later
-        self._waiting_for_room = list(range(job.group_size))
+        self._incarnation_numbers = count(1)
         self._ever_started: set[int] = set()
         self._pending_restarts: dict[Incarnation, _PendingRestart] = {}
 
@@ -80,6 +83,7 @@ class Replicas:
         have no GPUs.
         """
         self.job = job
+        self.warm_up_policy = WarmUpPolicy(self.size.wanted, job.units, job.shrink)
         # The faults of a drill that have not been carried out yet, by number.
         self.faults = {fault.number: fault for fault in job.faults}
         self._fault_numbers = count(len(self.faults))
@@ -90,16 +94,54 @@ class Replicas:
         """Returns the incarnations that have ranks on a host."""
         return [each for each in self.incarnations.values() if host in each.hosts]
 
-    def start_where_there_is_room(self) -> None:
-        while self._waiting_for_room and not self.is_ending:
-            if (ranges := self._placement.take(self.job.cluster.hosts_per_replica)) is None:
-                return
-            self._start(self._waiting_for_room.pop(0), ranges)
+    def staying_holders(self) -> list[Incarnation]:
+        """Returns the incarnations that hold the state, and have not been asked to leave."""
+        return [
+            each
+            for each in self.incarnations.values()
+            if each.stage is Stage.ADMITTED and each.replica in self.holders
+            if each.has_committed and each.step and not each.is_leaving
+        ]
+
+    def is_on_retiring_host(self, incarnation: Incarnation) -> bool:
+        return any(map(self._placement.is_retiring, incarnation.hosts))
+
+    def count_as_new(self, replica: int) -> None:
+        """Notes that a number is used anew, so that its next start is no restart and no return."""
+        self._ever_started.discard(replica)
+        self._recorder.forget_absence(replica)
 
     def prepare_trainers(self, hosts: list[AgentClient]) -> None:
         """Has each host keep warm processes waiting, enough for one more start of a replica."""
         for host in hosts:
             host.send(PrepareTrainers(self._launch, self._ranks_per_host))
+
+    def start(self, replica: int, ranges: list[DeviceRange]) -> None:
+        """Starts a new incarnation of a replica on these devices."""
+        if replica in self._ever_started:
+            self.restarts += 1
+        self._ever_started.add(replica)
+        incarnation_id = f"{self._launch.launch_id}.{next(self._incarnation_numbers)}"
+        self.incarnations[incarnation_id] = Incarnation(replica, incarnation_id, ranges)
+        for index, devices in enumerate(ranges):
+            first_rank = index * self._ranks_per_host
+            assignments = tuple(
+                RankAssignment(
+                    replica=replica,
+                    rank=first_rank + offset,
+                    device=devices.first_device + offset,
+                    host=devices.host.address,
+                    log=str(log_path(Path(self.job.run_dir), replica, first_rank + offset)),
+                    incarnation_id=incarnation_id,
+                    committed_term=self._recorder.term,
+                    cold_slot_seconds=self.warm_up_policy.assumed_cold_seconds,
+                    roster=self._services.roster,
+                )
+                for offset in range(self._ranks_per_host)
+            )
+            devices.host.send(
+                StartRanks(incarnation_id, self._launch, assignments, report_heartbeats=True)
+            )
 
     def started(self, incarnation: Incarnation, host: AgentClient, pids: tuple[int, ...]) -> None:
         """Notes the processes on one host, and logs the start once all hosts have theirs."""
@@ -123,6 +165,8 @@ class Replicas:
         """Lets an incarnation join the quorum."""
         incarnation.stage = Stage.ADMITTED
         self._send_faults(incarnation, self.faults.values())
+        if self._services.roster.revision:  # It may have changed since the incarnation's start.
+            incarnation.send(Resize(self._services.roster))
         incarnation.send(Admit())
 
     def inject(self, fault: Fault) -> None:
@@ -144,11 +188,10 @@ class Replicas:
     def move_off_retiring_hosts(self) -> None:
         """Asks those on retiring hosts to leave, as soon as the state is safe without them."""
         for incarnation in self.incarnations.values():
-            if incarnation.is_leaving or not any(
-                map(self._placement.is_retiring, incarnation.hosts)
-            ):
+            if incarnation.is_leaving or not self.is_on_retiring_host(incarnation):
                 continue
-            if incarnation.stage is not Stage.ADMITTED or self._another_holder_stays(incarnation):
+            others = (each for each in self.staying_holders() if each is not incarnation)
+            if incarnation.stage is not Stage.ADMITTED or any(others):
                 self.ask_to_leave(incarnation)
 
     def remove_from_quorum(self, incarnation: Incarnation) -> None:
@@ -221,7 +264,9 @@ class Replicas:
         if self.is_ending and not is_hang:
             return None
         self._recorder.process_fault("trainer", replica, cause, host=host.name)
-        if is_hang:  # In a job that is ending too, so that the next replica's save gets longer.
+        if replica in self.size.retiring:  # It is not tried again, so it is no reason to give up.
+            delay: float | None = 0.0
+        elif is_hang:  # In a job that is ending too, so that the next replica's save gets longer.
             delay = self.restart_policy.hung(replica, cause.signature)
         else:
             is_exception = cause.kind in _EXCEPTION_KINDS
@@ -235,13 +280,6 @@ class Replicas:
             self._placement.count_failure(host)
         self._check_health_then_restart(incarnation, delay)
         return None
-
-    def _another_holder_stays(self, incarnation: Incarnation) -> bool:
-        return any(
-            other.replica in self.holders and other.has_committed and not other.is_leaving
-            for other in self.incarnations.values()
-            if other is not incarnation and other.stage is Stage.ADMITTED
-        )
 
     def _send_faults(self, incarnation: Incarnation, faults: Iterable[Fault]) -> None:
         own = tuple(
@@ -263,30 +301,5 @@ class Replicas:
     def _restart(self, incarnation: Incarnation) -> None:
         for devices in reversed(incarnation.device_ranges):
             self._placement.give_back(devices)
-        self._waiting_for_room.insert(0, incarnation.replica)
-        self.start_where_there_is_room()
-
-    def _start(self, replica: int, ranges: list[DeviceRange]) -> None:
-        if replica in self._ever_started:
-            self.restarts += 1
-        self._ever_started.add(replica)
-        incarnation_id = f"{self._launch.launch_id}.{len(self._ever_started) + self.restarts}"
-        self.incarnations[incarnation_id] = Incarnation(replica, incarnation_id, ranges)
-        for index, devices in enumerate(ranges):
-            first_rank = index * self._ranks_per_host
-            assignments = tuple(
-                RankAssignment(
-                    replica=replica,
-                    rank=first_rank + offset,
-                    device=devices.first_device + offset,
-                    host=devices.host.address,
-                    log=str(log_path(Path(self.job.run_dir), replica, first_rank + offset)),
-                    incarnation_id=incarnation_id,
-                    committed_term=self._recorder.term,
-                    cold_slot_seconds=self.warm_up_policy.assumed_cold_seconds,
-                )
-                for offset in range(self._ranks_per_host)
-            )
-            devices.host.send(
-                StartRanks(incarnation_id, self._launch, assignments, report_heartbeats=True)
-            )
+        self.size.vacate(incarnation.replica)
+        self.on_vacated(incarnation.replica)

@@ -25,6 +25,7 @@ from titan_elastic.ipc.child_messages import (
 )
 from titan_elastic.job.spec import LaunchSpec
 from titan_elastic.policy.restarts import RestartPolicy
+from titan_elastic.protocol.messages import Roster
 
 # These names are in the event log.
 LIGHTHOUSE = "lighthouse"
@@ -48,12 +49,14 @@ class Services:
         self.running: set[str] = set()
         # Whether the curves go on from those of an earlier launch or writer.
         self.metrics_are_resumed = False
+        # The size of the job. `Scaler` sets it.
+        self.roster = Roster(revision=0, wanted=1, numbers=1)
         self._host = host
         self._launch = launch
         self._run_dir = run_dir
         self._recorder = recorder
         self._call_later = call_later
-        self._policy = RestartPolicy(group_size=1)
+        self._policy = RestartPolicy(replicas=1)
         # The last message about each replica, which a new lighthouse must get again.
         self._notices: dict[int, PostDeathNotice | WithdrawDeathNotice] = {}
         recorder.on_rewind = lambda step: host.send(Forward(METRICS_WRITER, RewindMetrics(step)))
@@ -90,7 +93,7 @@ class Services:
 
     def post_death_notice(self, replica: int) -> None:
         """Tells the quorum that a replica holds no state, so that nobody waits for it."""
-        self._send_notice(PostDeathNotice(replica, self._recorder.term))
+        self._send_notice(PostDeathNotice(replica, self._recorder.term, self.roster))
 
     def withdraw_death_notice(self, replica: int, incarnation_id: str) -> None:
         """Makes way for a new incarnation. The lighthouse answers with `DeathNoticeWithdrawn`."""

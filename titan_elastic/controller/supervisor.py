@@ -19,6 +19,7 @@ from titan_elastic.controller.placement import Placement
 from titan_elastic.controller.recorder import Recorder
 from titan_elastic.controller.replica_handler import ReplicaHandler
 from titan_elastic.controller.replicas import Replicas
+from titan_elastic.controller.scaler import Scaler
 from titan_elastic.controller.services import LIGHTHOUSE, METRICS_WRITER, Services
 from titan_elastic.ipc import requests
 from titan_elastic.ipc.agent_messages import ExitCause, Exited, Heartbeats, Started
@@ -52,14 +53,15 @@ class Supervisor:
         self._placement = placement = Placement(connector, recorder, job.cluster.min_hosts)
         self._services = services = Services(local, launch, self._run_dir, recorder, later)
         self._replicas = replicas = Replicas(launch, job, placement, services, recorder, later)
+        self._scaler = scaler = Scaler(replicas, placement, services, recorder)
         self._hang_monitor = monitor = HangMonitor(job.hang_timeout, replicas, recorder)
         self._ending = ending = Ending(replicas, recorder, later)
-        self._commands = Commands(placement, replicas, ending, recorder)
-        self._replica_handler = ReplicaHandler(
+        self._commands = Commands(local, connector, placement, replicas, scaler, ending, recorder)
+        self._replica_handler = handler = ReplicaHandler(
             replicas, placement, services, monitor, ending, recorder, later, self._is_on_cluster
         )
         self._host_handler = HostHandler(
-            local, connector, placement, replicas, self._replica_handler, ending, recorder, later
+            local, connector, placement, replicas, scaler, handler, ending, recorder, later
         )
 
     @property
@@ -86,11 +88,11 @@ class Supervisor:
         job = self._replicas.job
         self._services.start(LIGHTHOUSE)
         if self._is_on_cluster:  # Hosts come one by one, and training need not wait for the last.
-            for replica in range(job.group_size):
+            for replica in range(job.replicas):
                 self._services.post_death_notice(replica)
         else:
-            self._placement.add(self._local, job.group_size, job.ranks)
-            self._replicas.start_where_there_is_room()
+            self._placement.divide(self._local, job.replicas, job.ranks)
+            self._scaler.adjust()
         if job.writes_metrics:
             self._services.start(METRICS_WRITER)
 
@@ -107,6 +109,7 @@ class Supervisor:
             requests.serve(self._run_dir, self._commands.handle)
         self._recorder.refresh()
         self._replicas.move_off_retiring_hosts()
+        self._scaler.adjust()
         self._host_handler.fail_if_too_few_hosts()
 
     async def _handle_while(self, condition: Callable[[], bool]) -> None:

@@ -2,13 +2,21 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+from titan_elastic.config import ConfigError
 from titan_elastic.controller.event_log import EventLog
 from titan_elastic.ipc import requests
+from titan_elastic.ipc.operator_messages import OperatorRequest
 from titan_elastic.job import run_lock
 from titan_elastic.job.run_folder import Warn
+
+
+def _refuse(request: OperatorRequest) -> str:
+    raise ConfigError(
+        "this job is plain TorchTitan, since fault_tolerance.enable is off, and takes no commands"
+    )
 
 
 @asynccontextmanager
@@ -22,7 +30,7 @@ async def maintaining(
     """Makes those files again if they are deleted, for the length of the block.
 
     It calls `on_lock_lost` if the folder turns out to belong to an older job that still runs. A job
-    without fault tolerance has no `log`.
+    without fault tolerance has no `log`, and its requests are refused here.
     """
 
     def is_ours() -> bool:
@@ -37,12 +45,15 @@ async def maintaining(
         while is_ours():
             if log:
                 log.mend()
-                requests.make_folder(run_dir, warn)
+            else:
+                with suppress(OSError, ValueError):
+                    requests.serve(run_dir, _refuse)
+            requests.make_folder(run_dir, warn)
             await asyncio.sleep(requests.POLL_INTERVAL)
 
     # Checked first, so that an older job's requests are left alone. That job takes its lock back
     # before it makes its log again, so `log` cannot be its file.
-    if log and is_ours():
+    if is_ours():
         requests.open_folder(run_dir, warn)
     task = asyncio.create_task(maintain())
     try:

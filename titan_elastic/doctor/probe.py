@@ -15,7 +15,7 @@ from titan_elastic.protocol.messages import Report
 from titan_elastic.protocol.plans import Quorum
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 from titan_elastic.replica.comm.group_thread import PeersLost
-from titan_elastic.replica.comm.reduce import sum_in_any_order
+from titan_elastic.replica.comm.reduce import Sum, sum_in_any_order
 from titan_elastic.replica.comm.store import open_store
 from titan_elastic.replica.heartbeat import HeartbeatSender
 
@@ -111,7 +111,7 @@ class Probe:
     def _sum(self) -> Any:
         """Returns the sum over the group, in the way that replicas add up their gradients."""
         own = self._values * 2**self._replica
-        return sum_in_any_order(self._group, [own], {(self._replica,): [own]})[0]
+        return sum_in_any_order(Sum(self._group, [own], {(self._replica,): [own]}))[0]
 
 
 if __name__ == "__main__":

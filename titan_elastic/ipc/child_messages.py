@@ -11,6 +11,7 @@ from titan_elastic.ipc.codec import Message
 from titan_elastic.ipc.trainer_messages import FromTrainer, ToTrainer
 from titan_elastic.job.spec import JobSpec, LaunchSpec
 from titan_elastic.policy.hangs import Heartbeat, Phase
+from titan_elastic.protocol.messages import Roster
 
 # The tasks.
 
@@ -99,6 +100,8 @@ class RankAssignment(Message, frozen=True, kw_only=True):
     committed_term: int = 0
     # If not zero, skip the warm-up and assume that the first slot takes this long.
     cold_slot_seconds: float = 0.0
+    # The size of the job. Later changes arrive as `Resize`.
+    roster: Roster = Roster(revision=0, wanted=1, numbers=1)
 
 
 class StoreAddress(Message, frozen=True):
@@ -120,6 +123,8 @@ class PostDeathNotice(Message, frozen=True):
     replica: int
     # The term of the last commit that the controller has heard of, or zero.
     committed_term: int
+    # The size of the job, so that nobody who hears of this death overlooks a newer replica.
+    roster: Roster
 
 
 class WithdrawDeathNotice(Message, frozen=True):

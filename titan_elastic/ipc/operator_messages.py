@@ -1,4 +1,4 @@
-"""What `titan-elastic stop`, `drain` and `inject` ask of a running job, and its answer.
+"""What `titan-elastic stop`, `drain`, `inject` and `scale` ask of a running job, and its answer.
 
 A job can run for weeks, so the command may be of a later release than the job. Therefore these
 tags and fields must never change, and a new field needs a default.
@@ -30,7 +30,16 @@ class Inject(Message, frozen=True, tag="inject"):
     fault: str
 
 
-OperatorRequest = Stop | Drain | Inject
+class Scale(Message, frozen=True, tag="scale"):
+    """Change the number of replicas, for the rest of this launch."""
+
+    # The new number.
+    replicas: int
+    # Hosts to add to `fault_tolerance.hosts`.
+    hosts: tuple[str, ...] = ()
+
+
+OperatorRequest = Stop | Drain | Inject | Scale
 
 
 class Answer(Struct, frozen=True):

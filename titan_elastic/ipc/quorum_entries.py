@@ -16,10 +16,11 @@ from titan_elastic.protocol.messages import DeathNotice, Report
 
 
 class _EarlierReport(Struct, frozen=True):
-    """The one field that is read of a report from release 0.1."""
+    """The one field that is read of an earlier release's report: the state that it holds."""
 
-    # The version of the state that the replica holds, or None.
+    # Its name in release 0.1.
     mark: Any = None
+    state_version: Any = None
 
 
 class QuorumEntry(Struct, frozen=True, omit_defaults=True):
@@ -30,18 +31,20 @@ class QuorumEntry(Struct, frozen=True, omit_defaults=True):
     """
 
     # A replica's report.
-    report: Report | None = field(default=None, name="report_0_2")
+    report: Report | None = field(default=None, name="report_0_3")
     # Incarnations that the controller has given up. They may still run, and all must shut them out.
     revoked: tuple[str, ...] = ()
     # Sent by a stand-in, in place of a dead replica's report.
     death_notice: DeathNotice | None = None
-    # The two keys under which replicas of release 0.1 send their reports.
-    earlier_report: _EarlierReport | None = field(default=None, name="report")
-    earlier_member: _EarlierReport | None = field(default=None, name="member")
+    # The keys under which replicas of releases 0.1 and 0.2 send their reports.
+    report_0_1: _EarlierReport | None = field(default=None, name="report")
+    member_0_1: _EarlierReport | None = field(default=None, name="member")
+    report_0_2: _EarlierReport | None = None
 
     @property
     def holds_state_of_earlier_release(self) -> bool:
-        return any(each and each.mark for each in (self.earlier_report, self.earlier_member))
+        earlier = self.report_0_1, self.member_0_1, self.report_0_2
+        return any(each and (each.mark or each.state_version) for each in earlier)
 
 
 def participant_name(replica: int) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from titan_elastic.ipc.codec import Message
 from titan_elastic.job.faults import Fault
+from titan_elastic.protocol.messages import Roster
 
 
 class Ready(Message, frozen=True, tag="ready"):
@@ -36,8 +37,11 @@ class Committed(Message, frozen=True, tag="commit"):
     replicas: tuple[int, ...]
     # The slots that it consists of.
     slots: tuple[int, ...]
-    # How long this replica's last slot took, or zero if it contributed none.
+    # How long a whole slot would take this replica at its pace in this step, or zero if it
+    # computed nothing.
     slot_seconds: float
+    # How many of the step's work units each of `replicas` has computed.
+    units: tuple[int, ...] = ()
 
 
 class Healed(Message, frozen=True, tag="healed"):
@@ -200,4 +204,11 @@ class PeerLost(Message, frozen=True, tag="lost"):
     incarnation_id: str
 
 
-ToTrainer = Admit | InjectFaults | PeerLost
+class Resize(Message, frozen=True, tag="resize"):
+    """The job's size has changed."""
+
+    # The new size.
+    roster: Roster
+
+
+ToTrainer = Admit | InjectFaults | PeerLost | Resize

@@ -26,7 +26,9 @@ class JobStarted(Event, tag="job_started", frozen=True, kw_only=True):
     run_dir: str
     """The run folder, `job.dump_folder`."""
     group_size: int
-    """The number of replicas."""
+    """The number of slots in the global batch."""
+    replicas: int | UnsetType = UNSET
+    """The number of replicas that the launch begins with. Where it is absent, `group_size`."""
     steps: int
     """The step at which the job ends."""
     description: list[str]
@@ -44,6 +46,16 @@ class Layout(Event, tag="layout", frozen=True, kw_only=True):
     """The ranks of one replica."""
     description: list[str]
     """Lines of text on how the job is laid out, for the console."""
+
+
+class Resized(Event, tag="resized", frozen=True, kw_only=True):
+    """The job counts on other replicas: it was scaled, or a spare host began or ceased to work."""
+
+    wanted: int
+    """The number of replicas that the user has asked for."""
+    replicas: list[int]
+    """The replicas that should be training from now on. One that was dropped from this list may
+    still commit a last step."""
 
 
 class ReplicaStarted(Event, tag="replica_started", frozen=True, kw_only=True):
@@ -83,6 +95,8 @@ class Step(Event, tag="step", frozen=True, kw_only=True):
     """The replicas that committed it."""
     slots: list[int]
     """The slots whose data went into it."""
+    units: list[int] | UnsetType = UNSET
+    """How many of its work units each of `replicas` computed."""
 
 
 class Fault(Event, tag="fault", frozen=True, kw_only=True):
@@ -255,7 +269,7 @@ class HostReleased(Event, tag="host_released", frozen=True, kw_only=True):
     host: str
     """The host's name."""
     reason: str
-    """One of "drained", "preempted" and "quarantined"."""
+    """One of "drained", "preempted", "quarantined" and "scaled down"."""
 
 
 class Quarantined(Event, tag="quarantined", frozen=True, kw_only=True):

@@ -46,7 +46,7 @@ class Fault:
 
 
 def parse_schedule(
-    entries: list[str], group_size: int, ranks: int, key: str = "fault_tolerance.inject"
+    entries: list[str], replicas: int, ranks: int, key: str = "fault_tolerance.inject"
 ) -> list[Fault]:
     """Returns the faults of entries such as "kill:step=20:replica=1" and "random:count=10".
 
@@ -58,10 +58,10 @@ def parse_schedule(
             kind, *pairs = (part.strip() for part in entry.lower().split(":"))
             options = dict(pair.partition("=")[::2] for pair in pairs)
             drawn = (
-                _draw_random(options, group_size, ranks) if kind == "random" else [(kind, options)]
+                _draw_random(options, replicas, ranks) if kind == "random" else [(kind, options)]
             )
             for kind, options in drawn:
-                faults.append(_make_fault(len(faults), kind, options, group_size, ranks))
+                faults.append(_make_fault(len(faults), kind, options, replicas, ranks))
         except ValueError as error:
             raise ConfigError(f'{key}: in "{entry}", {error}') from None
     return faults
@@ -83,7 +83,7 @@ def _require_one_of(what: str, value: str, known: tuple[str, ...]) -> str:
 
 
 def _make_fault(
-    number: int, kind: str, options: dict[str, str], group_size: int, ranks: int
+    number: int, kind: str, options: dict[str, str], replicas: int, ranks: int
 ) -> Fault:
     for key in options:
         _require_one_of("option", key, ("step", "replica", "rank", "phase", "seconds"))
@@ -95,7 +95,7 @@ def _make_fault(
         number=number,
         kind=_require_one_of("kind", kind, KINDS),
         step=_pop_integer(options, "step", 1, low=1),
-        replica=_pop_integer(options, "replica", group_size - 1, 0, group_size - 1),
+        replica=_pop_integer(options, "replica", replicas - 1, 0, replicas - 1),
         rank=_pop_integer(options, "rank", 0, 0, ranks - 1),
         phase=_require_one_of(
             "phase", options.get("phase", only or "compute"), (only,) if only else PHASES
@@ -105,7 +105,7 @@ def _make_fault(
 
 
 def _draw_random(
-    options: dict[str, str], group_size: int, ranks: int
+    options: dict[str, str], replicas: int, ranks: int
 ) -> list[tuple[str, dict[str, str]]]:
     """Returns the kind and the options of each fault that a "random" entry stands for."""
     for key in options:
@@ -123,7 +123,7 @@ def _draw_random(
         phase = _ONLY_PHASE.get(kind) or generator.choice(phases)
         where = {
             "step": step,
-            "replica": generator.randrange(group_size),
+            "replica": generator.randrange(replicas),
             "rank": generator.randrange(ranks),
         }
         drawn.append((kind, {"phase": phase, **{key: str(at) for key, at in where.items()}}))

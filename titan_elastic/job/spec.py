@@ -20,7 +20,7 @@ class LaunchSpec(Struct, frozen=True, kw_only=True):
     script: str
     # The ranks of one replica: at first NGPU or zero, and later what the check found.
     ranks: int
-    # The number of replicas, or zero while the config has yet to decide it.
+    # The number of slots, or zero while the config has yet to decide it.
     group_size: int = 0
     # Names this launch.
     launch_id: str = ""
@@ -39,7 +39,7 @@ class ClusterSpec(Struct, frozen=True, kw_only=True):
     hosts: list[str]
     # How many hosts a replica's ranks are spread over.
     hosts_per_replica: int
-    # The hosts for all replicas, and the spare hosts.
+    # The hosts for the replicas that the launch begins with, and the spare hosts.
     wanted_hosts: int
     # The hosts for `min_replica_size` replicas, below which training cannot go on.
     min_hosts: int
@@ -69,8 +69,14 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     checkpoint_dir: str
     # Whether the job writes checkpoints.
     saves_checkpoints: bool
-    # The number of replicas.
+    # The number of slots in the global batch.
     group_size: int
+    # The number of replicas that the launch begins with.
+    replicas: int
+    # The number of work units in a step, which is the most replicas that can have work.
+    units: int
+    # Whether `replicas` may differ from `group_size`. With DiLoCo or LocalSGD it may not.
+    is_resizable: bool
     # The ranks of one replica.
     ranks: int
     # The step at which the job ends.
@@ -97,3 +103,10 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     problems: list[str]
     # This host's ranks, backend and versions, as text. Hosts that differ cannot train together.
     host_traits: str
+    # This host's GPUs if each rank needs one to itself, or zero if ranks share one or use the CPU.
+    gpus: int = 0
+
+    @property
+    def spare_hosts(self) -> int:
+        """The value of `fault_tolerance.spare_hosts`."""
+        return self.cluster.wanted_hosts - self.replicas * self.cluster.hosts_per_replica

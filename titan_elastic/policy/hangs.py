@@ -43,7 +43,6 @@ class Phase(StrEnum):
     START = "start-up"
     WARM_UP = "the warm-up"
     SEEK = "a stream's first batch"
-    STANDBY = "reading a standby stream"
     COMPILE = "compilation"
     RESTORE = "loading a checkpoint"
     CHECKPOINT = "saving a checkpoint"
@@ -60,7 +59,7 @@ READING_PHASES = {Phase.LOAD, Phase.SEEK}
 # These do the same work each time. A seek gets deeper, and a compiler's cache may be cold.
 _REPEATABLE = {Phase.START, Phase.WARM_UP, Phase.CHECKPOINT, Phase.VALIDATE}
 # Phases that are not timed themselves, and the phase whose P each one uses.
-_MEASURED_AS = {Phase.WARM_UP: Phase.START, Phase.COMPILE: Phase.START, Phase.STANDBY: Phase.SEEK}
+_MEASURED_AS = {Phase.WARM_UP: Phase.START, Phase.COMPILE: Phase.START}
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import statistics
 from collections import defaultdict, deque
+from typing import NamedTuple
 
 # A host is unfit after this many failures within this many seconds.
 _MAX_FAILURES = 3
@@ -9,8 +10,10 @@ _FAILURE_WINDOW_SECONDS = 1800.0
 # A replica's speed is judged once in this many slots.
 _SLOTS_TIMED = 20
 # It is slow if it exceeds its peers' time both by this factor and by this many seconds.
-_TIMES_SLOWER = 1.5
+_TIMES_SLOWER = 1.15
 _SECONDS_SLOWER = 0.05
+# Below this factor a replica only gets less work, which costs less than giving up its hosts.
+_TIMES_SLOWER_TO_MOVE = 1.5
 
 
 class HostFailures:
@@ -37,6 +40,15 @@ class HostFailures:
         return None
 
 
+class Slowness(NamedTuple):
+    """How a slow replica compares with its peers."""
+
+    # How many times as long it takes for a slot.
+    times: float
+    # Whether it should move to spare hosts.
+    is_worth_moving: bool
+
+
 class Stragglers:
     """Finds replicas that are persistently slower than their peers."""
 
@@ -45,12 +57,12 @@ class Stragglers:
         self._medians: dict[int, float] = {}
 
     def forget(self, replica: int) -> None:
-        """Drops a replica's times. Call it when the replica starts again, perhaps elsewhere."""
+        """Drops a replica's times. Call it when the replica exits, since it may start elsewhere."""
         self._slot_seconds.pop(replica, None)
         self._medians.pop(replica, None)
 
-    def add(self, replica: int, seconds: float) -> float | None:
-        """Takes the time of one slot, and returns how many times slower than its peers it is.
+    def add(self, replica: int, seconds: float) -> Slowness | None:
+        """Takes the time of one slot, and returns how much slower than its peers the replica is.
 
         It returns None unless even the replica's quicker slots are clearly slow.
         """
@@ -65,5 +77,7 @@ class Stragglers:
             return None
         peers = max(statistics.median(others), 1e-6)
         if lower_quartile > max(_TIMES_SLOWER * peers, peers + _SECONDS_SLOWER):
-            return self._medians[replica] / peers
+            return Slowness(
+                self._medians[replica] / peers, lower_quartile > _TIMES_SLOWER_TO_MOVE * peers
+            )
         return None

@@ -1,5 +1,6 @@
 """Decides when and how a failed replica is started again, and when the job gives up."""
 
+import math
 from collections import Counter, defaultdict, deque
 from statistics import median
 from typing import NamedTuple
@@ -26,8 +27,9 @@ class _PastHang(NamedTuple):
 class RestartPolicy:
     """Counts the failures since the job last made progress."""
 
-    def __init__(self, group_size: int) -> None:
-        self._group_size = group_size
+    def __init__(self, replicas: int) -> None:
+        # How many replicas the job has now.
+        self.replicas = replicas
         self._furthest_step = 0
         self._failures_in_a_row: Counter[int] = Counter()
         # For each signature of a failure, the replica that had it each time.
@@ -72,7 +74,7 @@ class RestartPolicy:
             and (hang.after_step == self._furthest_step or stuck_in == Phase.CHECKPOINT)
         ]
         # If it is always the same one of several replicas, its host may be at fault.
-        is_the_jobs_fault = stuck_in != SILENCE and len(set(stuck)) >= min(2, self._group_size)
+        is_the_jobs_fault = stuck_in != SILENCE and len(set(stuck)) >= min(2, self.replicas)
         if is_the_jobs_fault and len(stuck) >= _MAX_HANGS_IN_ONE_PHASE:
             return None
         return self.failed(replica, stuck_in, is_exception=False)
@@ -84,9 +86,9 @@ class RestartPolicy:
         """
         failed = self._failed_since_progress[signature]
         failed.append(replica)
-        is_everywhere = len(failed) > 1 and len(set(failed)) == self._group_size
+        is_everywhere = len(failed) > 1 and len(set(failed)) >= self.replicas
         tries = _TRIES_AFTER_EXCEPTION if is_exception else _TRIES_AFTER_SIGNAL
-        if (is_exception and is_everywhere) or len(failed) > tries * self._group_size:
+        if (is_exception and is_everywhere) or len(failed) > tries * self.replicas:
             return None
         earlier = self._failures_in_a_row[replica]
         self._failures_in_a_row[replica] += 1
@@ -101,9 +103,12 @@ class WarmUpPolicy:
     slot longer, and the job is slower meanwhile.
     """
 
-    def __init__(self, group_size: int, shrink: bool) -> None:
-        # The fraction of the job's speed that is lost while one replica is out.
-        self._lost_while_out = 1 / group_size if shrink else 1 / 2
+    def __init__(self, replicas: int, units: int, shrink: bool) -> None:
+        """`units` is the number of work units in a step."""
+        # How many replicas the job has now.
+        self.replicas = replicas
+        self._units = units
+        self._shrink = shrink
         self._cold_seconds = 0.0
         self._recent_seconds: deque[float] = deque(maxlen=16)
 
@@ -121,5 +126,13 @@ class WarmUpPolicy:
         if not self._recent_seconds:
             return 0.0
         cost_of_skipping = self._cold_seconds - median(self._recent_seconds)
-        cost_of_warming_up = self._cold_seconds * self._lost_while_out
+        cost_of_warming_up = self._cold_seconds * self._lost_while_out()
         return self._cold_seconds if cost_of_skipping < cost_of_warming_up else 0.0
+
+    def _lost_while_out(self) -> float:
+        """Returns the fraction of the job's speed that is lost while one replica is out."""
+        if self._shrink or self.replicas == 1:
+            return 1 / self.replicas
+        # A step lasts as long as the replica with the most units takes.
+        usual, without = (math.ceil(self._units / n) for n in (self.replicas, self.replicas - 1))
+        return 1 - usual / without

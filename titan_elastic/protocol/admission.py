@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from titan_elastic.protocol.history import unaccounted_replicas
-from titan_elastic.protocol.messages import Report, Round, SharedSettings
+from titan_elastic.protocol.messages import Report, Round
 
 
 def admitted(reports: Sequence[Report]) -> tuple[Report, ...]:
@@ -24,8 +24,8 @@ def admitted(reports: Sequence[Report]) -> tuple[Report, ...]:
     return tuple(max(by_config.values(), key=precedence))
 
 
-def is_settled(settings: SharedSettings, round_: Round, members: Sequence[Report]) -> bool:
+def is_settled(round_: Round, members: Sequence[Report]) -> bool:
     """Returns whether the config of `members` stays the job's, whichever replicas come later."""
     has_begun = any(member.state_version for member in members)
-    is_majority = 2 * len(members) > settings.group_size
-    return has_begun or is_majority or not unaccounted_replicas(settings, round_)
+    is_majority = 2 * len(members) > max(member.roster for member in members).numbers
+    return has_begun or is_majority or not unaccounted_replicas(round_)

@@ -1,14 +1,12 @@
 """Turns a round into a plan. All replicas run this on the same round, and get the same plan."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from titan_elastic.protocol import history, saving
-from titan_elastic.protocol.assignment import accept_contributions, assign_slots, wanted_slots
 from titan_elastic.protocol.digest import digest
-from titan_elastic.protocol.messages import Ending, Report, Round, SharedSettings
+from titan_elastic.protocol.messages import Ending, Report, Roster, Round, SharedSettings
 from titan_elastic.protocol.plans import (
     Commit,
     Compare,
@@ -20,9 +18,9 @@ from titan_elastic.protocol.plans import (
     Plan,
     Quorum,
     Restore,
-    Save,
     Wait,
 )
+from titan_elastic.protocol.step import plan_step
 
 
 def decide(settings: SharedSettings, round_: Round) -> Plan:
@@ -33,7 +31,7 @@ def decide(settings: SharedSettings, round_: Round) -> Plan:
     term_is_complete = history.term_is_complete(reports)
 
     # An absent replica may have trained on, and training here would drop its work (promise 6).
-    unaccounted = history.unaccounted_replicas(settings, round_)
+    unaccounted = history.unaccounted_replicas(round_)
     if unaccounted and not term_is_complete:
         if all_are_leaving:
             return saving.save_then_end(settings, quorum, Ending.STOP)
@@ -65,11 +63,11 @@ def decide(settings: SharedSettings, round_: Round) -> Plan:
         return saving.save_then_end(settings, quorum, Ending.STOP)
     if joiners := [report.replica for report in quorum.joiner_reports]:
         donors = history.pick_donors(quorum.holders, joiners)
-        return _train_beside_heal(settings, quorum, donors) or Heal(quorum, donors)
+        return _train_beside_heal(settings, round_.roster, quorum, donors) or Heal(quorum, donors)
     if len(quorum.holders) < settings.min_replicas:
         count = f"only {len(quorum.holders)} of the {settings.min_replicas} replicas"
         return Wait(quorum, f"{count} that min_replica_size asks for")
-    return _train(settings, quorum, donors={})
+    return plan_step(settings, round_.roster, quorum, donors={})
 
 
 def _find_holders(reports: tuple[Report, ...]) -> Quorum:
@@ -145,7 +143,9 @@ def _finish(settings: SharedSettings, quorum: Quorum) -> Plan:
     return saving.save_then_end(settings, quorum, Ending.FINISH)
 
 
-def _train_beside_heal(settings: SharedSettings, quorum: Quorum, donors: Donors) -> Plan | None:
+def _train_beside_heal(
+    settings: SharedSettings, roster: Roster, quorum: Quorum, donors: Donors
+) -> Plan | None:
     """Returns a plan that leads to a heal in the background, or None if training should pause.
 
     Such a heal begins right after a commit, and needs a next step that follows at once.
@@ -157,57 +157,9 @@ def _train_beside_heal(settings: SharedSettings, quorum: Quorum, donors: Donors)
         or any(member.is_leaving for member in quorum.members)
     ):
         return None
-    plan = _train(settings, quorum, donors)
-    if isinstance(plan, Compute) and plan.contributions:  # The step lacks only the lost slots.
+    plan = plan_step(settings, roster, quorum, donors)
+    if isinstance(plan, Compute) and plan.contributions:  # The step lacks only the lost units.
         return plan
-    if isinstance(plan, Commit) and plan.slots:
+    if isinstance(plan, Commit) and plan.units:
         return plan
     return None
-
-
-def _train(settings: SharedSettings, quorum: Quorum, donors: Donors) -> Plan:
-    """Returns the next plan for the step in hand. `donors` are used only if that is a commit."""
-    state, holders = quorum.state_version, quorum.holder_reports
-    assert state
-    contributions = accept_contributions(holders)
-    done = {slot for own in contributions.values() for each in own for slot in each.slots}
-
-    # A slot that was not finite is computed once more, by another replica if there is one.
-    failures = Counter(
-        slot for holder in holders for slot in holder.non_finite_slots if slot not in done
-    )
-    if failed_twice := [slot for slot, count in failures.items() if count > 1]:
-        reason = (
-            f"step {state.step + 1}, slot {min(failed_twice)}: the loss or the gradient is not "
-            "finite, and was not when computed again"
-        )
-        return saving.save_then_end(settings, quorum, Ending.FAIL, reason)
-    avoid = {each.replica: each.non_finite_slots for each in holders if not settings.own_slot_only}
-
-    wanted = set(failures)
-    if not (settings.shrink and done):  # Under `shrink`, a step makes do with what is finished.
-        wanted.update(wanted_slots(settings, quorum.holders, state.positions))
-    slots = assign_slots(wanted - done, quorum.holders, avoid)
-
-    newest_save = max(quorum.saved_step, *(holder.saving_step for holder in holders))
-    is_unsaved = saving.checkpoint_due(settings, state.step) > newest_save
-    save_has_failed = is_unsaved and any(holder.failed_saves for holder in holders)
-    # Another try waits for the start of a step, since a save may void the checkpointer's slots.
-    must_defer = save_has_failed and (done or any(holder.is_backing_off for holder in holders))
-    if is_unsaved and not must_defer:
-        return Save(quorum, contributions, slots, saving.pick_checkpointer(holders))
-    if slots:
-        return Compute(quorum, contributions, slots)
-
-    outcome = history.next_state_version(settings, quorum, done)
-    # The next step starts without another round, unless the outcome must first be saved.
-    needs_round = (
-        outcome.step >= settings.steps
-        or saving.checkpoint_due(settings, outcome.step) > state.step
-        or save_has_failed
-    )
-    staying = [holder.replica for holder in holders if not holder.is_leaving]
-    next_slots = [] if needs_round else wanted_slots(settings, staying, outcome.positions)
-    if not settings.shrink:  # A joiner has the weights sooner than a holder could do a second slot.
-        staying += donors
-    return Commit(quorum, contributions, assign_slots(next_slots, staying), outcome, donors)

@@ -10,10 +10,10 @@ The second lets the survivors go on when a host is cut off and nobody can know w
 """
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from titan_elastic.protocol.digest import digest
-from titan_elastic.protocol.messages import Report, Round, SharedSettings, StateVersion
+from titan_elastic.protocol.messages import Members, Report, Round, SharedSettings, StateVersion
 from titan_elastic.protocol.plans import Donors, Quorum
 
 _MAX_DONORS = 4
@@ -30,27 +30,36 @@ def next_state_version(
         step=min(before.step + settings.steps_per_commit, settings.steps),
         # The group's name counts because two attempts at one step may round differently.
         lineage=digest(before.lineage, quorum.group_name, sorted(slots)),
-        positions=tuple(
-            position + 1 if slot in slots else position
-            for slot, position in enumerate(before.positions)
-        ),
     )
+
+
+def describe_members(incarnation_ids: Mapping[int, str]) -> Members:
+    """Returns the short form of these incarnations, which are given by replica."""
+    replicas = sorted(incarnation_ids)
+    starts = [replica for replica in replicas if replica - 1 not in incarnation_ids]
+    stops = [replica + 1 for replica in replicas if replica + 1 not in incarnation_ids]
+    ids = [incarnation_ids[replica] for replica in replicas]
+    return Members(tuple(zip(starts, stops, strict=True)), digest(ids))
 
 
 def term_is_complete(reports: Sequence[Report]) -> bool:
     """Returns whether all who could have trained on from the newest term are here, so none has."""
     newest = max(report.term for report in reports)
-    present = {report.incarnation_id for report in reports}
-    return newest > 0 and any(
-        report.term == newest and present.issuperset(report.term_members) for report in reports
-    )
+    present = {report.replica: report.incarnation_id for report in reports}
+
+    def are_present(members: Members) -> bool:
+        ids = [present.get(replica) for run in members.ranges for replica in range(*run)]
+        return digest(ids) == members.digest
+
+    claims = {report.term_members for report in reports if report.term == newest}
+    return newest > 0 and any(map(are_present, claims))
 
 
-def unaccounted_replicas(settings: SharedSettings, round_: Round) -> list[int]:
+def unaccounted_replicas(round_: Round) -> list[int]:
     """Returns the replicas that are neither present nor known to be dead."""
     known = {report.replica for report in round_.reports}
     known.update(notice.replica for notice in round_.death_notices)
-    return [replica for replica in range(settings.group_size) if replica not in known]
+    return [replica for replica in range(round_.roster.numbers) if replica not in known]
 
 
 def newest_state_version(reports: Sequence[Report]) -> StateVersion | None:

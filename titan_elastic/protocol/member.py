@@ -1,5 +1,6 @@
 """What one replica remembers from round to round."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -11,10 +12,13 @@ from titan_elastic.protocol.messages import (
     Contribution,
     Ending,
     Report,
+    Roster,
     Round,
     SharedSettings,
     StateVersion,
+    StreamStatus,
 )
+from titan_elastic.protocol.pace import Pace
 from titan_elastic.protocol.plans import Commit, Compare, Plan, Quorum, Refuse, Train, Wait
 
 # How often a transfer among the same members may fail before the first of them exits.
@@ -32,15 +36,17 @@ class Member:
     settings: SharedSettings
     replica: int
     incarnation_id: str
+    roster: Roster
     committed_term: int = 0
     config_digest: str = ""
     round_number: int = 0
     term: int = 0
-    term_members: tuple[str, ...] = ()
+    # By replica, the incarnation ids that `Report.term_members` stands for.
+    term_members: dict[int, str] = field(default_factory=dict)
     group_name: str | None = None
     state_version: StateVersion | None = None
     contributions: list[Contribution] = field(default_factory=list)
-    non_finite_slots: list[int] = field(default_factory=list)
+    non_finite_units: list[int] = field(default_factory=list)
     is_finished: bool = False
     saved_step: int = 0
     failed_saves: int = 0
@@ -48,6 +54,9 @@ class Member:
     final_save_done: Ending | None = None
     # Whether a plan has asked for the checksum of the state that it holds.
     is_checksum_requested: bool = False
+    pace: Pace = field(default_factory=Pace)
+    # Whether it was the first holder in its last round, and so reports the streams' positions.
+    is_first_holder: bool = False
     # True from a commit on, for as long as this replica has been in every quorum since.
     saw_every_quorum: bool = False
     # The id of the last quorum that it was in.
@@ -69,6 +78,9 @@ class Member:
         is_leaving: bool = False,
         is_crashing: bool = False,
         prefers_background_heal: bool = False,
+        prefers_overlap: bool = False,
+        streams: tuple[StreamStatus, ...] = (),
+        positions: Sequence[int] = (),
         loadable_step: int | None = None,
         saving_step: int = 0,
         is_backing_off: bool = False,
@@ -79,20 +91,26 @@ class Member:
             replica=self.replica,
             incarnation_id=self.incarnation_id,
             round_number=self.round_number,
+            roster=self.roster,
             store_address=store_address,
             config_digest=self.config_digest,
             term=self.term,
-            term_members=self.term_members,
+            term_members=history.describe_members(self.term_members),
             committed_term=self.committed_term,
             group_name=self.group_name,
             state_version=self.state_version,
             checksum=checksum,
             contributions=tuple(self.contributions),
-            non_finite_slots=tuple(self.non_finite_slots),
+            non_finite_units=tuple(self.non_finite_units),
             is_finished=self.is_finished,
+            streams=streams,
+            positions=tuple(positions) if self.settings.shrink and self.is_first_holder else (),
+            unit_seconds=self.pace.unit_seconds,
+            slowness=self.pace.slowness,
             is_leaving=is_leaving,
             is_crashing=is_crashing,
             prefers_background_heal=prefers_background_heal,
+            prefers_overlap=prefers_overlap,
             loadable_step=loadable_step,
             saved_step=self.saved_step,
             saving_step=saving_step,
@@ -114,13 +132,16 @@ class Member:
         """
         members = admission.admitted(round_.reports)
         if all(member.incarnation_id != self.incarnation_id for member in members):
-            if admission.is_settled(self.settings, round_, members):
+            if admission.is_settled(round_, members):
                 return Refuse(Quorum(members))
             reason = "the replicas' settings differ, and those yet to come will decide"
             return Wait(Quorum(round_.reports), reason)
 
-        plan = decide(self.settings, replace(round_, reports=members))
+        round_ = replace(round_, reports=members)
+        self.roster = max(self.roster, round_.roster)
+        plan = decide(self.settings, round_)
         quorum = plan.quorum
+        self.is_first_holder = quorum.holders[:1] == (self.replica,)
         if not is_same_lighthouse or round_.quorum_id - self.quorum_id not in (0, 1):
             self.saw_every_quorum = False
         self.quorum_id = round_.quorum_id
@@ -130,8 +151,10 @@ class Member:
         elif self.saw_every_quorum and history.is_same_state(
             self.state_version, quorum.state_version
         ):
-            present = quorum.incarnation_ids
-            self.term_members = tuple(each for each in self.term_members if each in present)
+            present = set(quorum.incarnation_ids)
+            self.term_members = {
+                replica: each for replica, each in self.term_members.items() if each in present
+            }
         else:
             self.saw_every_quorum = False
         return plan
@@ -139,8 +162,8 @@ class Member:
     def _enter_term(self, plan: Plan) -> None:
         """Takes on the quorum's term, and drops the state or the gradients that do not count."""
         quorum = plan.quorum
-        self.term, self.term_members = quorum.term, quorum.incarnation_ids
-        self.group_name = quorum.group_name
+        self.term, self.group_name = quorum.term, quorum.group_name
+        self.term_members = {member.replica: member.incarnation_id for member in quorum.members}
         # A joiner notes it too: if its heal fails, its tensors must not pass for initial weights.
         self._record_training_has_begun(quorum.state_version)
         self.record_saved(quorum.saved_step)
@@ -157,7 +180,7 @@ class Member:
         Pass None while the tensors are half overwritten.
         """
         self.state_version = state_version
-        self.contributions, self.non_finite_slots = [], []
+        self.contributions, self.non_finite_units = [], []
         self.is_finished, self.final_save_done = False, None
         self.is_checksum_requested = False
         self._record_training_has_begun(state_version)
@@ -166,24 +189,25 @@ class Member:
         if state_version and state_version.step:
             self.committed_term = max(self.committed_term, state_version.term)
 
-    def start_history(self, quorum: Quorum, step: int, positions: tuple[int, ...]) -> None:
+    def start_history(self, quorum: Quorum, step: int) -> None:
         """Records that the tensors hold new weights, or those of a checkpoint."""
         # One group may restore twice, as when a later checkpoint appears, so the round counts too.
         lineage = digest(quorum.group_name, [member.round_number for member in quorum.members])
-        self.adopt(StateVersion(quorum.term, step, lineage, positions))
+        self.adopt(StateVersion(quorum.term, step, lineage))
         self.saved_step = step
 
     def commit(self, plan: Commit) -> None:
         """Call once the exchange has succeeded, which shows that all members saw this plan."""
         self.adopt(plan.outcome)
         self.saw_every_quorum = True
+        self.pace.end_step([holder.unit_seconds for holder in plan.quorum.holder_reports])
 
     def add_contribution(self, new: Contribution, merge: bool) -> None:
-        """Records a finished slot. With `merge`, its gradient was added to the previous one."""
+        """Records a finished pass. With `merge`, its gradient was added to the previous one."""
         if merge and self.contributions:
             old = self.contributions.pop()
             new = Contribution(
-                slots=old.slots + new.slots,
+                units=old.units + new.units,
                 tokens=old.tokens + new.tokens,
                 valid_tokens=old.valid_tokens + new.valid_tokens,
                 loss_sum=old.loss_sum + new.loss_sum,
@@ -193,7 +217,7 @@ class Member:
         self.contributions.append(new)
 
     def drop_contributions(self) -> None:
-        """Forgets the finished slots, so that the next plan has them computed again."""
+        """Forgets the finished units, so that the next plan has them computed again."""
         self.contributions = []
 
     def record_saved(self, step: int) -> None:

@@ -2,11 +2,16 @@
 
 Training is a series of rounds. In each, every replica sends the lighthouse a `Report` and gets back
 a `Round` with the reports of all. From that, `decide` derives the same plan on every replica.
+
+Every replica gets every report, so a report must not grow with the number of replicas.
 """
 
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 
 from msgspec import Struct
+
+# The most replicas with which a round has been measured on a real lighthouse.
+MAX_REPLICAS = 1024
 
 
 class Ending(StrEnum):
@@ -25,7 +30,7 @@ class Ending(StrEnum):
 class SharedSettings(Struct, frozen=True):
     """The settings that the protocol's decisions depend on. All replicas have the same."""
 
-    # The number of slots in the global batch, which is also the number of replicas.
+    # The number of slots in the global batch.
     group_size: int
     # The optimizer step with which the job finishes.
     steps: int
@@ -43,9 +48,40 @@ class SharedSettings(Struct, frozen=True):
     checkpoint_first_step: bool = False
     # The device's FP8 type, or empty if the job uses none. Two types would round differently.
     float8: str = ""
+    # The work units in a slot: one for each microbatch, or one in all if a slot cannot be split.
+    units_per_slot: int = 1
+    # Whether gradients are added in one fixed order, so that no result depends on the deal.
+    fixed_order: bool = False
+
+    @property
+    def units(self) -> int:
+        """The number of work units in a whole step. Unit u is in slot u // `units_per_slot`."""
+        return self.group_size * self.units_per_slot
+
+    def slot_of(self, unit: int) -> int:
+        return unit // self.units_per_slot
+
+    def units_of(self, slot: int) -> range:
+        return range(slot * self.units_per_slot, (slot + 1) * self.units_per_slot)
 
 
-class StateVersion(Struct, frozen=True):
+class Roster(Struct, frozen=True, order=True, array_like=True):
+    """The size of the job. Replicas pass it on, and of two rosters the greater one counts."""
+
+    # How often the controller has changed the roster in this launch.
+    revision: int
+    # How many replicas the user wants. Spare hosts that work come on top of them.
+    wanted: int
+    # Every replica of this launch so far has a number below this. It never shrinks, because a
+    # replica that was told to leave may still hold the latest state.
+    numbers: int
+
+    def home_of(self, slot: int) -> int:
+        """Returns the replica that reads and computes the slot while all are there and as fast."""
+        return slot % self.wanted
+
+
+class StateVersion(Struct, frozen=True, array_like=True):
     """Identifies one training state: weights, optimizer, schedule and data cursors."""
 
     # The term in which the state was committed or loaded. Of two states, the later term's wins.
@@ -54,25 +90,56 @@ class StateVersion(Struct, frozen=True):
     step: int
     # A running digest of all its commits. Equal lineage means equal state (promise 1).
     lineage: str
-    # For each slot, how many commits have trained on its data stream.
-    positions: tuple[int, ...]
 
 
-class Contribution(Struct, frozen=True):
+class Members(Struct, frozen=True, array_like=True):
+    """A set of incarnations, in a form whose size does not depend on how many they are."""
+
+    # Their replicas' numbers, as the start and the stop of each run of consecutive ones.
+    ranges: tuple[tuple[int, int], ...] = ()
+    # A digest of their incarnation ids, in the order of their numbers.
+    digest: str = ""
+
+
+class ReaderState(IntEnum):
+    """What a replica's reader of one data stream is doing. The slowest rank's state counts."""
+
+    NONE = 0
+    # It waits in place, in case the replica that is taking the stream over needs too long.
+    PAUSED = 1
+    # It has yet to reach its first batch.
+    SEEKING = 2
+    READING = 3
+
+
+class StreamStatus(Struct, frozen=True, array_like=True):
+    """What one replica has of one slot's data stream."""
+
+    slot: int
+    # For how many steps it has the batches and can ship them, from the committed cursor on.
+    steps: int = 0
+    reader: ReaderState = ReaderState.NONE
+    # Whether now is a good time for the slot's home to take the reading over.
+    may_move: bool = False
+
+
+class Contribution(Struct, frozen=True, array_like=True):
     """Describes a gradient that a replica has computed for the next step and not yet exchanged."""
 
-    # The slots that it covers. Their gradients are already added, so all of them count or none.
-    slots: tuple[int, ...]
+    # The work units that it covers. Their gradients are already added, so all count or none.
+    units: tuple[int, ...]
     # The tokens in their batches.
     tokens: int = 0
     # Those of the tokens that count in the loss.
     valid_tokens: float = 0
     # The loss, summed over the valid tokens.
     loss_sum: float = 0
-    # The largest mean loss that one rank had in one of the slots.
+    # The largest mean loss that one rank had in one pass.
     max_loss: float = 0
     # The size of the largest cursor, so that every replica sets aside the same room for it.
     cursor_bytes: int = 0
+    # If not zero, the gradient is already the sum over that many replicas, all of which have it.
+    sum_of: int = 0
 
 
 class DeathNotice(Struct, frozen=True):
@@ -82,9 +149,11 @@ class DeathNotice(Struct, frozen=True):
     replica: int
     # The newest term in which the controller has seen a commit, or zero.
     committed_term: int
+    # The controller's roster when it posted the notice.
+    roster: Roster
 
 
-class Report(Struct, frozen=True):
+class Report(Struct, frozen=True, omit_defaults=True):
     """What one replica tells the others in a round."""
 
     # Its number, from zero. A replacement takes over the number.
@@ -97,11 +166,13 @@ class Report(Struct, frozen=True):
     store_address: str = ""
     # A digest of all that replicas must have in common: model, batch, data, optimizer and versions.
     config_digest: str = ""
+    # The greatest roster that it has heard of.
+    roster: Roster = Roster(revision=0, wanted=1, numbers=1)
 
     # The newest term that it has been in, or zero.
     term: int = 0
     # The incarnations that may have trained on from that term, as far as it knows.
-    term_members: tuple[str, ...] = ()
+    term_members: Members = Members()
     # The newest term known to have committed a step. It is zero until training has begun.
     committed_term: int = 0
     # The process group that it is in. None asks for a new one, as after a failed transfer.
@@ -113,10 +184,20 @@ class Report(Struct, frozen=True):
     checksum: int | None = None
     # The gradients that it has ready for the step after that state, oldest first.
     contributions: tuple[Contribution, ...] = ()
-    # The slots of that step whose loss or gradient was not finite here, once for each try.
-    non_finite_slots: tuple[int, ...] = ()
+    # The units of that step whose loss or gradient was not finite here, once for each try.
+    non_finite_units: tuple[int, ...] = ()
     # Whether it can train no further: a data stream has run out, or the user's code said to finish.
     is_finished: bool = False
+
+    # The data streams that it reads, or of which it holds batches.
+    streams: tuple[StreamStatus, ...] = ()
+    # For each slot, how many commits have trained on its stream. Only one holder sends this, and
+    # only under `shrink`.
+    positions: tuple[int, ...] = ()
+    # How long a work unit has lately taken it, or zero if it does not know yet.
+    unit_seconds: float = 0.0
+    # How many times as long as its peers it takes. It stays at 1 until the difference is clear.
+    slowness: float = 1.0
 
     # Whether it was asked to leave. It goes after the next commit.
     is_leaving: bool = False
@@ -124,6 +205,8 @@ class Report(Struct, frozen=True):
     is_crashing: bool = False
     # Whether it would rather heal a joiner while it computes the next step than pause for that.
     prefers_background_heal: bool = False
+    # Whether it would like to begin the exchange during the backward pass.
+    prefers_overlap: bool = False
 
     # The step of the checkpoint that it would load. None if there is none, or it did not look.
     loadable_step: int | None = None
@@ -150,3 +233,9 @@ class Round(Struct, frozen=True):
     reports: tuple[Report, ...]
     # A notice for each absent replica that is known to be dead.
     death_notices: tuple[DeathNotice, ...] = ()
+
+    @property
+    def roster(self) -> Roster:
+        """The greatest roster that anybody in the round has heard of."""
+        of_the_dead = [notice.roster for notice in self.death_notices]
+        return max([report.roster for report in self.reports] + of_the_dead)

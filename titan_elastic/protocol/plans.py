@@ -9,6 +9,8 @@ from titan_elastic.protocol.messages import Contribution, Ending, Report, StateV
 
 # For each joiner, the holders that send it their state.
 Donors = dict[int, tuple[int, ...]]
+# For each replica that has work, its work units in order.
+Deal = dict[int, tuple[int, ...]]
 
 
 class Quorum(Struct, frozen=True):
@@ -32,15 +34,39 @@ class Quorum(Struct, frozen=True):
 
     @property
     def holder_reports(self) -> list[Report]:
-        return [report for report in self.members if report.replica in self.holders]
+        holders = set(self.holders)
+        return [report for report in self.members if report.replica in holders]
 
     @property
     def joiner_reports(self) -> list[Report]:
-        return [report for report in self.members if report.replica not in self.holders]
+        holders = set(self.holders)
+        return [report for report in self.members if report.replica not in holders]
 
     @property
     def incarnation_ids(self) -> tuple[str, ...]:
         return tuple(report.incarnation_id for report in self.members)
+
+
+class Shipment(Struct, frozen=True):
+    """Batches of one data stream that one replica sends to another."""
+
+    slot: int
+    sender: int
+    receiver: int
+    # The first step whose batches are sent. Zero is the step after the quorum's state.
+    start: int
+    # The step before which it stops, or None for all that the sender has.
+    stop: int | None
+
+
+class Supply(Struct, frozen=True):
+    """Says who reads which data stream, and how the batches reach those who need them."""
+
+    # By slot, the replica that reads its stream.
+    readers: dict[int, int] = {}
+    # By slot, the replica that read it before, and keeps its reader paused during the move.
+    paused: dict[int, int] = {}
+    shipments: tuple[Shipment, ...] = ()
 
 
 class Plan(Struct, frozen=True):
@@ -96,34 +122,45 @@ class Train(Plan, frozen=True):
 
     # By replica, the finished gradients that count. A replica drops any others that it has.
     contributions: dict[int, tuple[Contribution, ...]]
-    # By replica, the slots to compute before the next round.
-    slots: dict[int, tuple[int, ...]]
+    # The work units to compute before the next round.
+    units: Deal
+    # Where their batches come from.
+    supply: Supply
 
 
 class Compute(Train, frozen=True):
-    """Compute the slots that the step still lacks."""
+    """Compute the work units that the step still lacks."""
 
 
 class Save(Train, frozen=True):
-    """One holder starts a checkpoint that is due, and all compute the slots that are lacking."""
+    """One holder starts a checkpoint that is due, and all compute the units that are lacking."""
 
     # The holder that writes it.
     checkpointer: int
 
 
 class Commit(Train, frozen=True):
-    """Add up the contributions and apply the step. `slots` are those of the step after it."""
+    """Add up the contributions and apply the step. `units` are those of the step after it."""
 
     # The state that results.
     outcome: StateVersion
     # The heals that run in the background of the next step. They send the outcome.
     donors: Donors
+    # The slots that make up the step, in order.
+    slots: tuple[int, ...]
+    # Whether the next step's exchange begins during its backward pass.
+    overlaps: bool = False
 
     @property
-    def in_slot_order(self) -> list[Contribution]:
+    def in_unit_order(self) -> list[Contribution]:
         """Returns every contribution to the step."""
         every = [each for own in self.contributions.values() for each in own]
-        return sorted(every, key=lambda contribution: contribution.slots)
+        return sorted(every, key=lambda contribution: contribution.units)
+
+    @property
+    def is_summed(self) -> bool:
+        """Returns whether the contributions were added up during the backward pass."""
+        return any(each.sum_of for own in self.contributions.values() for each in own)
 
     @property
     def previous_step(self) -> int:

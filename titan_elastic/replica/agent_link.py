@@ -16,9 +16,11 @@ from titan_elastic.ipc.trainer_messages import (
     Metrics,
     PeerLost,
     Ready,
+    Resize,
     Warned,
 )
 from titan_elastic.job.faults import Fault
+from titan_elastic.protocol.messages import Roster
 
 _logger = logging.getLogger(__name__)
 
@@ -32,6 +34,8 @@ class AgentLink:
     def __init__(self, channel: Channel | None = None) -> None:
         # The injected faults that this replica has yet to carry out. Another thread appends to it.
         self.faults: list[Fault] = []
+        # The size of the job, once the controller has changed it. Another thread sets it.
+        self.roster: Roster | None = None
         self._channel = channel
 
     @property
@@ -69,6 +73,8 @@ class AgentLink:
                 match message:
                     case InjectFaults(faults):
                         self.faults += faults
+                    case Resize(roster):
+                        self.roster = roster
                     case Admit():
                         admitted.set()
                     case PeerLost(incarnation_id):

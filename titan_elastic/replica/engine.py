@@ -3,10 +3,11 @@
 An engine knows how to read a batch, compute a gradient and take an optimizer step on one replica.
 It knows nothing of other replicas. The methods that compute are called on all ranks of the replica,
 in the same order, so they may use the replica's own collectives. `open_loader`, `iterate`,
-`seed_key` and `validates_after` may be called on one rank alone, and must use none.
+`seed_key` and `validates_after` may be called on one rank alone, and must use none. The first three
+also run in processes that are forked to read ahead.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -21,10 +22,10 @@ Batch = Any
 
 
 @dataclass(frozen=True)
-class SlotTotals:
-    """One rank's figures for a slot. The first three add up over the ranks to the replica's."""
+class PassTotals:
+    """One rank's figures for some batches. The first three add up over a replica's ranks."""
 
-    # The tokens in the slot's batches.
+    # The tokens in the batches.
     tokens: float
     # Those of them that count in the loss.
     valid_tokens: float
@@ -36,13 +37,13 @@ class SlotTotals:
 
 @dataclass(frozen=True)
 class BackwardResult:
-    """What one rank has computed for a slot. The caller owns the tensors and may overwrite them."""
+    """What one rank has computed in a pass. The caller owns the tensors and may overwrite them."""
 
     # This rank's contiguous shard of each gradient, in the order of `Engine.parameters`.
     gradients: OptionalTensors
-    # What the slot has added to each of `Engine.counters`.
+    # What the pass has added to each of `Engine.counters`.
     counts: list[torch.Tensor]
-    totals: SlotTotals
+    totals: PassTotals
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class StepStats:
     step: int
     # The mean loss of all valid tokens.
     loss: float
-    # The largest mean loss that one rank had in one slot.
+    # The largest mean loss that one rank had in one pass.
     max_loss: float
     tokens: int
     valid_tokens: float
@@ -71,8 +72,10 @@ class Engine(Protocol):
     # The parameters that get gradients. They may be DTensors.
     parameters: Sequence[torch.Tensor]
     # Buffers that count something in the forward pass, such as the tokens of each MoE expert.
-    # They are added up over the slots as gradients are.
+    # They are added up over the work units as gradients are.
     counters: Sequence[torch.Tensor]
+    # The session sets this to a batch, for where the engine needs one whose values do not matter.
+    any_batch: Batch
 
     def open_loader(self, slot: int) -> Stateful:
         """Returns a loader at the start of the slot's data. Its `state_dict` must be exact."""
@@ -83,6 +86,9 @@ class Engine(Protocol):
     def seed_key(self, slot: int) -> tuple[int, ...]:
         """Returns where this rank sits in the slot. Ranks with equal keys get equal seeds."""
 
+    def count_loading_time(self, seconds: float) -> None:
+        """Takes the time for which a pass has waited for its batches, for the engine's log."""
+
     def warm_up(self, batch: Batch) -> None:
         """Runs a forward and a backward pass that leave no trace, to compile what is lazy."""
 
@@ -90,12 +96,19 @@ class Engine(Protocol):
         """Runs an optimizer step to no purpose. It may ruin the weights, which a heal replaces."""
 
     def forward_backward(
-        self, step: int, batches: Sequence[Batch], normaliser: float
+        self,
+        step: int,
+        batches: Sequence[Batch],
+        normaliser: float,
+        before_microbatch: Callable[[int], None],
     ) -> BackwardResult:
         """Computes the gradient of the batches' summed loss, divided by `normaliser`.
 
         `step` is the step being computed, from 1. The training state must not change. An engine
         that cannot divide says so with `ReplicaOptions.normalises_gradients`.
+
+        It must call `before_microbatch` with each batch's index before it computes that. If slots
+        are split into units, it must add each batch's whole gradient to the sum of the earlier.
         """
 
     def optimizer_step(
@@ -124,7 +137,7 @@ class LocalStepEngine(Engine, Protocol):
     def local_step(self, step: int, batches: Sequence[Batch]) -> None:
         """Takes a whole optimizer step on these batches, and logs nothing."""
 
-    def end_local_steps(self, batches: Sequence[Batch]) -> SlotTotals:
+    def end_local_steps(self, batches: Sequence[Batch]) -> PassTotals:
         """Returns the figures of the local steps since the last call, which had these batches."""
 
     def schedule_state(self) -> Any:

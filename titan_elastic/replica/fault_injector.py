@@ -45,7 +45,7 @@ class FaultInjector:
     def _is_survivable(self, fault: Fault, gradients: OptionalTensors | None) -> bool:
         """Returns False for a fault that no system could survive now. It is then put off.
 
-        Those are a bit flip while the others cannot outvote it, and a NaN in a slot's second try.
+        Those are a bit flip while the others cannot outvote it, and a NaN in a unit's second try.
         """
         if fault.kind == "bit_flip":
             return self.all_are_present

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 
+from titan_elastic.protocol.messages import Roster
+
 
 @dataclass(frozen=True)
 class ReplicaIdentity:
     """What a replica is told before it starts, by the controller or by torchrun's environment."""
 
-    # Its number, from zero to below `group_size`. A replacement has the same number.
+    # Its number, from zero. A replacement has the same number.
     replica: int
     # Names this start of the replica. A replacement has a new one.
     incarnation_id: str
@@ -15,6 +17,8 @@ class ReplicaIdentity:
     lighthouse: str
     # The address at which peers reach this rank's host.
     host: str
+    # The size of the job when this replica was started.
+    roster: Roster
     # The key with which the job's replicas sign what they send each other.
     secret: str = field(default="", repr=False)
     # Names this launch of the job. It is None under torchrun.

@@ -22,7 +22,6 @@ from typing import cast
 from titan_elastic.compat.linux import BREAK_OFF_READ
 from titan_elastic.config import ConfigError
 from titan_elastic.policy.hangs import Phase
-from titan_elastic.protocol.messages import StateVersion
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.algorithms.base import Algorithm
 from titan_elastic.replica.algorithms.semi_sync import SemiSynchronous
@@ -30,15 +29,18 @@ from titan_elastic.replica.algorithms.synchronous import Synchronous
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
 from titan_elastic.replica.context import RankContext
+from titan_elastic.replica.data.loading import DataSource
+from titan_elastic.replica.data.stream import ReadAhead
+from titan_elastic.replica.data.streams import SlotStreams
 from titan_elastic.replica.engine import Engine, LocalStepEngine
 from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.identity import ReplicaIdentity
 from titan_elastic.replica.options import ReplicaOptions
+from titan_elastic.replica.overlap import Overlap
 from titan_elastic.replica.quorum_client import QuorumClient
-from titan_elastic.replica.seeds import SlotSeeder
+from titan_elastic.replica.seeds import Seeder
 from titan_elastic.replica.session import Session
 from titan_elastic.replica.storage import Storage
-from titan_elastic.replica.streams import SlotStreams
 
 
 def connect_ranks(
@@ -60,16 +62,14 @@ def open_session(
 ) -> Session:
     """Warms the engine up and returns a session that has not yet met the other replicas."""
     identity, heartbeat = context.identity, context.heartbeat
-    streams = SlotStreams(
-        options.settings.group_size,
-        engine.open_loader,
-        engine.iterate,
-        heartbeat,
-        options.loader_opening_seconds,
-    )
-    seeder = SlotSeeder(engine, options.seed)
+    seeder = Seeder(engine, options.settings, options.seed, identity.launch_id)
+    source = DataSource(engine.open_loader, engine.iterate, seeder.seed_read)
+    read_ahead = None
+    if options.read_ahead_steps and not options.semi_sync:
+        read_ahead = ReadAhead(options.read_ahead_steps, options.microbatches, context.agent.warn)
+    streams = SlotStreams(options.settings.group_size, source, heartbeat, read_ahead)
     with heartbeat(Phase.WARM_UP):
-        _warm_up(context, options, engine, streams, seeder)
+        _warm_up(context, options, engine, streams)
 
     algorithm: Algorithm
     if options.semi_sync:
@@ -83,6 +83,7 @@ def open_session(
     quorum_client = None
     if context.rank == 0:
         quorum_client = QuorumClient(identity, options.config_summary, cross_replica.lost_peers)
+    may_overlap = options.overlap != "off" and not options.semi_sync
     session = Session(
         context=context,
         options=options,
@@ -92,7 +93,9 @@ def open_session(
         algorithm=algorithm,
         storage=storage,
         seeder=seeder,
+        overlap=Overlap(context, options, engine, cross_replica) if may_overlap else None,
         validates_after=engine.validates_after,
+        count_loading_time=engine.count_loading_time,
     )
     heartbeat.saving = lambda: storage.saving_step
     storage.before_publishing = session.before_publishing
@@ -110,25 +113,21 @@ def handle_signals(session: Session) -> None:
 
 
 def _warm_up(
-    context: RankContext,
-    options: ReplicaOptions,
-    engine: Engine,
-    streams: SlotStreams,
-    seeder: SlotSeeder,
+    context: RankContext, options: ReplicaOptions, engine: Engine, streams: SlotStreams
 ) -> None:
     """Does the slow first passes now, while no other replica has to wait for them.
 
     The time that they take is also the hang detector's first guess at how long a slot is.
     """
-    identity, slot = context.identity, context.replica
-    start = StateVersion(term=0, step=0, lineage="", positions=())
+    identity, slot = context.identity, context.replica % options.settings.group_size
     count = options.microbatches * options.settings.steps_per_commit
-    batches = streams.read(slot, count, lambda: seeder.reseed(start, slot))
+    batches = streams.read_first(slot, count)
     if not batches:
         raise ConfigError(f"the data set has no batch for slot {slot}")
+    engine.any_batch = batches[0]
     context.heartbeat.first_guess = identity.cold_slot_seconds
     # DDP adds in another order in its first backward pass, so a deterministic run never skips it.
-    if not identity.cold_slot_seconds or options.deterministic:
+    if not identity.cold_slot_seconds or options.settings.fixed_order:
         started = time.monotonic()
         engine.warm_up(batches[0])
         context.heartbeat.first_guess = count * (time.monotonic() - started)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from titan_elastic.protocol.messages import SharedSettings
 
@@ -43,11 +44,12 @@ class ReplicaOptions:
     final_save_timeout: float
     # The user's random seed, if there is one.
     seed: int | None = None
-    # Whether the result must have the same bits whichever replica computes which slot.
-    deterministic: bool = False
     # False if the engine ignores `normaliser`, and gives the gradient of the summed loss.
     normalises_gradients: bool = True
     # Set for DiLoCo and LocalSGD. The engine must then be a `LocalStepEngine`.
     semi_sync: SemiSyncOptions | None = None
-    # How long the framework took to build this replica's first loader, if it did so beforehand.
-    loader_opening_seconds: float = 0.0
+    # How many steps of a stream are read ahead in a process of its own. With zero, none is used.
+    read_ahead_steps: int = 0
+    # When the exchange begins during the backward pass. Unless it is "off", a parameter's gradient
+    # must be final when its post-accumulate hook runs.
+    overlap: Literal["auto", "on", "off"] = "off"

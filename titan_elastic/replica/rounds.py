@@ -9,9 +9,11 @@ from titan_elastic.config import ConfigError
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.digest import digest_number
 from titan_elastic.protocol.member import Member
+from titan_elastic.protocol.messages import StreamStatus
 from titan_elastic.protocol.plans import Plan, Refuse
 from titan_elastic.protocol.saving import checkpoint_due
 from titan_elastic.replica.context import RankContext
+from titan_elastic.replica.data.streams import SlotStreams
 from titan_elastic.replica.options import ReplicaOptions
 from titan_elastic.replica.quorum_client import Answer, QuorumClient
 from titan_elastic.replica.saves import Saves
@@ -32,6 +34,7 @@ class Rounds:
     # Only rank 0 has one.
     quorum_client: QuorumClient | None
     saves: Saves
+    streams: SlotStreams
     # The part of the training state that is the same on every replica.
     shared_state: TrainingState
 
@@ -42,7 +45,7 @@ class Rounds:
         # Whether this replica's config has turned out not to be the job's.
         self.is_refused = False
 
-    def meet(self, prefers_background_heal: bool) -> Plan | None:
+    def meet(self, prefers_background_heal: bool, prefers_overlap: bool) -> Plan | None:
         """Reports until the lighthouse answers, and returns the plan.
 
         Returns None if this replica is about to exit and cannot reach the lighthouse. Raises
@@ -51,19 +54,24 @@ class Rounds:
         intra_replica = self.context.intra_replica
         unanswered_since = math.inf
         while True:
-            is_leaving, saving_step = self._agree_among_ranks()
+            is_leaving, saving_step, streams = self._agree_among_ranks()
             is_exiting = is_leaving or self.is_crashing
             state_checksum = self.checksum() if self._is_checksum_due(is_exiting) else None
             answer = None
             if client := self.quorum_client:
                 # A replica that has missed no quorum holds a state as new as any checkpoint.
                 knows_it_is_current = self.member.saw_every_quorum
+                if roster := self.context.agent.roster:
+                    self.member.roster = max(self.member.roster, roster)
                 report = self.member.report(
                     store_address=client.store_address,
                     checksum=state_checksum,
                     is_leaving=is_leaving,
                     is_crashing=self.is_crashing,
                     prefers_background_heal=prefers_background_heal,
+                    prefers_overlap=prefers_overlap,
+                    streams=streams,
+                    positions=self.streams.positions,
                     loadable_step=None if knows_it_is_current else self.saves.loadable_step(),
                     saving_step=saving_step,
                     is_backing_off=self.saves.is_backing_off,
@@ -91,25 +99,28 @@ class Rounds:
         if self.quorum_client:
             self.quorum_client.close()
 
-    def _agree_among_ranks(self) -> tuple[bool, int]:
-        """Returns whether any rank was asked to leave, and the step that is being saved.
+    def _agree_among_ranks(self) -> tuple[bool, int, tuple[StreamStatus, ...]]:
+        """Returns whether any rank was asked to leave, the step being saved, and the streams.
 
         It also tells the member how its saves went. All ranks go by rank 0's view of those, or they
         would disagree on whether a checksum is due.
         """
         storage = self.saves.storage
+        # An exception may have left the ranks with different streams.
+        own_streams = [] if self.is_crashing else self.streams.own_figures()
         # A background save sets `saved_step` before it clears `saving_step`, so that is read first.
-        asked_to_leave, saving_steps, saved_steps = self.context.intra_replica.gather(
-            self.is_asked_to_leave, storage.saving_step, storage.saved_step
+        asked_to_leave, saving_steps, saved_steps, *figures = self.context.intra_replica.gather(
+            self.is_asked_to_leave, storage.saving_step, storage.saved_step, *own_streams
         )
+        streams = () if self.is_crashing else self.streams.statuses(figures)
         self.saves.record_failures()
         self.member.record_saved(min(int(saved_steps[0]), self.member.step))
-        return any(asked_to_leave), int(saving_steps[0])
+        return any(asked_to_leave), int(saving_steps[0]), streams
 
     def _is_checksum_due(self, is_exiting: bool) -> bool:
-        """It is due at its interval, on request, before any save, and after a non-finite slot.
+        """It is due at its interval, on request, before any save, and after a non-finite unit.
 
-        A corrupt state must not be saved, and may be what made the slot go wrong.
+        A corrupt state must not be saved, and may be what made the unit go wrong.
         """
         member, settings = self.member, self.member.settings
         return member.state_version is not None and (
@@ -118,7 +129,7 @@ class Rounds:
             or member.step >= settings.steps
             or is_exiting
             or member.is_checksum_requested
-            or bool(member.non_finite_slots)
+            or bool(member.non_finite_units)
         )
 
     def _is_cut_off_and_exiting(self) -> bool:

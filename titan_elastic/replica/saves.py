@@ -10,6 +10,7 @@ from titan_elastic.protocol.messages import Ending
 from titan_elastic.protocol.plans import FinalSave, Heal, Hold, Plan, Quorum
 from titan_elastic.replica.algorithms.base import Algorithm
 from titan_elastic.replica.context import RankContext
+from titan_elastic.replica.data.streams import SlotStreams
 from titan_elastic.replica.storage import Storage
 
 # The longest pauses between two tries, in seconds: while training goes on, and at an ending.
@@ -27,6 +28,7 @@ class Saves:
     member: Member
     storage: Storage
     algorithm: Algorithm
+    streams: SlotStreams
     # The seconds for which a state is held at an ending if it cannot be saved.
     final_save_timeout: float
 
@@ -108,5 +110,5 @@ class Saves:
         with self.context.heartbeat(Phase.CHECKPOINT):
             if self.algorithm.rewind():
                 self.member.drop_contributions()
-            self.storage.save(state.step, state.positions, ending, fenced)
+            self.storage.save(state.step, tuple(self.streams.positions), ending, fenced)
         return self.context.intra_replica.broadcast(not self.storage.error)

@@ -1,4 +1,4 @@
-"""Seeds the random generators so that a slot draws the same numbers on any replica (promise 4)."""
+"""Seeds the generators so that a work unit draws the same numbers on any replica (promise 4)."""
 
 import random
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import numpy
 import torch
 
 from titan_elastic.protocol.digest import digest
-from titan_elastic.protocol.messages import StateVersion
+from titan_elastic.protocol.messages import SharedSettings, StateVersion
 from titan_elastic.replica.engine import Engine
 
 
@@ -36,15 +36,27 @@ def temporary_seed(seed: int, device: torch.device) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class SlotSeeder:
-    """Derives a seed from the step, the slot and the rank, and from nothing that came before."""
+class Seeder:
+    """Derives a seed from the place in the job and the rank, and from nothing that came before."""
 
     engine: Engine
-    # The user's seed. Without one the lineage takes its place, which differs from run to run.
+    settings: SharedSettings
+    # The user's seed. Without one, something that differs from run to run takes its place.
     seed: int | None
+    launch_id: str | None
 
-    def reseed(self, state: StateVersion, slot: int) -> None:
-        """Seeds the generators for a slot of the step after `state`."""
+    def seed_unit(self, state: StateVersion, unit: int) -> None:
+        """Seeds the generators for a work unit of the step after `state`."""
+        slot, index = divmod(unit, self.settings.units_per_slot)
         base = state.lineage if self.seed is None else self.seed
-        mixed = digest(base, state.step, self.engine.seed_key(slot))
-        seed_generators(int(mixed, 16) >> 1, self.engine.device)
+        key = self.engine.seed_key(slot) + ((index,) if index else ())
+        seed_generators(_mix(base, state.step, key), self.engine.device)
+
+    def seed_read(self, slot: int, position: int) -> None:
+        """Seeds the host's generators for reading one step of a slot's stream."""
+        base = self.launch_id if self.seed is None else self.seed
+        seed_generators(_mix(base, position, self.engine.seed_key(slot)), torch.device("cpu"))
+
+
+def _mix(*parts: object) -> int:
+    return int(digest(*parts), 16) >> 1

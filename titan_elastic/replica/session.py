@@ -2,12 +2,12 @@
 
 A step without faults takes one round:
 
-1. `agree` computes this replica's slot, as the last commit's plan said.
-2. It reports that in a round. All slots are there, so the plan is a `Commit`.
+1. `agree` computes this replica's work units, as the last commit's plan said.
+2. It reports that in a round. All units are there, so the plan is a `Commit`.
 3. It exchanges the gradients with the other replicas, and returns.
 4. `apply` takes the optimizer step.
 
-If a replica has died, its slot is missing in 2. The plan is then a `Compute` of that slot, and the
+If a replica has died, its units are missing in 2. The plan is then a `Compute` of those, and the
 commit comes one round later. If the exchange fails in 3, nothing has changed and `agree` goes on
 with another round.
 """
@@ -17,38 +17,31 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from titan_elastic.ipc.trainer_messages import (
-    Committed,
-    Corrupt,
-    Ended,
-    Restored,
-    TrainingFailed,
-    Waiting,
-)
+from titan_elastic.ipc.trainer_messages import Corrupt, Ended, Restored, TrainingFailed
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol import plans
 from titan_elastic.protocol.digest import digest
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import Ending
-from titan_elastic.replica.algorithms.base import Algorithm, step_stats
+from titan_elastic.replica.algorithms.base import Algorithm
+from titan_elastic.replica.announcements import Announcements
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 from titan_elastic.replica.context import RankContext
+from titan_elastic.replica.data.streams import SlotStreams
 from titan_elastic.replica.fault_injector import FaultInjector
 from titan_elastic.replica.options import ReplicaOptions
+from titan_elastic.replica.overlap import Overlap
 from titan_elastic.replica.quorum_client import QuorumClient
 from titan_elastic.replica.rounds import Rounds
 from titan_elastic.replica.saves import Saves
-from titan_elastic.replica.seeds import SlotSeeder
-from titan_elastic.replica.slots import Slots
+from titan_elastic.replica.seeds import Seeder
 from titan_elastic.replica.storage import Storage
-from titan_elastic.replica.streams import SlotStreams
 from titan_elastic.replica.transfers import ExchangedStep, Transfers
+from titan_elastic.replica.work import Work
 
 # The seconds between two rounds that have nothing to do.
 _WAIT_INTERVAL = 0.02
 _HOLD_INTERVAL = 0.2
-# A wait is reported to the user once it has lasted this many rounds.
-_ROUNDS_BEFORE_REPORTING_A_WAIT = 50
 # The seconds that `close` waits for the process group's thread. Python may crash at exit beside it.
 _CLOSE_TIMEOUT = 5.0
 # A heal pauses training if, at this many bytes a second, it takes at most this part of a slot's
@@ -75,8 +68,12 @@ class Session:
     streams: SlotStreams
     algorithm: Algorithm
     storage: Storage
-    seeder: SlotSeeder
+    seeder: Seeder
+    # It is None if the exchange can never begin during the backward pass.
+    overlap: Overlap | None
+    # These two are the engine's.
     validates_after: Callable[[int], bool]
+    count_loading_time: Callable[[float], None]
 
     def __post_init__(self) -> None:
         context, options, algorithm = self.context, self.options, self.algorithm
@@ -84,27 +81,47 @@ class Session:
             options.settings,
             context.replica,
             context.identity.incarnation_id,
+            context.identity.roster,
             context.identity.committed_term,
             config_digest=digest(sorted(options.config_summary.items())),
         )
         self._injector = injector = FaultInjector(
             context, self.cross_replica.close, algorithm.shared_state.tensors
         )
-        self._saves = Saves(context, member, self.storage, algorithm, options.final_save_timeout)
-        self._slots = Slots(context, member, self.streams, algorithm, injector, self.seeder)
-        self._transfers = Transfers(context, member, self.cross_replica, algorithm, injector)
-        self._rounds = Rounds(
-            context, member, options, self.quorum_client, self._saves, algorithm.shared_state
+        streams, timeout = self.streams, options.final_save_timeout
+        self._saves = Saves(context, member, self.storage, algorithm, streams, timeout)
+        self._transfers = Transfers(
+            context, member, self.cross_replica, algorithm, streams, injector
         )
+        self._work = Work(
+            context,
+            member,
+            streams,
+            algorithm,
+            injector,
+            self.seeder,
+            self._transfers,
+            self.overlap,
+            self.count_loading_time,
+        )
+        self._rounds = Rounds(
+            context,
+            member,
+            options,
+            self.quorum_client,
+            self._saves,
+            streams,
+            algorithm.shared_state,
+        )
+        self._announcements = Announcements(context, timeout)
         # Set from the end of `agree` until `apply`.
         self._exchanged: ExchangedStep | None = None
-        # Set from `apply` until the next `agree`, which computes the slots that it assigns.
+        # Set from `apply` until the next `agree`, which computes the units that it deals.
         self._last_commit: plans.Commit | None = None
         # Set once this replica is to exit.
         self._ending: Ending | None = None
         self._save_error = ""
         self._is_applying = False
-        self._rounds_waited = 0
         self._apply_seconds = 0.0
         self._state_bytes = 0
 
@@ -145,10 +162,8 @@ class Session:
         assert self._exchanged
         exchanged, self._exchanged = self._exchanged, None
         plan = self._last_commit = exchanged.plan
-        replica, heartbeat, started = self.context.replica, self.context.heartbeat, time.monotonic()
-        self._injector.all_are_present = (
-            len(plan.quorum.holders) == self._member.settings.group_size
-        )
+        heartbeat, started = self.context.heartbeat, time.monotonic()
+        self._injector.all_are_present = len(plan.quorum.holders) >= self._member.roster.wanted
         if self.storage.saving_step:
             with heartbeat(Phase.CHECKPOINT):
                 self.storage.wait_for_staging()
@@ -156,14 +171,16 @@ class Session:
             self._injector.inject_due("apply", plan.outcome.step)
             self._is_applying = True
             self._member.commit(plan)
-            self._slots.finished.keep_only([])
-            self.streams.advance(exchanged.cursors, keep=(replica, *plan.slots.get(replica, ())))
+            self._work.finished.keep_only([])
+            self.streams.advance(exchanged.cursors)
             self.algorithm.apply(plan, exchanged.sums)
             self._is_applying = False
         self._apply_seconds = time.monotonic() - started
         if not self._state_bytes:  # The optimizer has its moments only after its first step.
             self._state_bytes = sum(tensor.nbytes for tensor in self.algorithm.state.tensors())
-        self._report_commit(plan, slots=tuple(sorted(exchanged.cursors)))
+        if self.overlap and not plan.is_summed:
+            self.overlap.add_exchange(exchanged.seconds)
+        self._announcements.commit(plan, self._work.slot_seconds)
         if self._has_announced_exit(plan):
             self._ending = Ending.STOP
 
@@ -190,8 +207,7 @@ class Session:
         if not self.context.intra_replica.all_have_raised():
             return
         self._rounds.is_crashing = True
-        self.cross_replica.close()
-        member.group_name = None
+        self._transfers.leave_group()
         try:
             while not self._ending:
                 self._run_round()
@@ -206,27 +222,31 @@ class Session:
 
     def close(self) -> None:
         self._rounds.close()
+        self.streams.close()
         self.cross_replica.close(linger=_CLOSE_TIMEOUT)
 
     def _run_round(self) -> None:
         """Meets the other replicas once, and does this replica's part of the plan."""
         self._injector.inject_due("quorum", self.step + 1)
-        plan = self._rounds.meet(self._prefers_background_heal())
+        prefers_overlap = bool(self.overlap and self.overlap.is_preferred(self._work.slot_seconds))
+        plan = self._rounds.meet(self._prefers_background_heal(), prefers_overlap)
         if plan is None:
             self._rounds.close()  # Or the others would wait for this replica while it saves.
             self._ending, self._save_error = Ending.STOP, self._saves.save_alone()
             return
         replica = self.context.replica
         self._saves.observe(plan)
-        self._slots.finished.keep_only(self._member.contributions)
-        self._report_wait(plan)
+        self._work.finished.keep_only(self._member.contributions)
+        self._announcements.wait(plan, self.step)
         match plan:
             case plans.Commit():
                 self._exchange(plan)
             case plans.Compute() | plans.Save():
+                if self._transfers.ship(plan) and replica in plan.quorum.holders:
+                    self._follow_supply(plan)
                 if isinstance(plan, plans.Save) and plan.checkpointer == replica:
                     self._saves.save(plan.quorum, ending=None)
-                self._slots.compute(plan.slots.get(replica, ()))
+                self._work.compute(plan)
             case plans.Heal():
                 self._begin_heal(plan)
                 self._transfers.end_heal()
@@ -255,23 +275,27 @@ class Session:
 
     def _exchange(self, plan: plans.Commit) -> None:
         """Takes part in a commit's exchange. A joiner does too, but has nothing to apply it to."""
-        exchanged = self._transfers.exchange(
-            plan, self._slots.finished.tensors, self.streams.cursor_after
-        )
+        exchanged = self._transfers.exchange(plan, self._work.finished.tensors)
         if self.context.replica in plan.quorum.holders:
             self._exchanged = exchanged
         elif exchanged:
-            del exchanged  # The sums take as much memory as the next slot's gradient will.
+            del exchanged  # The sums take as much memory as the next pass's gradient will.
             self._compute_after(plan)
 
     def _compute_after(self, plan: plans.Commit) -> None:
-        """Computes this replica's slots for the step after a commit.
+        """Computes this replica's units for the step after a commit.
 
         A heal that the plan has runs in the background, and is complete on return.
         """
         if not plan.donors or self._begin_heal(plan):
-            self._slots.compute(plan.slots.get(self.context.replica, ()))
+            self._follow_supply(plan)
+            self._work.compute(plan)
         self._transfers.end_heal()
+
+    def _follow_supply(self, plan: plans.Train) -> None:
+        steps_left = self._member.settings.steps - self.step
+        with self.context.heartbeat(Phase.LOAD):
+            self.streams.follow(plan.supply, self.context.replica, steps_left)
 
     def _begin_heal(self, plan: plans.Heal | plans.Commit) -> bool:
         """Returns whether this replica has weights to compute with."""
@@ -287,7 +311,7 @@ class Session:
         """
         return (
             self.cross_replica.can_overlap
-            and self._state_bytes / _SLOW_HEAL_RATE > _BEARABLE_PAUSE * self._slots.last_seconds
+            and self._state_bytes / _SLOW_HEAL_RATE > _BEARABLE_PAUSE * self._work.slot_seconds
             and self._apply_seconds < self.cross_replica.timeout / 2
             and not self.validates_after(self.step + 1)
         )
@@ -295,7 +319,7 @@ class Session:
     def _restore(self, plan: plans.Restore) -> None:
         """Starts the history on this replica, from a checkpoint or from its own new weights."""
         member, state = self._member, self.algorithm.state
-        step, positions, is_final = 0, (0,) * member.settings.group_size, False
+        step, is_final = 0, False
         state.reusable_moments.clear()
         with self.context.heartbeat(Phase.RESTORE):
             if plan.checkpoint_step is not None:
@@ -304,10 +328,12 @@ class Session:
                 if (loaded := self.storage.load(plan.checkpoint_step)) is None:
                     member.state_version = before
                     return
-                step, positions, is_final = loaded.step, loaded.positions, loaded.is_final
+                step, is_final = loaded.step, loaded.is_final
+                cursors = self.streams.cursors  # The load has set these.
+                self.streams.load_state_dict({"cursors": cursors, "positions": loaded.positions})
                 self.context.send_from_rank_0(Restored(step, is_final))
             state.refresh()
-        member.start_history(plan.quorum, step, positions)
+        member.start_history(plan.quorum, step)
         if is_final:
             member.is_finished = True
             member.record_final_save(Ending.FINISH)
@@ -334,33 +360,3 @@ class Session:
         self.close()
         if error and not self.context.agent.has_controller:  # A controller reports it itself.
             raise JobFailed(f"step {self.step} is not saved: {error}")
-
-    def _report_commit(self, plan: plans.Commit, slots: tuple[int, ...]) -> None:
-        stats, has_contributed = step_stats(plan), self.context.replica in plan.contributions
-        self.context.send_from_rank_0(
-            Committed(
-                term=plan.quorum.term,
-                step=stats.step,
-                previous_step=stats.previous_step,
-                lineage=plan.outcome.lineage,
-                loss=stats.loss,
-                tokens=stats.tokens,
-                replicas=plan.quorum.holders,
-                slots=slots,
-                slot_seconds=self._slots.last_seconds if has_contributed else 0.0,
-            )
-        )
-
-    def _report_wait(self, plan: plans.Plan) -> None:
-        """Tells the user, once, why training stands still. Call it for every plan."""
-        is_waiting = isinstance(plan, plans.Wait | plans.Hold)
-        self._rounds_waited = self._rounds_waited + 1 if is_waiting else 0
-        match plan:
-            case plans.Hold() if self._rounds_waited == 1:
-                reason = (
-                    f"step {self.step} is not saved: {plan.save_error}. It stays in memory and is "
-                    f"tried again, for {self.options.final_save_timeout:g} s in all"
-                )
-                self.context.send_from_rank_0(Waiting(reason))
-            case plans.Wait() if self._rounds_waited == _ROUNDS_BEFORE_REPORTING_A_WAIT:
-                self.context.send_from_rank_0(Waiting(plan.reason))

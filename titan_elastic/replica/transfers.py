@@ -1,4 +1,4 @@
-"""Runs exchanges and heals for a whole replica: each works on all its ranks, or counts on none."""
+"""Runs transfers for a whole replica: each works on all its ranks, or counts on none."""
 
 import time
 from collections.abc import Callable
@@ -9,15 +9,18 @@ from titan_elastic.ipc.trainer_messages import Healed, TransferFailed
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import StateVersion
-from titan_elastic.protocol.plans import Commit, Heal, Quorum
+from titan_elastic.protocol.plans import Commit, Heal, Quorum, Train
 from titan_elastic.replica.algorithms.base import Algorithm
 from titan_elastic.replica.comm import heal
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 from titan_elastic.replica.comm.cursors import exchange_cursors
 from titan_elastic.replica.comm.group_thread import PeersLost
-from titan_elastic.replica.comm.reduce import TensorsBySlots
+from titan_elastic.replica.comm.reduce import TensorsByUnits
+from titan_elastic.replica.comm.shipments import ship
 from titan_elastic.replica.context import RankContext
+from titan_elastic.replica.data.streams import SlotStreams
 from titan_elastic.replica.fault_injector import FaultInjector
+from titan_elastic.replica.overlap import EarlySum
 from titan_elastic.replica.tensors import OptionalTensors
 
 
@@ -26,10 +29,12 @@ class ExchangedStep:
     """A step that is ready to be applied."""
 
     plan: Commit
-    # The sums over all slots of the step.
+    # The sums over all work units of the step.
     sums: OptionalTensors
     # By slot, the position of its data stream after the step.
     cursors: dict[int, bytes]
+    # How long the sum took.
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,7 @@ class Transfers:
     member: Member
     cross_replica: CrossReplicaGroup
     algorithm: Algorithm
+    streams: SlotStreams
     injector: FaultInjector
 
     def __post_init__(self) -> None:
@@ -71,24 +77,47 @@ class Transfers:
         """Returns whether a part of this replica's state has yet to arrive."""
         return self._heal is not None and self.context.replica in self._heal.plan.donors
 
-    def exchange(
-        self, plan: Commit, own: TensorsBySlots, cursor_after: Callable[[int], bytes]
-    ) -> ExchangedStep | None:
-        """Adds up the step's gradients and shares its cursors. Returns None if that failed.
+    def ship(self, plan: Train) -> bool:
+        """Carries out the plan's shipments of batches, and returns whether that worked."""
+        if not plan.supply.shipments:
+            return True
+        self.streams.expect(plan.supply.shipments, self.context.replica)
+
+        def transfer() -> None:
+            self._connect(plan.quorum)
+            self._ship(plan)
+
+        return self._attempt(plan.quorum, Phase.EXCHANGE, transfer)
+
+    def end_early_sum(self, plan: Commit, early_sum: EarlySum, tensors: OptionalTensors) -> bool:
+        """Waits for an overlapped exchange. Returns whether `tensors` now has the sums."""
+        return self._attempt(plan.quorum, Phase.EXCHANGE, partial(early_sum.finish, tensors))
+
+    def leave_group(self) -> None:
+        """Makes the peers' transfers fail at once. The next plan makes a new process group."""
+        self.cross_replica.close()
+        self.member.group_name = None
+
+    def exchange(self, plan: Commit, own: TensorsByUnits) -> ExchangedStep | None:
+        """Shares the step's cursors, ships batches and adds the gradients up. None is a failure.
 
         If the failure has left `own` half summed, the member's contributions are dropped.
         """
         exchanged, own_is_intact = None, True
+        self.streams.expect(plan.supply.shipments, self.context.replica)
 
         def transfer() -> None:
             nonlocal exchanged, own_is_intact
             self._connect(plan.quorum)
             # The cursors go first, so a peer that has died since the round ruins no gradient.
-            cursors = exchange_cursors(self.cross_replica, plan.contributions, cursor_after)
+            cursors = exchange_cursors(
+                self.cross_replica, plan, self.member.settings, self.streams.cursor_after
+            )
+            self._ship(plan)
             self.injector.inject_due("exchange", plan.previous_step + 1)
-            own_is_intact = not self.algorithm.sums_in_place
+            own_is_intact, started = not self.algorithm.sums_in_place, time.monotonic()
             sums = self.algorithm.exchange(self.cross_replica, plan, own)
-            exchanged = ExchangedStep(plan, sums, cursors)
+            exchanged = ExchangedStep(plan, sums, cursors, time.monotonic() - started)
 
         if not self._attempt(plan.quorum, Phase.EXCHANGE, transfer):
             if not self.context.intra_replica.all(own_is_intact):
@@ -170,6 +199,9 @@ class Transfers:
             with self.context.heartbeat(Phase.HEAL):
                 self._backup.restore()
             self.member.adopt(self._backup.state_version)
+
+    def _ship(self, plan: Train) -> None:
+        ship(self.cross_replica, plan.supply.shipments, self.streams.pack, self.streams.unpack)
 
     def _connect(self, quorum: Quorum) -> None:
         self.cross_replica.connect(quorum, self.context.replica, self.context.rank)

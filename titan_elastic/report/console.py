@@ -31,6 +31,8 @@ class Console:
         self._stream = stream
         self._log_interval = log_interval
         self._started: events.JobStarted | None = None
+        # The replicas that the job counts on.
+        self._expected: set[int] = set()
         self._last_printed_step: events.Step | None = None
         self._tokens_since_printed = 0
         # When the panel was last drawn, by `time.monotonic`. 0 forces the next drawing.
@@ -44,6 +46,9 @@ class Console:
         """Prints the event's line, if it has one. The launch's `JobStarted` must come first."""
         if isinstance(event, events.JobStarted):
             self._started = event
+            self._expected = set(range(event.replicas or event.group_size))
+        if isinstance(event, events.Resized):
+            self._expected = set(event.replicas)
         if isinstance(event, events.Step):
             text = None if self._live else self._progress(event, status)
         elif isinstance(event, events.JobEnded):
@@ -97,7 +102,7 @@ class Console:
         loss = math.nan if commit.loss is None else commit.loss
         line = (
             f"step {step:>{len(str(steps))}}/{steps}  loss {loss:7.4f}  "
-            f"replicas {len(commit.replicas)}/{self._started.group_size}"
+            f"replicas {len(commit.replicas)}/{len(self._expected.union(commit.replicas))}"
         )
         if printed and commit.time > printed.time:
             line += f"  {self._tokens_since_printed / (commit.time - printed.time):,.0f} tokens/s"
@@ -122,6 +127,16 @@ class Console:
         return "\n".join(filter(None, lines))
 
 
+def _other_than_wanted(event: events.Resized) -> str:
+    """Returns how the job's replicas differ from those numbered below `wanted`."""
+    regular, actual = set(range(event.wanted)), set(event.replicas)
+    parts = [f"{event.wanted} wanted"]
+    for word, numbers in ("with", actual - regular), ("without", regular - actual):
+        if numbers:
+            parts.append(f"{word} replica {' and '.join(map(str, sorted(numbers)))}")
+    return ", ".join(parts)
+
+
 def _describe(event: events.Event) -> str | None:
     """Returns the text for an event, or None for one that is only logged."""
     match event:
@@ -129,6 +144,11 @@ def _describe(event: events.Event) -> str | None:
             return "\n".join([*event.description, f"logs and events: {event.run_dir}"])
         case events.Layout():
             return "\n".join(event.description)
+        case events.Resized(wanted=wanted, replicas=replicas):
+            line = f"resizing to {plural(len(replicas), 'replica')}"
+            return (
+                line if replicas == list(range(wanted)) else f"{line}: {_other_than_wanted(event)}"
+            )
         case events.HostJoined():
             return f"host {event.host} has joined"
         case events.HostLost():
@@ -138,7 +158,7 @@ def _describe(event: events.Event) -> str | None:
         case events.Quarantined():
             return f"WARNING host {event.host} is quarantined: {event.reason}"
         case events.Slow(replica=replica):
-            return f"WARNING replica {replica} takes {event.times:.1f} times as long as its peers"
+            return f"WARNING replica {replica} takes {event.times:.2f} times as long as its peers"
         case events.Injected():
             return f"drill: {event.kind} at step {event.step}"
         case events.Fault(replica=None):

@@ -4,17 +4,21 @@ The time between two commits is charged to an account, together with the work do
 counted in full steps. Whatever an account's time exceeds that work at the usual pace is lost. For
 example, if steps usually take 1 s, then 3 steps in 5 s during a fault are 3 s of training and 2 s
 lost to the fault. The parts always add up to the launch's length.
+
+The usual pace is kept for each size that the job has had, so running on fewer replicas by choice
+loses nothing.
 """
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # The causes that are not incidents. They are keys of `lost_seconds` in `status --json`.
 TRAINING = "training"
 START_UP = "start-up"
 CHECKPOINTS = "checkpoints"
 WAITING = "waiting"
+RESIZING = "resizing"
 DONE_AGAIN = "steps done again"
 SHUTTING_DOWN = "shutting down"
 NO_PROGRESS = "no progress"
@@ -29,8 +33,8 @@ class TimeAccount:
 
     cause: str
     seconds: float = 0.0
-    work: float = 0.0
-    """In full steps. A step with half of its slots counts as 0.5."""
+    work: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """In full steps, by the job's size at the time. A step with half of its slots counts as 0.5."""
 
 
 class TimeAccounts:
@@ -40,12 +44,15 @@ class TimeAccounts:
         self.start_up = TimeAccount(START_UP)
         self.checkpoints = TimeAccount(CHECKPOINTS)
         self.waiting = TimeAccount(WAITING)
+        self.resizing = TimeAccount(RESIZING)
         self.stalls = TimeAccount(NO_PROGRESS)
         self.steps_undone = 0
         """Committed steps that a rewind or a later launch has dropped."""
-        self._undisturbed = TimeAccount(TRAINING)
+        self.size = 0
+        """The number of replicas that the job has when none is out. `charge` goes by it."""
+        self._undisturbed: dict[int, TimeAccount] = {}
         self._incidents: list[TimeAccount] = []
-        self._fastest_step_seconds = math.inf
+        self._fastest_step_seconds: dict[int, float] = {}
 
     def open(self, cause: str) -> TimeAccount:
         """Returns a new account for an incident."""
@@ -57,19 +64,18 @@ class TimeAccounts:
 
         With no accounts, nothing disturbed that time, and it counts towards the usual pace.
         """
-        accounts = accounts or [self._undisturbed]
+        accounts = accounts or [self._undisturbed.setdefault(self.size, TimeAccount(TRAINING))]
         for account in accounts:
             account.seconds += seconds / len(accounts)
-            account.work += work / len(accounts)
+            account.work[self.size] += work / len(accounts)
         if work and seconds:
-            self._fastest_step_seconds = min(self._fastest_step_seconds, seconds / work)
+            fastest = self._fastest_step_seconds.get(self.size, math.inf)
+            self._fastest_step_seconds[self.size] = min(fastest, seconds / work)
 
     @property
     def usual_step_seconds(self) -> float:
-        """The mean time of an undisturbed step, or else that of the fastest step, or else 0."""
-        if self._undisturbed.work:
-            return self._undisturbed.seconds / self._undisturbed.work
-        return self._fastest_step_seconds if math.isfinite(self._fastest_step_seconds) else 0.0
+        """The usual time of a step at the job's present size, or 0 if that is not known."""
+        return self._usual_seconds(self.size)
 
     def is_stall(self, seconds: float, steps: int) -> bool:
         """Returns whether `seconds` is far too long for so many steps."""
@@ -78,15 +84,33 @@ class TimeAccounts:
 
     def lost_seconds(self, account: TimeAccount) -> float:
         """Returns how much longer an account's work took than it would at the usual pace."""
-        return max(0.0, account.seconds - account.work * self.usual_step_seconds)
+        usual = sum(work * self._usual_seconds(size) for size, work in account.work.items())
+        return max(0.0, account.seconds - usual)
 
     def seconds_by_cause(self) -> dict[str, float]:
         """Returns the time up to the last commit, split into `TRAINING` and the losses."""
-        parts = defaultdict(float, {TRAINING: self._undisturbed.seconds})
-        for account in self.start_up, self.checkpoints, self.waiting, self.stalls, *self._incidents:
+        undisturbed = sum((account.seconds for account in self._undisturbed.values()), 0.0)
+        parts = defaultdict(float, {TRAINING: undisturbed})
+        fixed = self.start_up, self.checkpoints, self.waiting, self.resizing, self.stalls
+        for account in *fixed, *self._incidents:
             lost = self.lost_seconds(account)
             parts[account.cause] += lost
             parts[TRAINING] += account.seconds - lost
         parts[DONE_AGAIN] = min(parts[TRAINING], self.steps_undone * self.usual_step_seconds)
         parts[TRAINING] -= parts[DONE_AGAIN]
         return parts
+
+    def _usual_seconds(self, size: int) -> float:
+        """Returns the mean time of an undisturbed step at a size, or else the least estimate."""
+        means = {
+            each: account.seconds / account.work[each]
+            for each, account in self._undisturbed.items()
+            if account.work[each]
+        }
+        if size in means:
+            return means[size]
+        # Fewer replicas are slower in proportion at worst, and more are no slower.
+        estimates = [mean * max(1, other / max(1, size)) for other, mean in means.items()]
+        if size in self._fastest_step_seconds:
+            estimates.append(self._fastest_step_seconds[size])
+        return min(estimates, default=0.0)

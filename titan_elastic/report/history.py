@@ -15,11 +15,9 @@ from titan_elastic.job.event_file import FILE_NAME, overflow_of
 from titan_elastic.job.events import Event, JobEnded, JobStarted, ReplicaStarted, Restored, Step
 from titan_elastic.report.goodput import BETWEEN_LAUNCHES, TRAINING
 from titan_elastic.report.incidents import Incident
-from titan_elastic.report.launch_history import LaunchHistory
+from titan_elastic.report.launch_history import MOST_REPLICAS, LaunchHistory
 from titan_elastic.report.skim import skim
 
-# A higher replica number in a log is junk.
-_MOST_REPLICAS = 1 << 16
 _DISK_IS_FULL = "the run folder's disk is full"
 
 
@@ -149,16 +147,23 @@ def _infer_launch(events: list[Event], run_dir: Path) -> LaunchHistory | None:
     """Returns an empty launch that fits events whose `JobStarted` is lost, if one can be told."""
     steps = [event for event in events if isinstance(event, Step)]
     numbers = [event.replica for event in events if isinstance(event, ReplicaStarted)]
-    numbers += (number for step in steps for number in step.replicas + step.slots)
-    numbers = [number for number in numbers if number in range(_MOST_REPLICAS)]
-    if not numbers:
+    numbers += (number for step in steps for number in step.replicas)
+    slots = [slot for step in steps for slot in step.slots]
+    if not any(step.units for step in steps):  # Before there were work units, the two were equal.
+        numbers = slots = numbers + slots
+    replicas, group_size = (
+        max((number + 1 for number in each if number in range(MOST_REPLICAS)), default=0)
+        for each in (numbers, slots)
+    )
+    if not (replicas and group_size):
         return None
     started = JobStarted(
         time=events[0].time,
         pid=0,
         ranks=None,
         run_dir=str(run_dir),
-        group_size=max(numbers) + 1,
+        group_size=group_size,
+        replicas=replicas,
         steps=0,
         description=[],
     )

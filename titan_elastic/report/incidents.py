@@ -160,6 +160,14 @@ class Incidents:
                     incident.rejoin_seconds = time - incident.time
                     incident.steps_to_settle = _SETTLING_STEPS
 
+    def on_replica_retired(self, replica: int) -> None:
+        """Stops waiting for the return of a replica that the job no longer counts on."""
+        for incident in self._open:
+            if replica in incident.out:
+                incident.out.remove(replica)
+                if not incident.out:
+                    incident.steps_to_settle = _SETTLING_STEPS
+
     def _judge_failed_transfer(self, event: events.Regroup | events.Injected, step: int) -> None:
         """Begins an incident for a failed transfer, unless another incident explains it."""
         if not any(each.out or each.regroup_seconds is None for each in self._open):

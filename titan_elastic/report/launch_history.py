@@ -10,6 +10,9 @@ from titan_elastic.report.incidents import Incidents
 from titan_elastic.report.replica_history import ReplicaHistory, ReplicaState
 from titan_elastic.report.skim import LATEST_STEPS
 
+# A higher replica number in a log is junk.
+MOST_REPLICAS = 1 << 16
+
 
 class LaunchHistory:
     """What is known of one launch from the events that have been added, in the log's order."""
@@ -39,9 +42,16 @@ class LaunchHistory:
         """The step of the last checkpoint that the launch wrote or loaded."""
         self.checkpoint_error = ""
         """Why the last save failed. It is empty if that save worked."""
+        self.wanted = started.replicas or started.group_size
+        """The number of replicas that the user has asked for."""
         self.replicas = [
-            ReplicaHistory([(started.time, ReplicaState.DOWN)]) for _ in range(started.group_size)
+            ReplicaHistory([(started.time, ReplicaState.DOWN)]) for _ in range(self.wanted)
         ]
+        """Every replica that the launch has had, by its number."""
+        self.expected = set(range(self.wanted))
+        """The replicas that the job counts on now."""
+        self.joining: set[int] = set()
+        """Those of them that were added during training, and have yet to commit a step."""
         self.hosts: set[str] = set()
         """The cluster hosts that the launch has now."""
         self.quarantined: dict[str, str] = {}
@@ -51,9 +61,10 @@ class LaunchHistory:
         # Follows the events' times, but never goes back.
         self._clock = started.time
         self._saved_since_commit = self._waited_since_commit = False
+        self._resized_since_commit = False
         self._mentioned_since_commit: set[int] = set()
         self._in_last_commit: set[int] = set()
-        self._never_committed = set(range(started.group_size))
+        self._never_committed = set(self.expected)
 
     @property
     def spare_hosts(self) -> list[str]:
@@ -68,14 +79,18 @@ class LaunchHistory:
         if not all(each in range(len(self.replicas)) for each in numbers):
             raise LookupError(f"no such replica: {numbers}")
         time = self._advance_clock(event)
-        if isinstance(event, events.Waiting | events.ReplicaStarted | events.Healed):
+        if number in self.joining or isinstance(event, events.Resized):
+            self._resized_since_commit = True
+        elif isinstance(event, events.Waiting | events.ReplicaStarted | events.Healed):
             self._waited_since_commit = True
-        if number is not None:
+        if number is not None and number in self.expected:
             self._mentioned_since_commit.add(number)
             self._update_replica(number, event, time)
         match event:
             case events.Step():
                 self._commit(replace(event, time=time))
+            case events.Resized():
+                self._resize(event, time)
             case events.Fault():
                 self.incidents.on_fault(event)
             case events.Corrupt():
@@ -120,6 +135,8 @@ class LaunchHistory:
                 self.is_stopping = True
             case events.JobEnded():
                 self.ended = event
+        if number is not None and number not in self.expected:  # It may fail on its way out.
+            self.incidents.on_replica_retired(number)
 
     def seconds_by_cause(self, until: float) -> dict[str, float]:
         """Returns the time from the launch's start to `until`, as `TRAINING` and the losses."""
@@ -157,7 +174,8 @@ class LaunchHistory:
         match event:
             case events.ReplicaStarted():
                 replica.hosts, replica.occupies_hosts = event.hosts, True
-                replica.starts += 1
+                replica.restarts += replica.has_started
+                replica.has_started = True
                 replica.enter(ReplicaState.STARTING, time)
             case events.Healed():
                 replica.has_lost_state = False
@@ -171,6 +189,27 @@ class LaunchHistory:
             case events.Corrupt():
                 replica.enter(ReplicaState.DOWN, time)
 
+    def _resize(self, event: events.Resized, time: float) -> None:
+        expected = set(event.replicas)
+        if not expected or not all(number in range(MOST_REPLICAS) for number in expected):
+            raise LookupError(f"no such replicas: {event.replicas}")
+        while len(self.replicas) <= max(expected):
+            self.replicas.append(ReplicaHistory([(self.started.time, ReplicaState.RETIRED)]))
+        for number in self.expected - expected:
+            replica = self.replicas[number]
+            replica.has_started = replica.has_lost_state = replica.occupies_hosts = False
+            replica.hosts = []
+            replica.enter(ReplicaState.RETIRED, time)
+            self.incidents.on_replica_retired(number)
+        added = expected - self.expected
+        for number in added:
+            self.replicas[number].enter(ReplicaState.DOWN, time)
+        (self.joining if self.recent_steps else self._never_committed).update(added)
+        self.joining &= expected
+        self._never_committed &= expected
+        self._in_last_commit &= expected  # One that retires is not missed.
+        self.wanted, self.expected = event.wanted, expected
+
     def _release_host(self, host: str, time: float) -> None:
         self.hosts.discard(host)
         for replica in self.replicas:
@@ -182,7 +221,9 @@ class LaunchHistory:
         """Charges the time since the last commit to whatever disturbed it."""
         accounts = self.accounts
         is_first, was_starting = not self.recent_steps, bool(self._never_committed)
-        left, back = self._update_members(set(commit.replicas), commit.time)
+        left, back = self._update_members(self.expected.intersection(commit.replicas), commit.time)
+        size = len((self.expected - self.joining).union(commit.replicas))
+        is_resizing, accounts.size = self._resized_since_commit or size != accounts.size, size
         missing = set() if self.is_stopping else left
         charged = self.incidents.on_commit(commit.time, self.last_commit_at, self.step, missing)
         for replica in back:
@@ -193,14 +234,16 @@ class LaunchHistory:
             charged = [accounts.waiting]
         elif self._saved_since_commit:
             charged = [*charged, accounts.checkpoints]
+        elif is_resizing and not charged:
+            charged = [accounts.resizing]
         steps, seconds = commit.step - self.step, commit.time - self.last_commit_at
         # More steps than one commit has are steps that `skim` left out, and it keeps every stall.
         if not charged and steps <= self.steps_per_commit and accounts.is_stall(seconds, steps):
             charged = [accounts.stalls]
-        accounts.charge(charged, seconds, work=steps * len(commit.slots) / len(self.replicas))
+        accounts.charge(charged, seconds, work=steps * len(commit.slots) / self.started.group_size)
         self.steps_per_commit = self.steps_per_commit or steps
         self.step, self.last_commit_at, self.waiting_reason = commit.step, commit.time, ""
-        self._saved_since_commit = self._waited_since_commit = False
+        self._saved_since_commit = self._waited_since_commit = self._resized_since_commit = False
         self.recent_steps.append(commit)
 
     def _update_members(self, present: set[int], time: float) -> tuple[set[int], set[int]]:
@@ -217,4 +260,5 @@ class LaunchHistory:
             self.replicas[number].enter(ReplicaState.TRAINING, time)
         self._in_last_commit, self._mentioned_since_commit = present, set()
         self._never_committed -= present
+        self.joining -= present
         return left, back

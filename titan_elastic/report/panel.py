@@ -75,6 +75,8 @@ def _figures(status: Status) -> Iterator[RenderableType]:
 def _replicas(status: Status, in_full: bool) -> Iterator[RenderableType]:
     replicas = status["replicas"]
     alive = f"{status['replicas_alive']} of {plural(len(replicas), 'replica')} training"
+    if status["replicas_wanted"] != len(replicas):
+        alive += f", {status['replicas_wanted']} wanted"
     yield Text(f"\n{alive}, {plural(status['restarts'], 'restart')}", "bold")
     if len(replicas) > _MOST_ROWS and not in_full:
         symbols = Text()

@@ -20,6 +20,7 @@ _GAUGES = {
     "last_step_time": "When the last step was committed, in Unix seconds",
     "checkpoint_step": "The step of the newest checkpoint",
     "replicas_alive": "Replicas that are training",
+    "replicas_wanted": "Replicas that the user has asked for, without those on spare hosts",
 }
 _COUNTERS = {"faults": "Incidents, echoes not counted", "restarts": "Restarts of replicas"}
 

@@ -11,6 +11,8 @@ class ReplicaState(StrEnum):
     DOWN = "down"
     STARTING = "starting"
     HEALING = "healing"
+    # The job does not count on this number at present. The status leaves such replicas out.
+    RETIRED = "retired"
 
 
 @dataclass
@@ -21,8 +23,10 @@ class ReplicaHistory:
     """Each state with the time at which the replica entered it, from old to new."""
     hosts: list[str] = field(default_factory=list)
     """The hosts of its latest incarnation."""
-    starts: int = 0
-    """The number of its incarnations."""
+    restarts: int = 0
+    """How often it was started again. A start after it had retired does not count."""
+    has_started: bool = False
+    """Whether its next start is a restart."""
     has_lost_state: bool = False
     """True from a fault until the replica is healed or has loaded a checkpoint."""
     occupies_hosts: bool = False
@@ -31,10 +35,6 @@ class ReplicaHistory:
     @property
     def state(self) -> ReplicaState:
         return self.states[-1][1]
-
-    @property
-    def restarts(self) -> int:
-        return max(0, self.starts - 1)
 
     def enter(self, state: ReplicaState, time: float) -> None:
         """Changes the state at `time`, or at the time of the last change if that is later."""

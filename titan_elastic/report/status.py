@@ -30,6 +30,8 @@ def status_of(history: JobHistory) -> Status:
     reason = launch.ended.reason if launch.ended else launch.waiting_reason
     saved = history.newest_checkpoints or [progressed.checkpoint_step]
     alive = sum(replica.state is ReplicaState.TRAINING for replica in launch.replicas)
+    last = launch.recent_steps[-1] if launch.recent_steps else None
+    units = dict(zip(last.replicas, last.units or [], strict=False)) if last else {}
     return {
         "name": launch.started.name or launch.started.run_dir,
         "state": _job_state(launch, history.is_live),
@@ -47,6 +49,7 @@ def status_of(history: JobHistory) -> Status:
         "training_seconds": training,
         "lost_seconds": lost,
         "replicas_alive": alive if is_running else 0,
+        "replicas_wanted": launch.wanted,
         "restarts": sum(replica.restarts for each in history.launches for replica in each.replicas),
         "replicas": [
             {
@@ -54,8 +57,10 @@ def status_of(history: JobHistory) -> Status:
                 "state": _replica_state(replica, launch, history.is_live),
                 "hosts": replica.hosts,
                 "restarts": replica.restarts,
+                "units": units.get(number, 0) if units else None,
             }
             for number, replica in enumerate(launch.replicas)
+            if number in launch.expected
         ],
         "spare_hosts": launch.spare_hosts if is_running else [],
         "quarantined": launch.quarantined,
@@ -94,10 +99,12 @@ def _job_state(launch: LaunchHistory, is_live: bool) -> str:
         return "waiting"
     if not launch.recent_steps:
         return "starting"
-    trains = [replica.state is ReplicaState.TRAINING for replica in launch.replicas]
-    if all(trains):
-        return "training"
-    return "degraded" if any(trains) else "down"
+    training = sum(replica.state is ReplicaState.TRAINING for replica in launch.replicas)
+    if not training:
+        return "down"
+    # A replica that a resize has added is not out while it starts, but it is if it has no host.
+    coming = sum(launch.replicas[each].state is not ReplicaState.DOWN for each in launch.joining)
+    return "training" if training + coming >= launch.wanted else "degraded"
 
 
 def _replica_state(replica: ReplicaHistory, launch: LaunchHistory, is_live: bool) -> str:

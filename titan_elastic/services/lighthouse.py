@@ -102,7 +102,7 @@ def serve(channel: Channel, task: RunLighthouse) -> None:
         if replica in stand_ins:
             stand_ins.pop(replica).dismiss()
         if isinstance(message, PostDeathNotice):
-            notice = DeathNotice(replica, message.committed_term)
+            notice = DeathNotice(replica, message.committed_term, message.roster)
             stand_ins[replica] = _StandIn(client, task.secret, notice)
         else:
             channel.send(DeathNoticeWithdrawn(message.incarnation_id))

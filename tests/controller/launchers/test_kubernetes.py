@@ -255,24 +255,25 @@ def test_a_server_that_does_not_answer_is_waited_for(cluster, launcher, monkeypa
 
 
 @pytest.mark.long
-def test_a_killed_worker_is_replaced_and_the_run_ends_as_a_clean_one(namespace, start):
+def test_a_job_grows_a_killed_worker_is_replaced_and_the_run_ends_as_a_clean_one(namespace, start):
     program = [sys.executable, "-m", "titan_elastic"]
     subprocess.run([*program, "credentials"], check=True)
-    namespace.deploy(replicas=2, port=free_ports(1)[0])
+    namespace.deploy(replicas=1, port=free_ports(1)[0])
 
     def run_pod(node, address):
         name, *arguments = command_of(namespace.schedule(node, address))
         assert name == "titan-elastic"
         return start(name=node, toml=None, command=[*program, *arguments], arguments=[])
 
-    # With both replicas needed, the job can only end if the replacement joins.
-    settings = DETERMINISTIC | {"min_replica_size": 2}
-    job = start(
-        settings | {"launcher": "kubernetes", "interface": "lo"}, name=AWKWARD, hold_after=3
-    )
+    settings = DETERMINISTIC | {"launcher": "kubernetes", "interface": "lo", "replicas": 1}
+    job = start(settings, name=AWKWARD, hold_after=3)
     run_pod("node-a", "127.0.0.2")
-    doomed = run_pod("node-b", "127.0.0.3")
     job.wait_for_step(3)
+    assert "scale deployment NAME --replicas=2" in job.scale(2)
+    namespace.kubectl("scale", "deployment", "titan-elastic-worker", "--replicas=2")
+    doomed = run_pod("node-b", "127.0.0.3")
+    job.hold_after(12)
+    assert job.wait_for_step(12)["replicas"] == [0, 1]
     doomed.kill_all()
     job.release().wait_for("host_lost")
     run_pod("node-c", "127.0.0.4")

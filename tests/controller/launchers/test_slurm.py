@@ -96,9 +96,12 @@ def test_a_job_survives_scancel_and_a_node_set_down_and_leaves_the_queue_empty(
     down = host_of(job, 1)
     cluster.set_down(down)
     wait_for_return(job, replica=1, starts=2)
+    assert "are cancelled" in job.scale(1)
+    released = job.wait_for("host_released", lambda event: event["reason"] == "scaled down")
+    wait_until(lambda: cluster.queue("%N", "pending,running") == [host_of(job, 0)], "one job")
     job.release().wait()
 
-    assert host_of(job, 1) != down
+    assert released["host"] == host_of(job, 1) != down
     hosts = [event["host"] for event in job.events("host_joined")]
     assert len(hosts) == 4 and "node1" not in hosts
     assert len(list((job.folder / "slurm").glob("*.log"))) == 4
@@ -112,8 +115,10 @@ def test_a_job_survives_scancel_and_a_node_set_down_and_leaves_the_queue_empty(
 def test_inside_an_allocation_lost_steps_are_replaced_and_nothing_is_submitted(cluster, start):
     salloc = ["salloc", "--nodes=3", "--exclusive", "--no-kill"]
     command = [*cluster.enter, *salloc, sys.executable, "-m", "titan_elastic", "run"]
-    job = start(ON_SLURM, name=ODD, command=command, warm=False, paced=True)
+    job = start(ON_SLURM | {"replicas": 1}, name=ODD, command=command, warm=False, paced=True)
 
+    job.wait_for_step(1)
+    assert "1 of the 2 hosts" in job.scale(2)
     step_with_both(job)
     steps = cluster.run("squeue", "--steps", "-h", "--format=%N %i").splitlines()
     cluster.run("scancel", "--signal=KILL", dict(map(str.split, steps))[host_of(job, 0)])
@@ -140,6 +145,18 @@ def test_a_node_to_avoid_is_kept_from_waiting_jobs_and_later_ones(cluster, one_h
         assert cluster.queue("%x") == ["node[1-2]"]
         launcher.close()
     assert cluster.queue() == []
+
+
+def test_jobs_are_submitted_and_waiting_ones_cancelled_to_fit_a_new_size(cluster, one_host):
+    with cluster.inside():
+        launcher = slurm_launcher(replace(one_host, slurm_options=["--hold"]))
+        oldest = cluster.queue()
+        launcher.resize(3, held=0)
+        launcher.poll()
+        assert len(cluster.queue()) == 3
+        launcher.resize(1, held=0)
+        wait_until(lambda: launcher.poll() or cluster.queue() == oldest, "two jobs to go")
+        launcher.close()
 
 
 def test_jobs_that_die_early_are_reported_and_others_jobs_are_left_alone(cluster, one_host):

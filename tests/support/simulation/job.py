@@ -12,7 +12,8 @@ from simulation.network import Transfer
 from simulation.process import Injected, Process
 from titan_elastic.ipc import trainer_messages as messages
 from titan_elastic.protocol import plans
-from titan_elastic.protocol.messages import DeathNotice, Ending, Round, SharedSettings
+from titan_elastic.protocol.deal import MAX_BORROWED_UNITS
+from titan_elastic.protocol.messages import DeathNotice, Ending, Roster, Round, SharedSettings
 from titan_elastic.replica.quorum_client import Answer
 
 ENDLESS = 10**6
@@ -37,26 +38,36 @@ class SimulatedJob:
         size,
         steps=ENDLESS,
         rows=ENDLESS,
-        merges_slots=True,
+        read_ahead_steps=8,
+        seek_seconds=0,
+        overlaps=False,
         heals_in_background=False,
         saves_in_background=False,
         checksum_interval=ENDLESS,
         **settings,
     ):
-        """`rows` is the length of each data stream. `settings` are further `SharedSettings`."""
-        self.size, self.rows, self.settings = size, rows, SharedSettings(size, steps, **settings)
-        self.merges_slots = merges_slots
+        """The job has `size` slots, and at first as many replicas.
+
+        Each data stream lasts for `rows` steps. `settings` are further `SharedSettings`.
+        """
+        self.rows, self.settings = rows, SharedSettings(size, steps, **settings)
+        self.read_ahead_steps, self.seek_seconds = read_ahead_steps, seek_seconds
+        self.overlaps = overlaps
         self.heals_in_background = heals_in_background
         self.saves_in_background = saves_in_background
         self.checksum_interval = checksum_interval
-        self.replicas = frozenset(range(size))
+        self.roster = Roster(revision=0, wanted=size, numbers=size)
+        # By replica, the roster when its death notice was posted.
+        self._notices = {}
+        # How often a reader has read each step of each slot.
+        self.steps_read = Counter()
         # By replica, the process that the controller knows of, and one that it has given up.
         self.alive, self.evicted = {}, {}
         # The checkpoints by step, and the replicas that cannot write one.
         self.disk, self.broken_disks = {}, frozenset()
         # Whether the final checkpoint of a finished job fails, for a reason other than the disk.
         self.has_broken_export = False
-        # How many more times slot 0 gives a loss that is not finite.
+        # How many more times unit 0 gives a loss that is not finite.
         self.non_finite_tries = 0
         self.lighthouse = self.committed_term = 0
         self.is_finished = self.has_lost_its_state = False
@@ -70,6 +81,15 @@ class SimulatedJob:
         # Whether one of its members holds a state, which settles whose config is the job's.
         self._is_job_in_round = False
         self._has_flipped_a_bit, self._unnoticed_state = False, None
+
+    @property
+    def size(self):
+        return self.roster.wanted
+
+    @property
+    def replicas(self):
+        """The replicas that the job has had so far, with those that were scaled away."""
+        return frozenset(range(self.roster.numbers))
 
     def __enter__(self):
         self.restart_the_dead()
@@ -109,7 +129,11 @@ class SimulatedJob:
         round_ = Round(
             self._quorum_id,
             tuple(each.request for each in present if each.incarnation_id not in revoked),
-            tuple(DeathNotice(name, self.committed_term) for name in names if name not in by_name),
+            tuple(
+                DeathNotice(name, self.committed_term, self._notices[name])
+                for name in names
+                if name not in by_name
+            ),
         )
         incarnation_ids = [process.incarnation_id for process in present]
         for process in self._processes():
@@ -145,8 +169,22 @@ class SimulatedJob:
             self._kill(process)
 
     def restart_the_dead(self):
-        for replica in sorted(self.replicas - set(self.alive)):
+        for replica in sorted(set(range(self.size)) - set(self.alive)):
             self._start(replica)
+
+    def resize(self, wanted, unheard=()):
+        """Scales the job. The news does not reach the `unheard`, except through their peers."""
+        old = self.roster
+        self.roster = Roster(old.revision + 1, wanted, max(old.numbers, wanted))
+        self._notices |= dict.fromkeys(range(old.numbers, wanted), self.roster)
+        for process in self._among(self.replicas.difference(unheard)):
+            process.agent.roster = self.roster
+        self.ask_to_leave(range(wanted, old.numbers))
+        self.restart_the_dead()
+
+    def slow_down(self, replicas, factor):
+        for process in self._among(replicas):
+            process.unit_seconds *= factor
 
     def restart_the_lighthouse(self):
         self.lighthouse, self._quorum_id, self._names = self.lighthouse + 1, 0, None
@@ -157,6 +195,7 @@ class SimulatedJob:
             self._kill(self.evicted[replica])
         if process := self.alive.pop(replica, None):
             self.evicted[replica], process.is_evicted = process, True
+            self._notices[replica] = self.roster
             for peer in self.alive.values():
                 peer.group.lose_peer(process.incarnation_id)
 
@@ -210,8 +249,8 @@ class SimulatedJob:
 
     # What the processes call.
 
-    def is_finite(self, slot):
-        if slot or not self.non_finite_tries:
+    def is_finite(self, unit):
+        if unit or not self.non_finite_tries:
             return True
         self.non_finite_tries -= 1
         return False
@@ -244,6 +283,8 @@ class SimulatedJob:
                 self.committed_term = max(self.committed_term, message.term)
                 if len(message.replicas) == self.size:
                     self.reached["commit by all"] += 1
+                if len(message.replicas) > self.settings.group_size:
+                    self.reached["more replicas than slots"] += 1
             case messages.Healed(overlapped=True):
                 self.reached["heal in the background"] += 1
             case messages.Corrupt():
@@ -266,11 +307,19 @@ class SimulatedJob:
         before = process.model.moments
         gradients = [gradient for own in sums for gradient in own]
         slots = {gradient.slot for gradient in gradients}
+        settings, size = self.settings, self.settings.units_per_slot
         require(all(each.weights is before for each in gradients), 1, "a gradient is not sound")
-        require(0 < len(slots) == len(gradients), 3, "a step has no slot, or one twice")
-        is_next = (each.row == before.positions[each.slot] for each in gradients)
-        require(all(is_next), 3, "a row is skipped or trained twice")
-        require(self.settings.shrink or slots == self.replicas, 4, "a step lacks a slot")
+        due = [
+            (slot, before.positions[slot] * size + index)
+            for slot in sorted(slots)
+            for index in range(size)
+        ]
+        rows = sorted((each.slot, each.row) for each in gradients)
+        require(slots and rows == due, 3, "a row is skipped or trained twice")
+        is_seeded = (each.unit == each.slot * size + each.row % size for each in gradients)
+        require(all(is_seeded), 4, "a batch has the seed of another unit")
+        require(settings.shrink or len(slots) == settings.group_size, 4, "a step lacks a slot")
+        self._check_deal(plan)
         require(before.step < self.settings.steps, 3, "training goes past its last step")
         if not process.is_evicted:
             for other in self.alive.values():
@@ -281,6 +330,22 @@ class SimulatedJob:
         attempt = before, plan.quorum.group_name, *(m.round_number for m in plan.quorum.members)
         positions = tuple(at + (slot in slots) for slot, at in enumerate(before.positions))
         return self._outcomes.setdefault(attempt, History.after(before, before.step + 1, positions))
+
+    def _check_deal(self, plan):
+        """In a fixed order, only a slot's leading units may have been added up early."""
+        size = self.settings.units_per_slot
+        self.reached["overlapped sum"] += plan.is_summed
+        self.reached["stream on the move"] += bool(plan.supply.paused)
+        self.reached["slow replica"] += any(each.slowness > 1 for each in plan.quorum.members)
+        for own in plan.contributions.values() if self.settings.fixed_order else ():
+            borrowed = [each.units for each in own if each.units[0] % size]
+            leading = [each.units for each in own if each.units not in borrowed]
+            is_in_order = all(len(units) == 1 for units in borrowed) and all(
+                units == tuple(range(units[0], units[0] + size))[: len(units)] for units in leading
+            )
+            require(is_in_order, 4, "units are added up out of order")
+            assert len(borrowed) <= MAX_BORROWED_UNITS
+            self.reached["borrowed unit"] += len(borrowed)
 
     def check_checkpoint(self, step, checkpoint):
         history = checkpoint.history
@@ -324,6 +389,7 @@ class SimulatedJob:
 
     def _forget(self, process):
         del (self.evicted if process.is_evicted else self.alive)[process.replica]
+        self._notices[process.replica] = self.roster
 
     def _answer(self, process, round_, incarnation_ids, is_heard):
         process.now += _ROUND_SECONDS
@@ -375,8 +441,8 @@ class SimulatedJob:
                 known = self._by_lineage.setdefault(version.lineage, history)
                 require(known is history, 1, "two different states have one lineage")
                 require(version.step == history.step, 2, "the step count is not the state's")
-                rows = process.model.cursor_rows()
-                require(version.positions == history.positions == rows, 3, "a cursor is wrong")
+                positions = tuple(process.streams.positions), process.model.cursor_positions()
+                require(positions == (history.positions,) * 2, 3, "a cursor is wrong")
         exited, self._exited = self._exited, []
         if any(each.is_evicted or (each.error and not each.history) for each in exited):
             self._was_state_destroyed = True
@@ -412,8 +478,9 @@ class SimulatedJob:
     def _check_finish(self, process):
         plan, state = process.plan, process.plan.quorum.state_version
         assert plan.ending is Ending.FINISH
+        positions = self._by_lineage[state.lineage].positions
         is_at_last_step = state.step == self.settings.steps
-        require(is_at_last_step or self.rows in state.positions, 3, "the job finishes early")
+        require(is_at_last_step or self.rows in positions, 3, "the job finishes early")
         if self.settings.checkpoint_interval and not plan.save_error:
             require(self._has_final_checkpoint(), 7, "the job finishes without a final checkpoint")
         self.is_finished = True

@@ -1,12 +1,12 @@
-"""Stands in for the data and the model, with no tensors: a state is all that went into it."""
+"""Stands in for the model, with no tensors: a state is all that went into it."""
 
 import itertools
 import math
 import pickle
 from dataclasses import dataclass, replace
 
-from titan_elastic.replica.algorithms.base import SlotResult
-from titan_elastic.replica.engine import SlotTotals
+from titan_elastic.replica.algorithms.base import PassResult
+from titan_elastic.replica.engine import PassTotals
 
 _serials = itertools.count()
 
@@ -18,7 +18,7 @@ class History:
     # The state that the last step started from, or None for initial weights.
     parent: "History | None"
     step: int
-    # For each slot, how many of its rows have been trained on.
+    # For each slot, how many steps have trained on its stream.
     positions: tuple[int, ...]
     checksum: int
 
@@ -36,28 +36,12 @@ class History:
 
 @dataclass(frozen=True)
 class Gradient:
+    # The unit whose seed it was computed with, and the batch that it was computed from.
+    unit: int
     slot: int
     row: int
     # The weights that it was computed from. It is None once a sum has overwritten the gradient.
     weights: History | None
-
-
-class Loader:
-    """Yields (slot, row) for each row of a slot's stream."""
-
-    def __init__(self, slot, rows):
-        self.slot, self.rows, self.row = slot, rows, 0
-
-    def __iter__(self):
-        while self.row < self.rows:
-            self.row += 1
-            yield self.slot, self.row - 1
-
-    def state_dict(self):
-        return self.row
-
-    def load_state_dict(self, row):
-        self.row = row
 
 
 class Model:
@@ -66,12 +50,15 @@ class Model:
     sums_in_place = True
     nbytes = 1
 
-    def __init__(self, process, merges_slots):
-        self.process, self.merges_slots = process, merges_slots
+    def __init__(self, process):
+        self.process, self._settings = process, process.job.settings
+        self.merges_passes = not self._settings.fixed_order
         self.state = self.shared_state = self
         # A heal brings the weights before the optimizer's moments. None stands for garbage.
-        self.weights = self.moments = History.after(None, 0, (0,) * process.job.size)
-        self.reusable_moments, self.gradients = {}, {}
+        self.weights = self.moments = History.after(None, 0, (0,) * self._settings.group_size)
+        self.reusable_moments = {}
+        # The gradient of each unit, and all gradients in the last sum that was overlapped.
+        self.gradients, self.early_sum = {}, []
 
     @property
     def history(self):
@@ -79,20 +66,22 @@ class Model:
         return self.weights if self.weights is self.moments else None
 
     def snapshot(self):
-        return self.history, tuple(self.process.streams.cursors)
+        streams = self.process.streams
+        return self.history, tuple(streams.cursors), tuple(streams.positions)
 
-    def load(self, history, cursors):
+    def load(self, history, cursors, positions):
         self.weights = self.moments = history
-        self.process.streams.load_state_dict({"cursors": cursors})
+        self.process.streams.load_state_dict({"cursors": cursors, "positions": positions})
 
     def flip_a_bit(self):
         """Changes the weights, and with them the gradients that were computed from them."""
         self.weights = self.moments = replace(self.weights, checksum=next(_serials))
-        for slot, gradient in self.gradients.items():
-            self.gradients[slot] = replace(gradient, weights=self.weights)
+        for unit, gradient in self.gradients.items():
+            self.gradients[unit] = replace(gradient, weights=self.weights)
 
-    def cursor_rows(self):
-        return tuple(pickle.loads(each) if each else 0 for each in self.process.streams.cursors)
+    def cursor_positions(self):
+        rows = (pickle.loads(each) if each else 0 for each in self.process.streams.cursors)
+        return tuple(row / self._settings.units_per_slot for row in rows)
 
     def tensors(self):
         return [self]
@@ -112,19 +101,32 @@ class Model:
         return lambda: self.load(*snapshot)
 
     def batch_count(self, step):
-        return 1
+        return self._settings.units_per_slot
 
-    def compute(self, step, batches, reseed):
-        self.process.raise_if_due("compute")
-        [(slot, row)] = batches
-        self.gradients[slot] = Gradient(slot, row, self.weights)
-        loss = 1.0 if self.process.job.is_finite(slot) else math.nan
-        return SlotResult([], SlotTotals(1, 1, loss, loss))
+    def compute(self, step, batches, before_microbatch):
+        process, loss = self.process, 1.0
+        process.raise_if_due("compute")
+        for index, (slot, row) in enumerate(batches):
+            before_microbatch(index)
+            self.gradients[process.seeded_unit] = Gradient(
+                process.seeded_unit, slot, row, self.weights
+            )
+            process.now += process.unit_seconds
+            loss += 0 if process.job.is_finite(process.seeded_unit) else math.nan
+        return PassResult([], PassTotals(1, 1, loss, loss))
+
+    def overwrite(self, units):
+        """Returns the gradients of these units, and leaves in their place what a sum would."""
+        gradients = [self.gradients[unit] for unit in units]
+        for gradient in gradients:
+            self.gradients[gradient.unit] = replace(gradient, weights=None)
+        return gradients
 
     def exchange(self, group, plan, own):
-        sent = [self.gradients[slot] for slots in own for slot in slots]
-        for gradient in sent:
-            self.gradients[gradient.slot] = replace(gradient, weights=None)
+        if plan.is_summed:
+            is_giver = self.process.replica == min(plan.contributions)
+            return group.transfer("sums", group.replicas, self.early_sum if is_giver else [])
+        sent = self.overwrite(unit for units in own for unit in units)
         return group.transfer("sums", group.replicas, sent)
 
     def apply(self, plan, sums):

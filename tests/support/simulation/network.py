@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from titan_elastic.replica.comm.group_thread import PeersLost
 
 # The points at which replicas wait for each other. The last two are the halves of a heal.
-STAGES = "connect", "cursors", "sums", "weights", "moments"
+STAGES = "connect", "cursors", "shipments", "sums", "early sums", "weights", "moments"
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,15 @@ class Group:
         """Returns the payloads of all those replicas, or raises PeersLost."""
         if len(replicas) == 1:
             return [payload]
-        if self.name is None or self.lost_peers.intersection(self.quorum.incarnation_ids):
-            raise PeersLost("a peer is gone")
+        self.check_peers()
         key = self.name, tuple(each.round_number for each in self.quorum.members)
         if (payloads := self.process.wait_for(Transfer(stage, key, replicas, payload))) is None:
             raise PeersLost("no answer from the peers")
         return payloads
+
+    def check_peers(self):
+        if self.name is None or self.lost_peers.intersection(self.quorum.incarnation_ids):
+            raise PeersLost("a peer is gone")
 
     def lose_peer(self, incarnation_id):
         self.lost_peers.add(incarnation_id)
@@ -53,11 +56,57 @@ class Group:
         self.name = None
 
 
-def exchange_cursors(group, contributions, cursor_after):
-    own = contributions.get(group.process.replica, ())
-    cursors = {slot: cursor_after(slot) for each in own for slot in each.slots}
-    tables = group.transfer("cursors", group.replicas, cursors)
+class Overlap:
+    """Stands in for `Overlap`, and for the `EarlySum` that it has begun."""
+
+    def __init__(self, process):
+        self._process = process
+
+    def is_preferred(self, slot_seconds):
+        return True
+
+    def add_exchange(self, seconds):
+        pass
+
+    def add_outcome(self, has_worked):
+        pass
+
+    def begin(self, plan):
+        self._units, self.is_gradient_intact = plan.units[self._process.replica], True
+        return self
+
+    def watch_gradients(self):
+        pass
+
+    def abandon(self):
+        pass
+
+    def finish(self, tensors):
+        group, model = self._process.group, self._process.model
+        group.check_peers()
+        self.is_gradient_intact = False
+        arrived = group.transfer("early sums", group.replicas, model.overwrite(self._units))
+        model.early_sum = [gradient for gradients in arrived for gradient in gradients]
+
+
+def exchange_cursors(group, plan, settings, cursor_after):
+    units = (
+        unit for each in plan.contributions.get(group.process.replica, ()) for unit in each.units
+    )
+    slots = [settings.slot_of(unit) for unit in units if unit % settings.units_per_slot == 0]
+    tables = group.transfer("cursors", group.replicas, {slot: cursor_after(slot) for slot in slots})
     return {slot: cursor for table in tables for slot, cursor in table.items()}
+
+
+def ship(group, shipments, pack, unpack):
+    if not shipments:
+        return
+    replica = group.process.replica
+    packed = {shipment: pack(shipment) for shipment in shipments if shipment.sender == replica}
+    for payloads in group.transfer("shipments", group.replicas, packed):
+        for shipment, payload in payloads.items():
+            if shipment.receiver == replica:
+                unpack(shipment, payload)
 
 
 def donate(group, model, joiner, donors, midway):
@@ -68,15 +117,16 @@ def donate(group, model, joiner, donors, midway):
 def receive(group, model, donors, midway):
     def from_donors(stage):
         """Each donor sends a stripe, so the result is garbage unless all hold the same."""
+        garbage = (None,) * len(model.process.streams.cursors)
         stripes = set(group.transfer(stage, (group.process.replica, *donors))) - {None}
-        return stripes.pop() if len(stripes) == 1 else (None, ())
+        return stripes.pop() if len(stripes) == 1 else (None, garbage, (0,) * len(garbage))
 
     def receive_the_rest():
-        model.moments, _ = from_donors("moments")
+        model.moments, *_ = from_donors("moments")
 
     model.overwrite_in_part(group.quorum.state_version.step)
-    weights, cursors = from_donors("weights")
-    model.load(weights, cursors)
+    weights, *streams = from_donors("weights")
+    model.load(weights, *streams)
     if weights and weights.step:  # Before its first step an optimizer has no moments.
         model.moments = None
     return receive_the_rest

@@ -7,17 +7,24 @@ transfer. A schedule therefore has the same outcome every time.
 import contextlib
 from types import SimpleNamespace
 
+import pytest
 from greenlet import getcurrent, greenlet
 
-from simulation.model import Loader, Model
-from simulation.network import Client, Group, donate, exchange_cursors, receive
+from simulation.data import Loader, Reader
+from simulation.model import Model
+from simulation.network import Client, Group, Overlap, donate, exchange_cursors, receive, ship
 from simulation.storage import Storage
 from titan_elastic.config import ConfigError
 from titan_elastic.protocol.member import Member
-from titan_elastic.replica import rounds, saves, session, slots, streams, transfers
+from titan_elastic.replica import rounds, saves, session, transfers, work
 from titan_elastic.replica.context import RankContext
+from titan_elastic.replica.data import stream
+from titan_elastic.replica.data.loading import DataSource
+from titan_elastic.replica.data.streams import SlotStreams
 from titan_elastic.replica.identity import ReplicaIdentity
 from titan_elastic.replica.options import ReplicaOptions
+
+_UNIT_SECONDS = 0.1
 
 
 class Injected(Exception):
@@ -66,15 +73,25 @@ class Process(greenlet):
         # Where it is to raise `Injected`, and the exception that it has met.
         self.raises_in = self.error = None
         self.messages = []
+        # The unit that the random generators were last seeded for, and how long a unit takes.
+        self.seeded_unit, self.unit_seconds = None, _UNIT_SECONDS
 
-        heartbeat = _NoHeartbeat()
+        heartbeat, settings = _NoHeartbeat(), job.settings
         committed_term = 0 if is_stranger else job.committed_term
-        identity = ReplicaIdentity(replica, incarnation_id, "", "", committed_term=committed_term)
-        agent = SimpleNamespace(faults=[], has_controller=True, send=self._send)
-        self.streams = streams.SlotStreams(
-            job.size, lambda slot: Loader(slot, job.rows), iter, heartbeat
+        identity = ReplicaIdentity(
+            replica, incarnation_id, "", "", job.roster, committed_term=committed_term
         )
-        self.model = Model(self, job.merges_slots)
+        self.agent = agent = SimpleNamespace(
+            faults=[], has_controller=True, send=self._send, roster=None
+        )
+        source = DataSource(lambda slot: Loader(slot, job.rows * settings.units_per_slot), iter)
+        read_ahead = None
+        if job.read_ahead_steps:
+            read_ahead = stream.ReadAhead(
+                job.read_ahead_steps, settings.units_per_slot, pytest.fail
+            )
+        self.streams = SlotStreams(settings.group_size, source, heartbeat, read_ahead)
+        self.model = Model(self)
         self.group = Group(self, job.heals_in_background)
         self.client, self.storage = Client(self), Storage(self)
         self.session = session.Session(
@@ -82,8 +99,8 @@ class Process(greenlet):
             options=ReplicaOptions(
                 job.settings,
                 config_summary={"model": "another" if is_stranger else "the job's"},
-                microbatches=1,
-                global_batch_tokens=job.size,
+                microbatches=settings.units_per_slot,
+                global_batch_tokens=settings.units,
                 backend="gloo",
                 transfer_timeout=Group.timeout,
                 checksum_interval=job.checksum_interval,
@@ -94,8 +111,10 @@ class Process(greenlet):
             streams=self.streams,
             algorithm=self.model,
             storage=self.storage,
-            seeder=SimpleNamespace(reseed=lambda state, slot: None),
+            seeder=SimpleNamespace(seed_unit=self._seed_unit),
+            overlap=Overlap(self) if job.overlaps else None,
             validates_after=lambda step: False,
+            count_loading_time=lambda seconds: None,
         )
         self.member = self.session._member
 
@@ -130,6 +149,9 @@ class Process(greenlet):
         if self.raises_in == place:
             raise Injected(place)
 
+    def _seed_unit(self, state, unit):
+        self.seeded_unit = unit
+
     def _send(self, message):
         self.messages.append(message)
         self.job.hear(self, message)
@@ -159,13 +181,14 @@ def install_stand_ins(monkeypatch):
         return plan
 
     clock = SimpleNamespace(monotonic=lambda: getcurrent().now, sleep=sleep)
-    for module in rounds, saves, session, slots, streams, transfers:
+    for module in rounds, saves, session, stream, transfers, work:
         monkeypatch.setattr(module, "time", clock)
-    monkeypatch.setattr(streams, "deadline", contextlib.nullcontext)
+    monkeypatch.setattr(stream, "Reader", Reader)
     monkeypatch.setattr(
         rounds, "checksum", lambda tensors: getattr(tensors[0].weights, "checksum", -1)
     )
     monkeypatch.setattr(transfers, "exchange_cursors", exchange_cursors)
+    monkeypatch.setattr(transfers, "ship", ship)
     monkeypatch.setattr(transfers, "heal", SimpleNamespace(donate=donate, receive=receive))
     monkeypatch.setattr(session, "_logger", SimpleNamespace(exception=_raise_if_unexpected))
     monkeypatch.setattr(Member, "observe", observe)

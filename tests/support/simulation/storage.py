@@ -36,12 +36,13 @@ class Storage:
     def load(self, step):
         self.conclude()
         checkpoint, self.saved_step = self.disk[step], step
-        self.process.model.load(checkpoint.history, checkpoint.cursors)
+        self.process.model.load(checkpoint.history, checkpoint.cursors, checkpoint.positions)
         return LoadedCheckpoint(step, checkpoint.positions, checkpoint.is_final)
 
     def save(self, step, positions, ending, fenced):
         self.conclude()
-        new = Checkpoint(*self.process.model.snapshot(), positions, ending is Ending.FINISH, fenced)
+        history, cursors, _ = self.process.model.snapshot()
+        new = Checkpoint(history, cursors, positions, ending is Ending.FINISH, fenced)
         self.process.job.check_checkpoint(step, new)
         if step == 0 or self.is_on_disk(step, new):
             self.saved_step, self.error = step, ""

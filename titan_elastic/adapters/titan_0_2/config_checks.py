@@ -27,6 +27,8 @@ _MINIMUMS = {
     "fault_tolerance.spare_hosts": 0,
     "fault_tolerance.host_timeout_seconds": 1,
     "fault_tolerance.prometheus_port": 0,
+    "fault_tolerance.replicas": 0,
+    "fault_tolerance.read_ahead_steps": 0,
     "training.steps": 1,
     "training.local_batch_size": 1,
     "training.seq_len": 1,

@@ -1,6 +1,5 @@
 """Builds a TorchTitan data loader for any slot, and reads batches from it."""
 
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,10 +26,6 @@ class SlotLoaders:
         self.build_dataloader: Any = None
         # The data ranks of all slots together.
         self.dp_world_size = layout.settings.group_size * layout.data_ranks
-        # How long it took to build this replica's own loader.
-        self.opening_seconds = 0.0
-        # The first batch that was read, for where TorchTitan needs one whose values do not matter.
-        self.any_batch: Batch = None
         self._trainer = trainer
         self._data_ranks = layout.data_ranks
         self._own_slot = own_slot
@@ -40,11 +35,8 @@ class SlotLoaders:
         return slot * self._data_ranks + rank_along(self._trainer, "batch")
 
     def build_own(self, **_: Any) -> Any:
-        """Builds the loader of this replica's own slot. TorchTitan's constructor calls it."""
-        started = time.monotonic()
-        loader = self.build(self._own_slot)
-        self.opening_seconds = time.monotonic() - started
-        return loader
+        """Builds the loader that this replica warms up on. TorchTitan's constructor calls it."""
+        return self.build(self._own_slot)
 
     def build(self, slot: int) -> Any:
         return self.build_dataloader(
@@ -55,7 +47,10 @@ class SlotLoaders:
         )
 
     def open(self, slot: int) -> Any:
-        """Returns a loader at the slot's start. For the own slot, the first is the trainer's."""
+        """Returns a loader at the slot's start. For the own slot, the first is the trainer's.
+
+        A forked reader takes a copy of that, and leaves it unused for the next one.
+        """
         if slot == self._own_slot and self._own_loader_is_unused:
             self._own_loader_is_unused = False
             return self._trainer.dataloader
@@ -70,6 +65,7 @@ class SlotLoaders:
         def next_batch() -> Batch | None:
             metrics = trainer.metrics_processor
             counts_before = trainer.ntokens_seen, metrics.ntokens_since_last_log
+            times_before = len(metrics.data_loading_times)
             try:
                 batch = next(batches, None)
             except DataloaderExhaustedError:
@@ -78,7 +74,7 @@ class SlotLoaders:
                 # TorchTitan counts tokens as it reads them. We count them as seen when they commit
                 # (promise 2), and towards the speed when they are computed.
                 trainer.ntokens_seen, metrics.ntokens_since_last_log = counts_before
-            self.any_batch = self.any_batch or batch
+                del metrics.data_loading_times[times_before:]  # What counts is a pass's wait.
             return batch
 
         return iter(next_batch, None)

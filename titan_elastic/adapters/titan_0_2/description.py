@@ -3,6 +3,11 @@
 from typing import Any
 
 from titan_elastic.adapters.titan_0_2.layout import Layout
+from titan_elastic.adapters.titan_0_2.shared_settings import why_slots_stay_whole
+from titan_elastic.protocol.deal import units_of_the_busiest
+
+# Smaller units are suggested if a missing replica costs this many times its share of the speed.
+_WORTH_ADVICE = 1.1
 
 
 def describe(config: Any, layout: Layout) -> list[str]:
@@ -14,7 +19,7 @@ def describe(config: Any, layout: Layout) -> list[str]:
     ranks = "1 rank" if layout.ranks == 1 else f"{layout.ranks} ranks"
     return [
         f"model: {config.model.name} {config.model.flavor}, {settings.steps} steps",
-        f"replicas: {settings.group_size} of {ranks} each "
+        f"replicas: {layout.replicas} of {ranks} each "
         f"(at least {settings.min_replicas}), {policy}, over {layout.backend}",
         f"in a replica: replicate {replicate} x shard {layout.data_ranks // replicate} x context "
         f"{degrees.context_parallel_degree} x tensor {degrees.tensor_parallel_degree} x pipeline "
@@ -23,3 +28,28 @@ def describe(config: Any, layout: Layout) -> list[str]:
         f"{layout.accumulation} microbatches x {training.local_batch_size} rows = {rows} rows, "
         f"{rows * training.seq_len:,} tokens",
     ]
+
+
+def describe_work_units(config: Any, layout: Layout) -> list[str]:
+    """Returns the lines of `--dry-run` on what a missing replica costs, and how to lower that."""
+    settings, replicas = layout.settings, layout.replicas
+    if not config.fault_tolerance.enable or settings.own_slot_only:
+        return []
+    reason = why_slots_stay_whole(config, layout.data_ranks)
+    kind = f"whole slots, because of {reason}" if reason else "one for each microbatch"
+    lines = [f"work units: {settings.units} in a step ({kind})"]
+    if replicas <= settings.min_replicas:
+        return [*lines, "while a replica is out: training waits"]
+    if settings.shrink:
+        return [*lines, "while a replica is out: a step leaves out its part of the batch"]
+    usual, without = (units_of_the_busiest(settings, count) for count in (replicas, replicas - 1))
+    lines.append(f"while a replica is out: a step takes {without / usual:.2f} times as long")
+    if without / usual > _WORTH_ADVICE * replicas / (replicas - 1):
+        lines.append(
+            "to lower that: raise fault_tolerance.group_size, keep fault_tolerance.replicas at "
+            f"{replicas}, and make each slot smaller"
+            if reason
+            else "to lower that: lower training.local_batch_size, and keep "
+            "training.global_batch_size, so that there are more units"
+        )
+    return lines

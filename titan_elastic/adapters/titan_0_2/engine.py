@@ -1,7 +1,7 @@
 """The `Engine` that is a TorchTitan trainer. `replica/engine.py` says what each method must do."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from titan_elastic.adapters.titan_0_2.train_step import TrainStep
 from titan_elastic.compat.dtensor import OnShards, local
 from titan_elastic.compat.fsdp import force_reshard
 from titan_elastic.config import ConfigError
-from titan_elastic.replica.engine import BackwardResult, Batch, SlotTotals, StepStats
+from titan_elastic.replica.engine import BackwardResult, Batch, PassTotals, StepStats
 from titan_elastic.replica.state import TrainingState
 from titan_elastic.replica.tensors import OptionalTensors, checksum, shaped_like, take_gradient
 
@@ -41,6 +41,7 @@ class TitanEngine:
         self._metrics = StepMetrics(trainer, loaders.dp_world_size)
         self._validator = getattr(trainer, "validator", None)
         self.device = trainer.device
+        self.any_batch: Batch = None
         self.open_loader, self.iterate = loaders.open, loaders.iterate
 
         model = torch.nn.ModuleList(trainer.model_parts)
@@ -85,6 +86,9 @@ class TitanEngine:
         for group in [None, *([loss_mesh.get_group()] if loss_mesh else [])]:
             dist.all_reduce(torch.zeros(1, device=self.device), group=group)
 
+    def count_loading_time(self, seconds: float) -> None:
+        self._trainer.metrics_processor.data_loading_times.append(seconds)
+
     def warm_up(self, batch: Batch) -> None:
         """Also raises ConfigError for a model that changes a buffer in its forward pass."""
         before = {name: checksum([local(buffer)]) for name, buffer in self._buffers.items()}
@@ -112,12 +116,16 @@ class TitanEngine:
         self._trainer.optimizers.zero_grad()
 
     def forward_backward(
-        self, step: int, batches: Sequence[Batch], normaliser: float
+        self,
+        step: int,
+        batches: Sequence[Batch],
+        normaliser: float,
+        before_microbatch: Callable[[int], None],
     ) -> BackwardResult:
         self._clear_counters()
         self._trainer.step = step  # A user's model or `train_step` may read it.
         try:
-            self._train_step.backward_only(batches, normaliser)
+            self._train_step.backward_only(batches, normaliser, before_microbatch)
         finally:
             self._trainer.step = step - 1
         return BackwardResult(
@@ -139,7 +147,7 @@ class TitanEngine:
 
         self._metrics.begin_commit(stats)
         with OnShards():
-            self._train_step.optimizer_only(self._loaders.any_batch, set_gradients)
+            self._train_step.optimizer_only(self.any_batch, set_gradients)
         self._trainer.optimizers.zero_grad()
 
     def reshard(self) -> None:
@@ -159,7 +167,7 @@ class TitanEngine:
         with self._metrics.held_back():
             self._train_step.whole(batches)
 
-    def end_local_steps(self, batches: Sequence[Batch]) -> SlotTotals:
+    def end_local_steps(self, batches: Sequence[Batch]) -> PassTotals:
         self._trainer.optimizers.zero_grad()
         return self._take_totals(batches)
 
@@ -182,17 +190,18 @@ class TitanEngine:
         self._metrics.begin_commit(stats)
         self._metrics.log_local_steps()
 
-    def _take_totals(self, batches: Sequence[Batch]) -> SlotTotals:
+    def _take_totals(self, batches: Sequence[Batch]) -> PassTotals:
         """Returns the figures of the microbatches since the last call, which had these batches."""
         dims = self._trainer.parallel_dims
         loss_sums = self._train_step.take_loss_sums()
         has_loss = not dims.pp_enabled or self._trainer.pp_has_last_stage
-        loss_sum = float(torch.stack(loss_sums).sum()) if has_loss else 0.0
+        # In float64, which rounds nothing, so that the loss does not depend on the deal.
+        loss_sum = sum(torch.stack(loss_sums).tolist()) if has_loss else 0.0
         tokens = sum(labels.numel() for _, labels in batches)
         self._trainer.metrics_processor.ntokens_since_last_log += tokens
         valid_tokens = sum(int((labels != IGNORE_INDEX).sum()) for _, labels in batches)
         # Ranks that have the same rows, or the same loss, each count their part of it.
-        return SlotTotals(
+        return PassTotals(
             tokens=tokens / dims.non_data_parallel_size,
             valid_tokens=valid_tokens / dims.non_data_parallel_size,
             loss_sum=loss_sum / dims.tp,

@@ -10,7 +10,7 @@ import torch
 from titan_elastic.adapters.titan_0_2.config_checks import check_config
 from titan_elastic.adapters.titan_0_2.config_types import unlisted_dtype_warnings
 from titan_elastic.adapters.titan_0_2.machine import turn_off_gpu_options
-from titan_elastic.adapters.titan_0_2.shared_settings import shared_settings
+from titan_elastic.adapters.titan_0_2.shared_settings import replica_count, shared_settings
 from titan_elastic.config import ConfigError
 from titan_elastic.devices.detect import gpu_count, pick_backend
 from titan_elastic.protocol.messages import SharedSettings
@@ -23,8 +23,10 @@ _DEFAULT_CHECKSUM_INTERVAL = 20
 class Layout:
     """A job's shape, with every default and "auto" of its config worked out."""
 
-    # What the protocol needs to know, such as the number of replicas.
+    # What the protocol needs to know, such as the number of slots.
     settings: SharedSettings
+    # The number of replicas that the launch begins with.
+    replicas: int
     # The ranks in one replica.
     ranks: int
     # Those of them that read different rows: the product of the data-parallel degrees.
@@ -59,18 +61,22 @@ def resolve(config: Any, ranks: int = 0, group_size: int = 0, is_placed: bool = 
     on_this_machine = section.launcher == "local" and not is_placed
     # Only NCCL has been tried with the ranks of one replica on one GPU.
     may_share = on_this_machine and gpu_count() == 1 and not (torch.version.hip and ranks > 1)
-    shares_gpu = may_share and group_size * ranks > 1
+    accumulation = _accumulation(config, group_size * data_ranks)
+    settings = shared_settings(config, group_size, data_ranks, accumulation)
+    replicas = replica_count(config, settings)
+    shares_gpu = may_share and max(group_size, replicas) * ranks > 1
     backend, warning = pick_backend(section.process_group, shares_gpu)
     warnings = ([warning] if warning else []) + unlisted_dtype_warnings(config)
     if shares_gpu:
-        warnings.append(f"{group_size * ranks} ranks share one GPU: good for a try, but slow")
+        warnings.append(f"{replicas * ranks} ranks share one GPU: good for a try, but slow")
     warnings += turn_off_gpu_options(config)
     checksum_interval = 1 if config.debug.deterministic else _DEFAULT_CHECKSUM_INTERVAL
     return Layout(
-        settings=shared_settings(config, group_size),
+        settings=settings,
+        replicas=replicas,
         ranks=ranks,
         data_ranks=data_ranks,
-        accumulation=_accumulation(config, group_size * data_ranks),
+        accumulation=accumulation,
         backend=backend,
         shares_gpu=shares_gpu,
         checksum_interval=section.checksum_interval or checksum_interval,
@@ -79,7 +85,7 @@ def resolve(config: Any, ranks: int = 0, group_size: int = 0, is_placed: bool = 
 
 
 def _group_size(section: Any) -> int:
-    """Returns the number of replicas: the config's, or else as many as the hosts have room for."""
+    """Returns the number of slots: the config's, or else as many as the hosts have room for."""
     hosts = 0
     if section.launcher == "local":
         for key, default in ("hosts", []), ("hosts_per_replica", 1), ("spare_hosts", 0):
@@ -88,14 +94,15 @@ def _group_size(section: Any) -> int:
         return int(section.group_size or _DEFAULT_LOCAL_GROUP_SIZE)
     if section.launcher == "hosts":
         hosts = len(section.hosts)
-        needed = max(section.min_replica_size, section.group_size) * section.hosts_per_replica
+        replicas = max(section.min_replica_size, section.replicas or section.group_size)
+        needed = replicas * section.hosts_per_replica
         if hosts < needed:
             raise ConfigError(f"fault_tolerance.hosts lists {hosts}, but the job needs {needed}")
     elif section.launcher == "slurm":
         hosts = int(os.environ.get("SLURM_JOB_NUM_NODES", 0))
     group_size = section.group_size or (hosts - section.spare_hosts) // section.hosts_per_replica
     if group_size < 1:
-        raise ConfigError("set fault_tolerance.group_size, the number of replicas")
+        raise ConfigError("set fault_tolerance.group_size, the number of slots and replicas")
     return int(group_size)
 
 

@@ -12,7 +12,10 @@ from torchtitan.tools.utils import set_default_dtype
 
 from titan_elastic.adapters.titan_0_2.layout import Layout
 from titan_elastic.adapters.titan_0_2.shared_settings import fragment_count
+from titan_elastic.protocol.deal import MAX_BORROWED_UNITS
+from titan_elastic.protocol.messages import SharedSettings
 from titan_elastic.replica.comm.buckets import buffer_budget
+from titan_elastic.replica.data.streams import READ_AHEAD_BYTES
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,16 @@ def _memory_line(kind: str, parts: dict[str, int], uncounted: str) -> str:
     return f"{kind} memory of a rank: {total}, plus {uncounted} as in plain TorchTitan"
 
 
+def _most_waiting_gradients(settings: SharedSettings, replicas: int) -> int:
+    """Returns how many finished gradients a replica may hold while it computes another."""
+    fewest = replicas if settings.shrink else settings.min_replicas
+    passes = math.ceil(settings.group_size / fewest)
+    if settings.units_per_slot > 1:
+        passes += MAX_BORROWED_UNITS
+    # A run that is not deterministic adds its finished gradients together.
+    return passes - 1 if settings.fixed_order else min(1, passes - 1)
+
+
 def describe_memory(config: Any, layout: Layout) -> list[str]:
     """Returns the lines of `--dry-run` on memory. They assume GPUs, whatever this machine has."""
     try:
@@ -81,11 +94,11 @@ def describe_memory(config: Any, layout: Layout) -> list[str]:
         host["of buffers between replicas"] = buffer_budget(shard.gradient, "cpu")
     elif section.enable:
         device["of buffers between replicas"] = buffer_budget(shard.gradient)
-    if section.enable and not settings.shrink:
-        extra_slots = math.ceil(settings.group_size / settings.min_replicas) - 1
-        # A run that is not deterministic adds its finished slots together.
-        waiting = extra_slots if config.debug.deterministic else min(1, extra_slots)
-        host["at most for finished slots while replicas are out"] = waiting * shard.pinned_gradient
+    if section.enable and not settings.own_slot_only:
+        waiting = _most_waiting_gradients(settings, layout.replicas) * shard.pinned_gradient
+        host["at most for finished work while replicas are out or slow"] = waiting
+        if section.read_ahead_steps:
+            host["at most for batches that are read ahead"] = 2 * READ_AHEAD_BYTES
     if settings.checkpoint_interval and config.checkpoint.async_mode != "disabled":
         host["in the replica that writes a checkpoint"] = checkpoint_bytes
     return [

@@ -1,8 +1,9 @@
 """Translates TorchTitan's config into the options of a replica."""
 
-from typing import Any
+from typing import Any, Literal
 
 from torchtitan.components.ft.diloco import fragment_llm
+from torchtitan.train import Trainer
 
 from titan_elastic.adapters.titan_0_2.config_summary import summarize_config
 from titan_elastic.adapters.titan_0_2.data import SlotLoaders
@@ -15,9 +16,17 @@ from titan_elastic.replica.seeds import temporary_seed
 
 
 def replica_options(
-    trainer: Any, layout: Layout, engine: TitanEngine, loaders: SlotLoaders, has_controller: bool
+    trainer: Any,
+    users_class: Any,
+    layout: Layout,
+    engine: TitanEngine,
+    loaders: SlotLoaders,
+    has_controller: bool,
 ) -> ReplicaOptions:
-    """Returns the options for a trainer that has been built."""
+    """Returns the options for a trainer that has been built.
+
+    `users_class` gives the methods that the trainer would have without titan-elastic.
+    """
     config = trainer.job_config
     section, training = config.fault_tolerance, config.training
     first_batch = None
@@ -25,6 +34,10 @@ def replica_options(
         with temporary_seed(0, trainer.device):
             first_batch = next(loaders.iterate(loaders.build(0)), None)
     rows = loaders.dp_world_size * layout.accumulation * training.local_batch_size
+
+    def is_titans(method: str) -> bool:
+        return bool(getattr(users_class, method).__module__ == Trainer.__module__)
+
     return ReplicaOptions(
         settings=layout.settings,
         config_summary=summarize_config(config, layout, engine.all_parameters, first_batch),
@@ -35,12 +48,32 @@ def replica_options(
         checksum_interval=layout.checksum_interval,
         final_save_timeout=section.final_save_timeout_seconds,
         seed=config.debug.seed,
-        deterministic=config.debug.deterministic,
         # TorchTitan's pipeline divides its loss by the token count, but not its gradient.
         normalises_gradients=not trainer.parallel_dims.pp_enabled,
         semi_sync=_semi_sync_options(trainer, engine) if section.semi_sync_method else None,
-        loader_opening_seconds=loaders.opening_seconds,
+        # A generator of the user's may look at the trainer, whose copy in a reader stands still.
+        read_ahead_steps=section.read_ahead_steps if is_titans("batch_generator") else 0,
+        overlap=_overlap(trainer, is_titans("train_step") and is_titans("forward_backward_step")),
     )
+
+
+def _overlap(trainer: Any, has_titans_step: bool) -> Literal["auto", "on", "off"]:
+    """Returns the mode, which is "off" unless a gradient is final when its hook runs."""
+    config, dims = trainer.job_config, trainer.parallel_dims
+    mode = config.fault_tolerance.overlap_exchange
+    # DDP and plain tensor parallelism reduce a gradient after that, and a user's step may scale it.
+    is_final = (dims.fsdp_enabled or dims.world_size == 1) and not dims.pp_enabled
+    if not (is_final and has_titans_step) or config.training.enable_cpu_offload:
+        if mode == "on":
+            raise ConfigError(
+                'fault_tolerance.overlap_exchange = "on" needs FSDP or replicas of one rank, no '
+                "pipeline, no CPU offload, and TorchTitan's own train_step and "
+                "forward_backward_step"
+            )
+        return "off"
+    if mode == "auto":  # The overlap has yet to be tried on GPUs.
+        return "auto" if trainer.device.type == "cpu" else "off"
+    return "on" if mode == "on" else "off"
 
 
 def _semi_sync_options(trainer: Any, engine: TitanEngine) -> SemiSyncOptions:

@@ -6,12 +6,14 @@ import torch
 
 from titan_elastic.config import ConfigError
 from titan_elastic.devices.detect import float8_dtype, gpu_count
-from titan_elastic.protocol.messages import SharedSettings
+from titan_elastic.protocol.messages import MAX_REPLICAS, SharedSettings
 
-_MAX_REPLICAS = 4096
+_MAX_SLOTS = 4096
 
 
-def shared_settings(config: Any, group_size: int) -> SharedSettings:
+def shared_settings(
+    config: Any, group_size: int, data_ranks: int, accumulation: int
+) -> SharedSettings:
     """Returns the job's settings. Raises ConfigError for what replicas cannot train together."""
     section, checkpoint = config.fault_tolerance, config.checkpoint
     if not section.enable:
@@ -31,7 +33,57 @@ def shared_settings(config: Any, group_size: int) -> SharedSettings:
         checkpoint_interval=checkpoint.interval if saves else 0,
         checkpoint_first_step=checkpoint.enable_first_step_checkpoint,
         float8=str(float8_dtype(device)) if uses_float8 else "",
+        units_per_slot=1 if why_slots_stay_whole(config, data_ranks) else accumulation,
+        fixed_order=config.debug.deterministic and not semi_sync,
     )
+
+
+def why_slots_stay_whole(config: Any, data_ranks: int) -> str:
+    """Returns what keeps a slot's microbatches on one replica, or nothing if they may part."""
+    section, degrees = config.fault_tolerance, config.parallelism
+    if section.semi_sync_method:
+        return "fault_tolerance.semi_sync_method"
+    if degrees.pipeline_parallel_degree > 1:
+        return "a pipeline schedule"
+    # These two do not add each microbatch's finished gradient to the sum of the earlier ones, so
+    # the bits would depend on where a slot is cut. FSDP does.
+    is_sharded = (
+        data_ranks * degrees.context_parallel_degree > degrees.data_parallel_replicate_degree
+    )
+    is_parallel = max(degrees.data_parallel_replicate_degree, degrees.tensor_parallel_degree) > 1
+    if config.debug.deterministic and is_parallel and not is_sharded:
+        return "debug.deterministic with DDP or tensor parallelism, and no FSDP"
+    return ""
+
+
+def replica_count(config: Any, settings: SharedSettings) -> int:
+    """Returns how many replicas a launch begins with, or raises ConfigError if it cannot."""
+    section = config.fault_tolerance
+    if not section.enable:
+        return 1
+    replicas = int(section.replicas or settings.group_size)
+    key = "replicas" if section.replicas else "group_size"
+    if replicas > MAX_REPLICAS:
+        raise ConfigError(
+            f"fault_tolerance.{key} asks for {replicas} replicas, and a job can have at most "
+            f"{MAX_REPLICAS}. Lower fault_tolerance.replicas, or make each replica larger"
+        )
+    if settings.own_slot_only and replicas != settings.group_size:
+        raise ConfigError(
+            "with fault_tolerance.semi_sync_method each replica has a slot of its own, so "
+            "fault_tolerance.replicas must equal group_size"
+        )
+    if replicas > settings.units:
+        raise ConfigError(
+            f"fault_tolerance.replicas is {replicas}, but a step has only {settings.units} work "
+            "units. Lower it, or raise fault_tolerance.group_size"
+        )
+    if section.min_replica_size > replicas:
+        raise ConfigError(
+            f"fault_tolerance.min_replica_size is {section.min_replica_size}, above the "
+            f"{key} of {replicas}. Lower the one or raise the other"
+        )
+    return replicas
 
 
 def fragment_count(section: Any) -> int:
@@ -42,14 +94,9 @@ def fragment_count(section: Any) -> int:
 
 
 def _check_fits_replicas(config: Any, group_size: int) -> None:
-    section, checkpoint = config.fault_tolerance, config.checkpoint
-    if group_size > _MAX_REPLICAS:
-        raise ConfigError(f"fault_tolerance.group_size must be at most {_MAX_REPLICAS}")
-    if section.min_replica_size > group_size:
-        raise ConfigError(
-            f"fault_tolerance.min_replica_size is {section.min_replica_size}, above the "
-            f"group_size of {group_size}. Lower the one or raise the other"
-        )
+    checkpoint = config.checkpoint
+    if group_size > _MAX_SLOTS:
+        raise ConfigError(f"fault_tolerance.group_size must be at most {_MAX_SLOTS}")
     if config.optimizer.early_step_in_backward:
         raise ConfigError(
             "optimizer.early_step_in_backward changes weights before replicas agree on a step. "

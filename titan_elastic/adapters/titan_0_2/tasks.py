@@ -14,7 +14,7 @@ from titan_elastic.adapters.titan_0_2.checkpoints import preflight
 from titan_elastic.adapters.titan_0_2.checkpoints.options import checkpoint_path
 from titan_elastic.adapters.titan_0_2.config import parse
 from titan_elastic.adapters.titan_0_2.config_summary import versions
-from titan_elastic.adapters.titan_0_2.description import describe
+from titan_elastic.adapters.titan_0_2.description import describe, describe_work_units
 from titan_elastic.adapters.titan_0_2.layout import Layout, resolve
 from titan_elastic.adapters.titan_0_2.machine import machine_problems
 from titan_elastic.adapters.titan_0_2.memory import describe_memory
@@ -66,8 +66,9 @@ def train(channel: Channel, task: PrepareTrainer) -> None:
         channel.send(StoreAddress(assignment.host, store.port))
     _set_rank_environment(assignment, channel.receive(StoreAddress), layout)
     if "OMP_NUM_THREADS" not in os.environ:
-        cores = len(os.sched_getaffinity(0)) // _ranks_on_a_host(config, layout)
-        torch.set_num_threads(max(1, cores))
+        # By the slots and not the replicas, since the number of threads changes a CPU's rounding.
+        ranks = _ranks_on_a_host(config, layout, layout.settings.group_size)
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
     if not config.fault_tolerance.enable:
         trainer.train_plainly(trainer_class, config)
         return
@@ -77,6 +78,7 @@ def train(channel: Channel, task: PrepareTrainer) -> None:
         incarnation_id=assignment.incarnation_id,
         lighthouse=f"http://{launch.lighthouse}",
         host=assignment.host,
+        roster=assignment.roster,
         secret=launch.secret,
         launch_id=launch.launch_id,
         committed_term=assignment.committed_term,
@@ -114,7 +116,7 @@ def _check(task: CheckJob) -> JobChecked:
         ranks = section.ranks_per_replica or task.launch.ranks
     layout = resolve(config, ranks, task.launch.group_size)
     group_size = layout.settings.group_size
-    gpus_needed = 1 if layout.shares_gpu else _ranks_on_a_host(config, layout)
+    gpus_needed = 1 if layout.shares_gpu else _ranks_on_a_host(config, layout, layout.replicas)
     problems = machine_problems(config, gpus_needed)
     warnings = [*layout.warnings, *preflight.check_settings(config)]
     gpu_health = None
@@ -125,10 +127,10 @@ def _check(task: CheckJob) -> JobChecked:
         problems += preflight.writing_problems(config)
         if section.enable:
             warnings += preflight.check_folder(config, group_size * layout.data_ranks)
-    faults = parse_schedule(section.inject, group_size, layout.ranks)
+    faults = parse_schedule(section.inject, layout.replicas, layout.ranks)
     description = describe(config, layout)
     if task.dry_run:
-        description += describe_memory(config, layout)
+        description += describe_work_units(config, layout) + describe_memory(config, layout)
     job = JobSpec(
         title=config.job.description,
         is_fault_tolerant=section.enable,
@@ -136,6 +138,9 @@ def _check(task: CheckJob) -> JobChecked:
         checkpoint_dir=os.path.abspath(checkpoint_path(config)),
         saves_checkpoints=layout.settings.checkpoint_interval > 0,
         group_size=group_size,
+        replicas=layout.replicas,
+        units=layout.settings.units,
+        is_resizable=not layout.settings.own_slot_only,
         ranks=layout.ranks,
         steps=layout.settings.steps,
         shrink=layout.settings.shrink,
@@ -144,7 +149,7 @@ def _check(task: CheckJob) -> JobChecked:
         prometheus_port=section.prometheus_port,
         writes_metrics=config.metrics.enable_tensorboard or config.metrics.enable_wandb,
         faults=faults,
-        cluster=_cluster_spec(section, group_size),
+        cluster=_cluster_spec(section, layout.replicas),
         description=description,
         warnings=warnings,
         problems=problems,
@@ -153,12 +158,12 @@ def _check(task: CheckJob) -> JobChecked:
     return JobChecked(job, gpu_health)
 
 
-def _cluster_spec(section: Any, group_size: int) -> ClusterSpec:
+def _cluster_spec(section: Any, replicas: int) -> ClusterSpec:
     return ClusterSpec(
         launcher=section.launcher,
         hosts=section.hosts,
         hosts_per_replica=section.hosts_per_replica,
-        wanted_hosts=group_size * section.hosts_per_replica + section.spare_hosts,
+        wanted_hosts=replicas * section.hosts_per_replica + section.spare_hosts,
         min_hosts=section.min_replica_size * section.hosts_per_replica,
         host_timeout=section.host_timeout_seconds,
         interface=section.interface,
@@ -173,10 +178,10 @@ def _host_traits(layout: Layout) -> str:
     return ", ".join([f"{layout.ranks} ranks a replica", backend, *packages])
 
 
-def _ranks_on_a_host(config: Any, layout: Layout) -> int:
+def _ranks_on_a_host(config: Any, layout: Layout, replicas: int) -> int:
     section = config.fault_tolerance
     if section.launcher == "local":
-        return layout.settings.group_size * layout.ranks
+        return replicas * layout.ranks
     return int(layout.ranks // section.hosts_per_replica)
 
 

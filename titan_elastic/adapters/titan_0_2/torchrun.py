@@ -19,6 +19,7 @@ from titan_elastic.adapters.titan_0_2.layout import Layout, resolve
 from titan_elastic.adapters.titan_0_2.machine import machine_problems
 from titan_elastic.config import ConfigError
 from titan_elastic.job.source import JobSource
+from titan_elastic.protocol.messages import Roster
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.identity import ReplicaIdentity
@@ -65,8 +66,9 @@ def _train_as_replica(
     lighthouse = os.environ.get("TORCHFT_LIGHTHOUSE", "")
     if not lighthouse.startswith("http://"):
         raise ConfigError("set TORCHFT_LIGHTHOUSE to the lighthouse's address, http://HOST:PORT")
-    if section.replica_id >= group_size:
-        raise ConfigError(f"fault_tolerance.replica_id must be below the group_size, {group_size}")
+    if section.replica_id >= layout.replicas:
+        key = "replicas" if section.replicas else "group_size"
+        raise ConfigError(f"fault_tolerance.replica_id must be below the {key}, {layout.replicas}")
     if section.inject:
         raise ConfigError("fault_tolerance.inject needs the controller: use titan-elastic run")
     for warning in warnings + preflight.check_folder(config, group_size * layout.data_ranks):
@@ -76,6 +78,7 @@ def _train_as_replica(
         incarnation_id=uuid.uuid4().hex[:12],
         lighthouse=lighthouse,
         host=_address_towards(lighthouse),
+        roster=Roster(revision=0, wanted=layout.replicas, numbers=layout.replicas),
         secret=os.environ.get("TITAN_ELASTIC_SECRET", ""),
     )
     trainer.train(trainer_class, config, layout, identity, AgentLink(), HeartbeatSender(None))

@@ -51,13 +51,19 @@ class TrainStep:
         """Takes an ordinary optimizer step on this replica's own batches."""
         self._run(batches, self._compute_microbatch)
 
-    def backward_only(self, batches: Sequence[Batch], normaliser: float) -> None:
+    def backward_only(
+        self,
+        batches: Sequence[Batch],
+        normaliser: float,
+        before_microbatch: Callable[[int], None] = lambda index: None,
+    ) -> None:
         """Leaves on the parameters the gradient of the batches' summed loss over `normaliser`.
 
         A pipeline does not divide, as in plain TorchTitan.
         """
 
         def microbatch(**arguments: Any) -> torch.Tensor:
+            before_microbatch(len(self._loss_sums))
             loss = self._compute_microbatch(**{**arguments, "global_valid_tokens": normaliser})
             if len(self._loss_sums) == len(batches):
                 raise _BackwardDone

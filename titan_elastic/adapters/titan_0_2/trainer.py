@@ -3,7 +3,7 @@
 TorchTitan's own loop stays in charge:
 
     checkpointer.load()                  # Here: joins the job, by a heal or from a checkpoint.
-    while should_continue_training():    # Here: computes slots until the quorum agrees on a step.
+    while should_continue_training():    # Here: computes units until the quorum agrees on a step.
         train_step()                     # Here: applies that step.
         checkpointer.save()              # Here: nothing, because the quorum decides when to save.
 """
@@ -40,11 +40,11 @@ from titan_elastic.policy.hangs import Phase
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.algorithms.base import Algorithm
 from titan_elastic.replica.checkpoints.storage import FolderStorage
+from titan_elastic.replica.data.streams import SlotStreams
 from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.identity import ReplicaIdentity
 from titan_elastic.replica.main import connect_ranks, handle_signals, open_session
 from titan_elastic.replica.session import Session
-from titan_elastic.replica.streams import SlotStreams
 
 
 class _QuorumCheckpointer:
@@ -85,7 +85,8 @@ class _ElasticTrainer(Trainer):
         heartbeat: HeartbeatSender,
     ) -> None:
         self.__agent = agent
-        self.__loaders = loaders = SlotLoaders(self, layout, own_slot=identity.replica)
+        own_slot = identity.replica % layout.settings.group_size
+        self.__loaders = loaders = SlotLoaders(self, layout, own_slot)
         self.__has_stepped = False
         # Once training has begun, a heal or a checkpoint replaces a new replica's weights.
         self.weights_will_be_replaced = identity.committed_term > 0
@@ -106,11 +107,11 @@ class _ElasticTrainer(Trainer):
         )
         self.__engine = engine = TitanEngine(self, self.__train_step, loaders)
         engine.connect_lazy_groups()
-        options = replica_options(self, layout, engine, loaders, agent.has_controller)
+        options = replica_options(self, super(), layout, engine, loaders, agent.has_controller)
         self.__session = open_session(context, options, engine, self.__open_storage)
         self.checkpointer = _QuorumCheckpointer(self.checkpointer, self.__session, self.__storage)
         if validator := getattr(self, "validator", None):
-            adapt_validator(validator, config, layout, context, loaders.any_batch)
+            adapt_validator(validator, config, layout, context, engine.any_batch)
 
     @property
     def train_spec(self) -> Any:

@@ -47,7 +47,18 @@ class Launcher(Protocol):
 
     Its constructor takes a `Request`, and raises `ConfigError` if that can never work. The methods
     may block and may raise `LauncherError`. The controller calls them one at a time, on a thread.
+    The exception is `resize`.
     """
+
+    gives_hosts_back: bool
+    """Whether a host that a smaller job no longer needs should be discarded, to free it."""
+
+    def resize(self, count: int, held: int) -> str:
+        """Takes a new `Request.count`, and returns what the operator should know or do, if any.
+
+        `held` is the number of hosts that the job has. It must not block, and is called while
+        another method may be running.
+        """
 
     def poll(self) -> list[WorkerAddress]:
         """Asks for hosts where some are missing, and returns the workers that should be up.

@@ -38,6 +38,9 @@ class _Refused(LauncherError):
 class Kubernetes:
     """The `Launcher` for the pods that `fault_tolerance.kubernetes_selector` selects."""
 
+    # A deleted pod would only be replaced, and the Role does not cover the Deployment.
+    gives_hosts_back = False
+
     def __init__(self, request: Request) -> None:
         self._selector = request.kubernetes_selector.strip()
         if not self._selector:
@@ -54,6 +57,15 @@ class Kubernetes:
         self._discarded: set[WorkerAddress] = set()
         self._to_delete: set[WorkerAddress] = set()
         self._check_access()
+
+    def resize(self, count: int, held: int) -> str:
+        if count == held:
+            return ""
+        return (
+            f"the job needs {count} worker pods, plus any on quarantined or drained nodes: "
+            f"kubectl -n {self._namespace} scale deployment NAME "
+            f"--replicas={count}"
+        )
 
     def poll(self) -> list[WorkerAddress]:
         if time.monotonic() >= self._next_listing:

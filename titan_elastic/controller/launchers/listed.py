@@ -1,5 +1,6 @@
 """Hosts that are listed in the TOML, on each of which the user keeps a worker running."""
 
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from titan_elastic.config import ConfigError
@@ -9,10 +10,29 @@ from titan_elastic.controller.launchers.base import DEFAULT_PORT, Request, Worke
 class Listed:
     """The `Launcher` for `fault_tolerance.hosts`. It starts and stops nothing."""
 
+    gives_hosts_back = False
+
     def __init__(self, request: Request) -> None:
         self._workers = [_worker_address(host) for host in request.hosts]
         if len({(worker.address, worker.port) for worker in self._workers}) < len(self._workers):
             raise ConfigError("fault_tolerance.hosts names a host twice")
+
+    def add(self, hosts: Sequence[str]) -> list[tuple[str, bool]]:
+        """Lists more hosts, or none if one is malformed. Returns each name, and if it is new."""
+        known = {(worker.address, worker.port): worker for worker in self._workers}
+        results = []
+        for worker in [_worker_address(host, key="--host") for host in hosts]:
+            listed = known.setdefault((worker.address, worker.port), worker)
+            results.append((listed.name, listed is worker))
+        self._workers = list(known.values())  # A new list, since the last poll's may be in use.
+        return results
+
+    def resize(self, count: int, held: int) -> str:
+        if count > held:
+            return "to add a host, start a worker on it and repeat this command with --host ADDRESS"
+        if count < held:
+            return "free hosts stay as spares. To take one out, use titan-elastic drain"
+        return ""
 
     def poll(self) -> list[WorkerAddress]:
         return self._workers
@@ -24,11 +44,11 @@ class Listed:
         """Does nothing: the workers stay for the next job."""
 
 
-def _worker_address(host: str) -> WorkerAddress:
+def _worker_address(host: str, key: str = "fault_tolerance.hosts") -> WorkerAddress:
     try:
         url = urlsplit(f"//{host.strip()}")
         if url.hostname and url.netloc == host.strip() and " " not in url.netloc:
             return WorkerAddress(url.netloc, url.hostname, url.port or DEFAULT_PORT)
     except ValueError:
         pass
-    raise ConfigError(f"fault_tolerance.hosts: write {host!r} as HOST or HOST:PORT")
+    raise ConfigError(f"{key}: write {host!r} as HOST or HOST:PORT")

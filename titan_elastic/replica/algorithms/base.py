@@ -8,23 +8,23 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from titan_elastic.protocol.plans import Commit
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
-from titan_elastic.replica.comm.reduce import TensorsBySlots
-from titan_elastic.replica.engine import Batch, SlotTotals, StepStats
+from titan_elastic.replica.comm.reduce import TensorsByUnits
+from titan_elastic.replica.engine import Batch, PassTotals, StepStats
 from titan_elastic.replica.state import TrainingState
 from titan_elastic.replica.tensors import OptionalTensors
 
 
 @dataclass
-class SlotResult:
-    """One rank's part of a computed slot."""
+class PassResult:
+    """One rank's part of the work units of one pass."""
 
     # What the replicas add up: gradients, or changes of the weights.
     tensors: OptionalTensors
-    totals: SlotTotals
+    totals: PassTotals
 
 
 class Algorithm(Protocol):
-    """Turns a slot's batches into tensors, adds those up over all slots, and applies the sums.
+    """Turns batches into tensors, adds those up over all work units, and applies the sums.
 
     Every method is called on all ranks of the replica.
     """
@@ -35,8 +35,8 @@ class Algorithm(Protocol):
     shared_state: TrainingState
     # State of the algorithm's own that a checkpoint must hold, by its key there.
     extra_checkpoint_state: Mapping[str, Stateful]
-    # Whether one replica's slots may be added together before they are exchanged.
-    merges_slots: bool
+    # Whether one replica's passes may be added together before they are exchanged.
+    merges_passes: bool
     # Whether `exchange` overwrites its input, which is then of no use if the exchange fails.
     sums_in_place: bool
 
@@ -44,12 +44,12 @@ class Algorithm(Protocol):
         """Returns how many batches one slot has in the commit that starts from `step`."""
 
     def compute(
-        self, step: int, batches: Sequence[Batch], reseed: Callable[[], None]
-    ) -> SlotResult:
-        """Computes one slot from the state after `step`. `reseed` seeds the random generators."""
+        self, step: int, batches: Sequence[Batch], before_microbatch: Callable[[int], None]
+    ) -> PassResult:
+        """Computes one pass from the state after `step`. The callback is as in `Engine`."""
 
     def exchange(
-        self, cross_replica: CrossReplicaGroup, plan: Commit, own: TensorsBySlots
+        self, cross_replica: CrossReplicaGroup, plan: Commit, own: TensorsByUnits
     ) -> OptionalTensors:
         """Returns the sums over all replicas. All members of the plan call it together.
 
@@ -62,13 +62,13 @@ class Algorithm(Protocol):
     def rewind(self) -> bool:
         """Returns to the last commit, even after an exception, so that the state can be saved.
 
-        Returns True if that has made this replica's finished slots void.
+        Returns True if that has made this replica's finished units void.
         """
 
 
 def step_stats(plan: Commit) -> StepStats:
     """Adds up the figures of a commit's contributions, in an order that every replica shares."""
-    contributions = plan.in_slot_order
+    contributions = plan.in_unit_order
     valid_tokens = max(1, sum(each.valid_tokens for each in contributions))
     return StepStats(
         previous_step=plan.previous_step,

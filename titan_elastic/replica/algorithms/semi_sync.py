@@ -14,13 +14,13 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from titan_elastic.compat.dtensor import local
 from titan_elastic.protocol.plans import Commit
-from titan_elastic.replica.algorithms.base import SlotResult, step_stats
+from titan_elastic.replica.algorithms.base import PassResult, step_stats
 from titan_elastic.replica.comm import reduce
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
+from titan_elastic.replica.data.streams import SlotStreams
 from titan_elastic.replica.engine import Batch, LocalStepEngine
 from titan_elastic.replica.options import ReplicaOptions
 from titan_elastic.replica.state import TrainingState
-from titan_elastic.replica.streams import SlotStreams
 from titan_elastic.replica.tensors import OptionalTensors, shaped_like
 
 # The outer optimizer that TorchTitan fixes for DiLoCo: SGD with Nesterov momentum.
@@ -84,7 +84,7 @@ class _OuterState:
 class SemiSynchronous:
     """The `Algorithm` whose commit is a window of local steps and the sync that ends it."""
 
-    merges_slots = False
+    merges_passes = False
     sums_in_place = False
 
     def __init__(
@@ -119,12 +119,12 @@ class SemiSynchronous:
         return steps * self._microbatches
 
     def compute(
-        self, step: int, batches: Sequence[Batch], reseed: Callable[[], None]
-    ) -> SlotResult:
+        self, step: int, batches: Sequence[Batch], before_microbatch: Callable[[int], None]
+    ) -> PassResult:
         """Takes a window's local steps, and returns the outer weights minus this replica's own."""
         self.rewind()
         self._window_start = _WindowStart(step, self._engine.schedule_state())
-        reseed()
+        before_microbatch(0)  # The window is one work unit, and has one seed.
         size = self._microbatches
         steps = len(batches) // size
         steps_before_change = max(1, steps - self._options.sync_delay)
@@ -133,23 +133,25 @@ class SemiSynchronous:
             self._engine.local_step(step + done + 1, batches[done * size : (done + 1) * size])
             if done + 1 == steps_before_change:
                 changes = [(each.outer - each.own).contiguous() for each in self._fragment(step)]
-        return SlotResult(changes, self._engine.end_local_steps(batches))
+        return PassResult(changes, self._engine.end_local_steps(batches))
 
     def exchange(
-        self, cross_replica: CrossReplicaGroup, plan: Commit, own: reduce.TensorsBySlots
+        self, cross_replica: CrossReplicaGroup, plan: Commit, own: reduce.TensorsByUnits
     ) -> OptionalTensors:
         templates = [each.outer for each in self._fragment(plan.previous_step)]
-        if self._options.quantize and templates:
+        if not templates:  # A pipeline stage may have no part of the fragment that is synced.
+            return []
+        if self._options.quantize:
             return reduce.sum_in_float8(cross_replica, templates, own)
         # It sums a copy, so that a failed exchange does not cost a whole window.
-        copies: reduce.TensorsBySlots = {
-            slots: [change.clone() for change in changes if change is not None]
-            for slots, changes in own.items()
+        copies: reduce.TensorsByUnits = {
+            units: [change.clone() for change in changes if change is not None]
+            for units, changes in own.items()
         }
-        return reduce.sum_in_any_order(cross_replica, templates, copies)
+        return reduce.sum_in_any_order(reduce.Sum(cross_replica, templates, copies))
 
     def apply(self, plan: Commit, sums: OptionalTensors) -> None:
-        replicas = len(plan.in_slot_order)
+        replicas = len(plan.slots)
         fragment = self._fragment(plan.previous_step)
         for (own, outer, momentum), total in zip(fragment, sums, strict=True):
             assert total is not None

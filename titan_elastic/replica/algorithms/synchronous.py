@@ -8,20 +8,20 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from titan_elastic.compat.dtensor import local
 from titan_elastic.protocol.plans import Commit
-from titan_elastic.replica.algorithms.base import SlotResult, step_stats
+from titan_elastic.replica.algorithms.base import PassResult, step_stats
 from titan_elastic.replica.comm import reduce
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
+from titan_elastic.replica.data.streams import SlotStreams
 from titan_elastic.replica.engine import Batch, Engine
 from titan_elastic.replica.options import ReplicaOptions
-from titan_elastic.replica.streams import SlotStreams
 from titan_elastic.replica.tensors import OptionalTensors
 
 
 class Synchronous:
     """The `Algorithm` whose commit is one optimizer step.
 
-    A step's loss is the mean over its valid tokens, but their number is known only once all slots
-    are done. Each slot therefore divides by the tokens of a full batch, and `apply` corrects the
+    A step's loss is the mean over its valid tokens, but their number is known only once all units
+    are done. Each unit therefore divides by the tokens of a full batch, and `apply` corrects the
     sum. If 900 of 1,000 tokens are valid, it multiplies by 1,000 / 900. With a full batch there is
     no correction, and the arithmetic is that of plain data-parallel training. An engine that does
     not divide at all keeps its plain sum.
@@ -33,7 +33,7 @@ class Synchronous:
         self.state = replace(engine.state, objects={**engine.state.objects, "data": streams})
         self.shared_state = self.state
         self.extra_checkpoint_state: Mapping[str, Stateful] = {}
-        self.merges_slots = not options.deterministic
+        self.merges_passes = not options.settings.fixed_order
         self._engine = engine
         self._options = options
         self._full_batch_tokens = float(options.global_batch_tokens)
@@ -42,19 +42,26 @@ class Synchronous:
         return self._options.microbatches
 
     def compute(
-        self, step: int, batches: Sequence[Batch], reseed: Callable[[], None]
-    ) -> SlotResult:
-        reseed()
-        result = self._engine.forward_backward(step + 1, batches, self._full_batch_tokens)
-        return SlotResult([*result.gradients, *result.counts], result.totals)
+        self, step: int, batches: Sequence[Batch], before_microbatch: Callable[[int], None]
+    ) -> PassResult:
+        normaliser = self._full_batch_tokens
+        result = self._engine.forward_backward(step + 1, batches, normaliser, before_microbatch)
+        return PassResult([*result.gradients, *result.counts], result.totals)
 
     def exchange(
-        self, cross_replica: CrossReplicaGroup, plan: Commit, own: reduce.TensorsBySlots
+        self, cross_replica: CrossReplicaGroup, plan: Commit, own: reduce.TensorsByUnits
     ) -> OptionalTensors:
         templates = [local(each) for each in (*self._engine.parameters, *self._engine.counters)]
-        if self.merges_slots:
-            return reduce.sum_in_any_order(cross_replica, templates, own)
-        return reduce.sum_in_slot_order(cross_replica, plan.contributions, templates, own)
+        if plan.is_summed:
+            return _hand_round(cross_replica, plan, templates, own)
+        total = reduce.Sum(cross_replica, templates, own)
+        if self.merges_passes:
+            return reduce.sum_in_any_order(total)
+        units = {
+            replica: [each.units for each in contributions]
+            for replica, contributions in plan.contributions.items()
+        }
+        return reduce.sum_in_unit_order(total, units, self._options.settings.units_per_slot)
 
     def apply(self, plan: Commit, sums: OptionalTensors) -> None:
         stats = step_stats(plan)
@@ -63,8 +70,7 @@ class Synchronous:
         if self._options.normalises_gradients:
             correction = self._full_batch_tokens / stats.valid_tokens
         else:  # A sum needs one only for slots that `shrink` has left out.
-            slots = sum(len(contribution.slots) for contribution in plan.in_slot_order)
-            correction = self._options.settings.group_size / slots
+            correction = self._options.settings.group_size / len(plan.slots)
         if correction != 1:
             torch._foreach_mul_([each for each in gradients if each is not None], correction)
         self._engine.optimizer_step(gradients, counts, stats)
@@ -72,3 +78,20 @@ class Synchronous:
     def rewind(self) -> bool:
         self._engine.clean_up()
         return False
+
+
+def _hand_round(
+    cross_replica: CrossReplicaGroup,
+    plan: Commit,
+    templates: Sequence[torch.Tensor],
+    own: reduce.TensorsByUnits,
+) -> OptionalTensors:
+    """Returns the sums of an overlapped exchange, and gives them to members that came after it."""
+    if len(plan.contributions) == len(plan.quorum.members):
+        reduce.confirm(cross_replica, "summed")
+        [sums] = own.values()
+        return sums
+    if cross_replica.replica != min(plan.contributions):
+        for tensors in own.values():
+            torch._foreach_zero_([tensor for tensor in tensors if tensor is not None])
+    return reduce.sum_in_any_order(reduce.Sum(cross_replica, templates, own))

@@ -52,12 +52,12 @@ class FlatLayout:
         self.length = self._starts[-1]
 
     def read(
-        self, tensors: Sequence[torch.Tensor | None], start: int, bucket: torch.Tensor
+        self, tensor_at: Callable[[int], torch.Tensor | None], start: int, bucket: torch.Tensor
     ) -> None:
         """Fills the bucket from position `start` on, with zeros for None and past the end."""
         targets, sources = [], []
-        for index, within, piece in self._pieces(start, bucket):
-            if (tensor := tensors[index]) is None:
+        for index, within, piece in self.pieces(start, bucket):
+            if (tensor := tensor_at(index)) is None:
                 piece.zero_()
             else:
                 targets.append(piece)
@@ -67,16 +67,18 @@ class FlatLayout:
         if start + len(bucket) > self.length:
             bucket[self.length - start :].zero_()
 
-    def write(self, tensors: Sequence[torch.Tensor], start: int, bucket: torch.Tensor) -> None:
+    def write(
+        self, tensor_at: Callable[[int], torch.Tensor], start: int, bucket: torch.Tensor
+    ) -> None:
         """Copies the bucket into the tensors, from position `start` on."""
         # Not `_foreach_copy_`: on GPUs, torch 2.10's takes all targets to have the first's dtype.
-        for index, within, piece in self._pieces(start, bucket):
-            _part(tensors[index], within).copy_(piece)
+        for index, within, piece in self.pieces(start, bucket):
+            _part(tensor_at(index), within).copy_(piece)
 
-    def _pieces(
-        self, start: int, bucket: torch.Tensor
-    ) -> Iterator[tuple[int, slice, torch.Tensor]]:
+    def pieces(self, start: int, bucket: torch.Tensor) -> Iterator[tuple[int, slice, torch.Tensor]]:
         """Returns, for each tensor in the bucket, its index, its part there, and a view of that."""
+        if start >= self.length:
+            return iter(())
         stop = min(start + len(bucket), self.length)
         parts = {}
         index = bisect_right(self._starts, start) - 1

@@ -55,6 +55,9 @@ class CrossReplicaGroup:
         # When the last transfer in the background ended.
         self.background_ended = 0.0
         self._timed_out_with: tuple[str, ...] | None = None
+        # While another thread uses the group, its waits are not the trainer's.
+        self._is_beside_the_trainer = False
+        self._side_stream: Any = None
 
     @property
     def can_overlap(self) -> bool:
@@ -91,7 +94,7 @@ class CrossReplicaGroup:
 
     def start(self, begin: Callable[[Any], Any]) -> Any:
         """Starts a transfer and returns its work. Pass works to `wait` in the order of starting."""
-        return self._call(self._open_group().track(begin), self.timeout)
+        return self._call(self._open_group().track(self._on_callers_stream(begin)), self.timeout)
 
     def wait(self, work: Any) -> None:
         """Waits for the oldest transfer that `start` has begun."""
@@ -102,7 +105,7 @@ class CrossReplicaGroup:
     def run(self, begin: Callable[[Any], Any], timeout: float | None = None) -> None:
         """Starts a transfer and waits for it."""
         group = self._open_group()
-        held = group.track(begin)
+        held = group.track(self._on_callers_stream(begin))
         self._call(lambda backend: wait_for_work(backend, held(backend)), timeout or self.timeout)
         group.in_flight.popleft()
 
@@ -137,6 +140,42 @@ class CrossReplicaGroup:
         wait()
         return lambda: None
 
+    @contextlib.contextmanager
+    def used_beside_the_trainer(self) -> Iterator[None]:
+        """Lends the group to the calling thread, while the trainer computes and leaves it alone."""
+        self._is_beside_the_trainer = True
+        try:
+            if self._own_device.type != "cuda":
+                yield
+                return
+            torch.cuda.set_device(self._own_device)
+            # On the trainer's stream, the transfers would queue up behind its compute. The stream
+            # is kept, because the allocator reuses memory only on the stream that freed it.
+            self._side_stream = self._side_stream or torch.cuda.Stream(self._own_device)
+            try:
+                with torch.cuda.stream(self._side_stream):
+                    yield
+            finally:
+                self._side_stream.synchronize()
+        finally:
+            self._is_beside_the_trainer = False
+
+    def interrupt(self, reason: str) -> None:
+        """Has the wait under way, or else the next one, raise PeersLost. Any thread may call it."""
+        if group := self._group:
+            group.results.put((None, PeersLost(reason)))
+
+    def _on_callers_stream(self, begin: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """NCCL orders a transfer after the work on the stream that is current when it starts."""
+        if not (self._is_beside_the_trainer and self._side_stream):
+            return begin
+
+        def begin_on_stream(backend: Any) -> Any:
+            with torch.cuda.stream(self._side_stream):
+                return begin(backend)
+
+        return begin_on_stream
+
     def _open_group(self) -> GroupThread:
         if self._group is None or self.lost_peers.intersection(self._group.incarnation_ids):
             raise PeersLost("a peer is gone")
@@ -151,7 +190,8 @@ class CrossReplicaGroup:
 
     def _result(self, group: GroupThread, timeout: float) -> Any:
         group.progressed, group.timeout = time.monotonic(), timeout
-        with self._heartbeat(Phase.WAITING):
+        waiting = self._heartbeat(Phase.WAITING)
+        with contextlib.nullcontext() if self._is_beside_the_trainer else waiting:
             while (left := group.progressed + timeout - time.monotonic()) > 0:
                 with contextlib.suppress(queue.Empty):
                     result, error = group.results.get(timeout=left)

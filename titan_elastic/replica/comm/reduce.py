@@ -1,20 +1,21 @@
 """Adds up the replicas' contributions, so that every replica gets the same sums.
 
-All members of the group call the same function together. `templates` gives the shape, type and
-device of each sum, and `own` has this rank's contributions, of which there may be none. Each
-function raises PeersLost if the transfer fails.
+All members of the group call the same function together. Each raises PeersLost if the transfer
+fails.
 
 Gradients are summed in place, because a device has no room for a second copy. After a failure they
 are partly summed, and of no use.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 
 import torch
 
 from titan_elastic.devices.detect import float8_dtype
-from titan_elastic.protocol.messages import Contribution
 from titan_elastic.replica.comm.buckets import (
     LANES,
     MAX_BUCKET_BYTES,
@@ -34,69 +35,105 @@ from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 from titan_elastic.replica.comm.group_thread import PeersLost
 from titan_elastic.replica.tensors import OptionalTensors, checksum, word_sum
 
-# The tensors of each contribution, by its slots, oldest first. All but the newest may have been
-# moved to host memory.
-TensorsBySlots = Mapping[tuple[int, ...], OptionalTensors]
+# The work units of one contribution.
+Units = tuple[int, ...]
+# The tensors of each contribution, oldest first. All but the newest may be in host memory.
+TensorsByUnits = Mapping[Units, OptionalTensors]
 
 # FP8 values share one scale in blocks of this many.
 _FLOAT8_BLOCK = 256
+# The last buckets of an overlapped sum come after the backward pass, so they should be small.
+_FEWEST_OVERLAPPED_BUCKETS = 16
 
 
-class _Sum:
+@dataclass
+class LateTensors:
+    """A contribution that is still being computed."""
+
+    # Returns the tensor at an index, once it is final.
+    wait_for: Callable[[int], torch.Tensor | None]
+    # Whether the sum has begun to replace the tensors.
+    is_overwritten: bool = False
+
+    def __getitem__(self, index: int) -> torch.Tensor | None:
+        return self.wait_for(index)
+
+
+class Sum:
     """A sum that is made bucket by bucket in float32, into this rank's newest contribution."""
 
     def __init__(
         self,
         cross_replica: CrossReplicaGroup,
         templates: Sequence[torch.Tensor],
-        own: TensorsBySlots,
+        own: Mapping[Units, OptionalTensors | LateTensors],
     ) -> None:
-        self._cross_replica = cross_replica
+        """`templates` gives the shape, type and device of each sum. `own` may be empty."""
+        self.cross_replica = cross_replica
+        self.own_units = list(own)
+        self._templates, self._own = templates, own
         gradient_bytes = sum(template.nbytes for template in templates)
         self._budget = buffer_budget(gradient_bytes, cross_replica.device.type)
         # A last tensor counts, for each of the others, the contributions in which it is not None.
         self._layout = FlatLayout([*(template.numel() for template in templates), len(templates)])
-        self._own = {
-            slots: [*tensors, torch.tensor([tensor is not None for tensor in tensors])]
-            for slots, tensors in own.items()
-        }
-        newest = next(reversed(list(own.values())), [None] * len(templates))
-        self._result = [
-            tensor
-            if tensor is not None and tensor.device == template.device
-            else template.new_empty(template.shape)
-            for tensor, template in zip(newest, templates, strict=True)
-        ]
-        self._result.append(torch.empty(len(templates)))
+        self._newest = own[self.own_units[-1]] if own else [None] * len(templates)
+        self._results = {len(templates): torch.empty(len(templates))}
+        if not isinstance(self._newest, LateTensors):  # An allocation may wait for the device.
+            for index in range(len(templates)):
+                self._result(index)
         self._word_sums: list[torch.Tensor] = []
 
     def bucket_starts(self, buffers_per_lane: int, multiple: int = 1) -> range:
         """Returns where each bucket begins. Its `step` is the length of a full bucket."""
         size = min(MAX_BUCKET_BYTES, self._budget // (LANES * buffers_per_lane))
         count = math.ceil(self._layout.length * torch.float32.itemsize / size)
+        if isinstance(self._newest, LateTensors):
+            count = max(count, _FEWEST_OVERLAPPED_BUCKETS)
         length = math.ceil(self._layout.length / count)
         return range(0, self._layout.length, length + -length % multiple)
 
-    def read(self, slots: tuple[int, ...] | None, start: int, bucket: torch.Tensor) -> None:
+    def read(self, units: Units | None, start: int, bucket: torch.Tensor) -> None:
         """Fills the bucket from one of this rank's contributions, or with zeros."""
-        if slots is None:
+        if units is None:
             bucket.zero_()
         else:
-            self._layout.read(self._own[slots], start, bucket)
+            self._layout.read(partial(self._own_tensor, units), start, bucket)
+
+    def round_to_own_types(self, start: int, values: torch.Tensor) -> None:
+        """Rounds a part of the sum as if it were stored in its tensors, such as to bfloat16."""
+        for index, _, piece in self._layout.pieces(start, values):
+            if index < len(self._templates) and self._templates[index].dtype != piece.dtype:
+                piece.copy_(piece.to(self._templates[index].dtype))
 
     def write(self, start: int, bucket: torch.Tensor) -> None:
         """Stores a bucket whose sum is complete."""
+        if isinstance(self._newest, LateTensors):
+            self._newest.is_overwritten = True
         self._word_sums.append(word_sum(bucket))
         self._layout.write(self._result, start, bucket)
 
     def finish(self) -> OptionalTensors:
         """Returns the sums, with None for a tensor that no contribution had."""
-        _confirm(self._cross_replica, torch.stack(self._word_sums).tolist())
-        *sums, counts = self._result
-        return [each if count else None for each, count in zip(sums, counts.tolist(), strict=True)]
+        confirm(self.cross_replica, torch.stack(self._word_sums).tolist())
+        counts = self._results[len(self._templates)].tolist()
+        return [self._result(index) if count else None for index, count in enumerate(counts)]
+
+    def _own_tensor(self, units: Units, index: int) -> torch.Tensor | None:
+        tensors, count = self._own[units], len(self._templates)
+        if index < count:
+            return tensors[index]
+        return torch.tensor([tensors[each] is not None for each in range(count)])
+
+    def _result(self, index: int) -> torch.Tensor:
+        if index not in self._results:
+            tensor, template = self._newest[index], self._templates[index]
+            if tensor is None or tensor.device != template.device:
+                tensor = template.new_empty(template.shape)
+            self._results[index] = tensor
+        return self._results[index]
 
 
-def _confirm(cross_replica: CrossReplicaGroup, digest_of_result: object) -> None:
+def confirm(cross_replica: CrossReplicaGroup, digest_of_result: object) -> None:
     """Raises PeersLost unless every replica has finished this exchange, with the same result.
 
     A kernel that is aborted on one replica can let the others' collectives end with garbage and no
@@ -109,21 +146,16 @@ def _confirm(cross_replica: CrossReplicaGroup, digest_of_result: object) -> None
         raise PeersLost("the replicas got different results from the exchange")
 
 
-def sum_in_any_order(
-    cross_replica: CrossReplicaGroup, templates: Sequence[torch.Tensor], own: TensorsBySlots
-) -> OptionalTensors:
-    """Sums by a plain all-reduce, whose rounding depends on which replica had which slot."""
-    if not templates:  # A pipeline stage may have no part of the fragment that is synced.
-        return []
-    total = _Sum(cross_replica, templates, own)
-    assert len(own) <= 1
-    slots = next(iter(own), None)
+def sum_in_any_order(total: Sum) -> OptionalTensors:
+    """Sums by a plain all-reduce, whose rounding depends on which replica had which units."""
+    cross_replica = total.cross_replica
+    units = total.own_units[0] if total.own_units else None
 
     def lane(starts: range) -> Iterator[Collective]:
         buffer = new_buffer(all_starts.step, cross_replica.device)
         for start in starts:
             bucket = buffer[: starts.stop - start]
-            total.read(slots, start, bucket)
+            total.read(units, start, bucket)
             if len(cross_replica.replicas) > 1:
                 yield all_reduce(bucket)
             total.write(start, bucket)
@@ -133,36 +165,27 @@ def sum_in_any_order(
     return total.finish()
 
 
-def sum_in_slot_order(
-    cross_replica: CrossReplicaGroup,
-    contributions: Mapping[int, Sequence[Contribution]],
-    templates: Sequence[torch.Tensor],
-    own: TensorsBySlots,
+def sum_in_unit_order(
+    total: Sum, contributions: Mapping[int, Sequence[Units]], units_per_slot: int
 ) -> OptionalTensors:
-    """Sums with the same rounding whichever replica had which slot (promise 4).
+    """Sums with the same rounding whichever replica had which units (promise 4).
 
-    Each bucket is cut into one slice for each replica. A replica receives its slice of every slot,
-    adds those in slot order, and sends the sum to all. With slots 0, 1 and 2 that is always
-    (0 + 1) + 2, even if one replica has computed both 0 and 2.
+    Each bucket is cut into one slice for each replica. A replica receives its slice of every
+    contribution, adds those up, and sends the sum to all. It first adds the units of each slot in
+    order, as gradient accumulation does, and then the slots in order. With two slots of units 0, 1,
+    2 and 3, 4, 5 that is always ((0 + 1) + 2) + ((3 + 4) + 5).
     """
-    total, size = _Sum(cross_replica, templates, own), len(cross_replica.replicas)
-    by_replica = [
-        [each.slots for each in contributions.get(replica, ())]
-        for replica in cross_replica.replicas
-    ]
+    cross_replica, size = total.cross_replica, len(total.cross_replica.replicas)
+    by_replica = [contributions.get(replica, ()) for replica in cross_replica.replicas]
     # A replica sends one contribution in each turn. `turns` says who sends in which, and `arrivals`
-    # lists the contributions' slots in the order in which they come in.
-    turns = [
-        [turn < len(slot_sets) for slot_sets in by_replica]
-        for turn in range(max(map(len, by_replica)))
+    # lists the contributions' units in the order in which they come in.
+    turns = [[turn < len(own) for own in by_replica] for turn in range(max(map(len, by_replica)))]
+    arrivals = [own[turn] for turn in range(len(turns)) for own in by_replica if turn < len(own)]
+    in_order = sorted(range(len(arrivals)), key=arrivals.__getitem__)
+    slots = [
+        list(parts) for _, parts in groupby(in_order, lambda at: arrivals[at][0] // units_per_slot)
     ]
-    arrivals = [
-        slot_sets[turn]
-        for turn in range(len(turns))
-        for slot_sets in by_replica
-        if turn < len(slot_sets)
-    ]
-    first, *others = sorted(range(len(arrivals)), key=arrivals.__getitem__)
+    first = in_order[0]
 
     def lane(starts: range) -> Iterator[Collective]:
         outgoing = new_buffer(all_starts.step, cross_replica.device)
@@ -178,8 +201,12 @@ def sum_in_slot_order(
                 if sends := turns[turn][cross_replica.index]:
                     total.read(by_replica[cross_replica.index][turn], start, bucket)
                 yield all_to_all(bucket if sends else bucket[:0], turns[turn], arrived)
-            for index in others:
-                slices[first] += slices[index]
+            for leading, *borrowed in slots:
+                for index in borrowed:
+                    slices[leading] += slices[index]
+                    total.round_to_own_types(start + cross_replica.index * width, slices[leading])
+                if leading != first:
+                    slices[first] += slices[leading]
             if size == 1:
                 total.write(start, slices[first])
                 continue
@@ -197,7 +224,7 @@ def sum_in_slot_order(
 
 
 def sum_in_float8(
-    cross_replica: CrossReplicaGroup, templates: Sequence[torch.Tensor], own: TensorsBySlots
+    cross_replica: CrossReplicaGroup, templates: Sequence[torch.Tensor], own: TensorsByUnits
 ) -> OptionalTensors:
     """Sums with a quarter of the traffic, by rounding to FP8 on the way. No tensor may be None.
 
@@ -220,7 +247,7 @@ def sum_in_float8(
         packed[cross_replica.index] = total
         run_unless_alone(cross_replica, all_gather(total, packed))
         bucket.copy_(_from_float8(packed, dtype))
-    _confirm(cross_replica, checksum([flat]))
+    confirm(cross_replica, checksum([flat]))
     return list(pieces)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from titan_elastic.config import ConfigError
-from titan_elastic.replica.streams import SlotStreams
+from titan_elastic.replica.data.streams import SlotStreams
 
 # What a checkpoint holds for a stream that has not been read yet.
 _AT_THE_START = pickle.dumps({})

@@ -26,9 +26,12 @@ class JobLauncher:
     One job for all would not do, because SLURM ends all of a job that loses its first node.
     """
 
+    gives_hosts_back = True
+
     def __init__(self, request: Request) -> None:
         require("sbatch", "squeue", "scancel", "scontrol")
         self._request = request
+        self._count = request.count
         self._options, self._excluded = _split_options(request.slurm_options)
         self._queue = Queue()
         self._backoff = Backoff()
@@ -41,6 +44,12 @@ class JobLauncher:
         except LauncherError as error:
             raise ConfigError(f"fault_tolerance.slurm_options: {error}") from None
 
+    def resize(self, count: int, held: int) -> str:
+        self._count = count
+        if count > held:
+            return "a SLURM job is submitted for each missing host"
+        return "the SLURM jobs of hosts that become free are cancelled" if count < held else ""
+
     def poll(self) -> list[WorkerAddress]:
         for job, worker in list(self._jobs.items()):
             if worker.read_announcement(job):
@@ -48,12 +57,11 @@ class JobLauncher:
             # It was placed just before its node was excluded.
             if worker.address and worker.address.name in self._excluded:
                 self._drop(job)
+        self._drop_surplus()
         if (queue := self._queue.read()) is not None:
             self._check_on_jobs(queue)
             self._cancel()
-        while (
-            len(self._jobs.keys() - self._ending) < self._request.count and self._backoff.is_over()
-        ):
+        while self._missing() > 0 and self._backoff.is_over():
             try:
                 self._submit()
             except LauncherError:
@@ -78,6 +86,16 @@ class JobLauncher:
         for job in list(self._jobs):
             self._drop(job)
         self._cancel()
+
+    def _missing(self) -> int:
+        """Returns how many more jobs there should be. It is negative if there are too many."""
+        return self._count - len(self._jobs.keys() - self._ending)
+
+    def _drop_surplus(self) -> None:
+        """Drops the newest jobs that are too many, unless a replica could be on them."""
+        for job, worker in reversed(list(self._jobs.items())):
+            if not worker.address and self._missing() < 0:
+                self._drop(job)
 
     def _submit(self) -> None:
         worker = WorkerStart(self._request)

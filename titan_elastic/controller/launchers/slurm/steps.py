@@ -44,9 +44,13 @@ class _Node:
 class StepLauncher:
     """The `Launcher` that starts a step on each node of the controller's own allocation."""
 
+    # The nodes stay allocated anyway, so their workers may as well be spares.
+    gives_hosts_back = False
+
     def __init__(self, request: Request, allocation: str) -> None:
         require("srun", "squeue", "scontrol")
         self._request = request
+        self._count = request.count
         self._allocation = allocation
         self._queue = Queue()
         self._stopping: list[_Step] = []
@@ -57,10 +61,19 @@ class StepLauncher:
             raise ConfigError(f'fault_tolerance.launcher is "slurm", but {error}') from None
         if len(self._nodes) < request.count:
             raise ConfigError(
-                f"fault_tolerance.group_size, hosts_per_replica and spare_hosts ask for "
+                f"the job's replicas, hosts_per_replica and spare_hosts ask for "
                 f"{request.count} nodes, but SLURM job {allocation} has {len(self._nodes)}. "
                 "Allocate more, or unset SLURM_JOB_ID to submit a job for each host"
             )
+
+    def resize(self, count: int, held: int) -> str:
+        self._count = count
+        if count > (nodes := len(self._nodes)):
+            return (
+                f"SLURM job {self._allocation} has only {nodes} usable nodes. For more, stop the "
+                "job and launch it in a larger allocation"
+            )
+        return "free nodes stay in the allocation, as spares" if count < held else ""
 
     def poll(self) -> list[WorkerAddress]:
         self._reap()
@@ -69,7 +82,7 @@ class StepLauncher:
             if node.step:
                 self._check_on_step(name, node, node.step)
         idle = [name for name, node in self._nodes.items() if not node.step]
-        missing = self._request.count - (len(self._nodes) - len(idle))
+        missing = max(0, self._count - (len(self._nodes) - len(idle)))
         ready = [name for name in idle if self._nodes[name].backoff.is_over()]
         for name in sorted(ready, key=lambda name: self._nodes[name].backoff.pause)[:missing]:
             self._start(name)

@@ -1,4 +1,4 @@
-"""Keeps the gradients of the slots that this rank has finished, until they are exchanged."""
+"""Keeps the gradients of the work units that this rank has finished, until they are exchanged."""
 
 from collections.abc import Sequence
 
@@ -18,22 +18,22 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
 
 
-class FinishedSlots:
+class FinishedGradients:
     """Keeps at most one gradient on the device, as plain training does."""
 
     def __init__(self, heartbeat: HeartbeatSender) -> None:
-        # The gradient of each contribution, by its slots, oldest first.
+        # The gradient of each contribution, by its units, oldest first.
         self.tensors: dict[tuple[int, ...], OptionalTensors] = {}
         self._heartbeat = heartbeat
 
     def keep_only(self, contributions: Sequence[Contribution]) -> None:
         """Frees the gradients of all other contributions."""
         self.tensors = {
-            contribution.slots: self.tensors[contribution.slots] for contribution in contributions
+            contribution.units: self.tensors[contribution.units] for contribution in contributions
         }
 
     def move_to_host(self) -> None:
-        """Moves every gradient to host memory. Call it before another slot is computed."""
+        """Moves every gradient to host memory. Call it before another pass."""
         for tensors in self.tensors.values():
             for index, tensor in enumerate(tensors):
                 if tensor is not None:
@@ -41,13 +41,15 @@ class FinishedSlots:
                     with self._heartbeat(Phase.EXCHANGE):
                         tensors[index] = to_host(tensor)
 
-    def add(self, contribution: Contribution, tensors: OptionalTensors) -> None:
-        """Stores a slot's gradient. That of the contribution's earlier slots is added to it."""
-        if earlier_slots := contribution.slots[:-1]:
+    def add(
+        self, contribution: Contribution, units: Sequence[int], tensors: OptionalTensors
+    ) -> None:
+        """Stores the gradient of a contribution's last `units`, plus that of its earlier ones."""
+        if earlier := contribution.units[: -len(units)]:
             budget = buffer_budget(sum(tensor.nbytes for tensor in tensors if tensor is not None))
-            pairs = zip(tensors, self.tensors.pop(earlier_slots), strict=True)
+            pairs = zip(tensors, self.tensors.pop(earlier), strict=True)
             tensors = [_added(new, old, min(budget, MAX_BUCKET_BYTES)) for new, old in pairs]
-        self.tensors[contribution.slots] = tensors
+        self.tensors[contribution.units] = tensors
 
 
 def _added(

@@ -1,0 +1,64 @@
+"""Stands in for the data loaders, and for the processes that read them ahead."""
+
+import pickle
+
+from greenlet import getcurrent
+
+from titan_elastic.replica.data.loading import OpenLoader, fingerprint
+from titan_elastic.replica.data.reader import StepBatches, Window
+
+
+class Loader:
+    """Yields (slot, row) for each row of a slot's stream."""
+
+    def __init__(self, slot, rows):
+        self.slot, self.rows, self.row = slot, rows, 0
+
+    def __iter__(self):
+        while self.row < self.rows:
+            self.row += 1
+            yield self.slot, self.row - 1
+
+    def state_dict(self):
+        return self.row
+
+    def load_state_dict(self, row):
+        self.row = row
+
+
+class Reader:
+    """Stands in for `Reader`. Its seek takes the job's `seek_seconds`, on its process's clock."""
+
+    def __init__(self, source, slot, position, cursor, batch_count):
+        self.place = position, fingerprint(cursor)
+        self.has_delivered = self.has_ended = False
+        self._process, self._slot, self._batch_count = getcurrent(), slot, batch_count
+        self._loader = OpenLoader(source, slot, source.open_loader(slot), cursor)
+        self._window = Window(position, steps=1, size=0)
+        self._ready_at = self._process.now + (self._process.job.seek_seconds if cursor else 0)
+        self._has_run_out = False
+
+    def allow(self, window):
+        self._window = window
+
+    def take(self, timeout=0.0):
+        process, (position, before) = self._process, self.place
+        if timeout and process.now < self._ready_at:
+            process.job.reached["wait for a seek"] += 1
+            process.now = self._ready_at
+        self.has_ended = self._has_run_out
+        is_allowed = position < self._window.position + self._window.capacity(1)
+        if self.has_ended or process.now < self._ready_at or not is_allowed:
+            return None
+        batches, cursor = self._loader.read(position, self._batch_count)
+        process.job.steps_read[self._slot, position] += 1
+        self._has_run_out = len(batches) < self._batch_count
+        self.place, self.has_delivered = (position + 1, fingerprint(cursor)), True
+        pickled = pickle.dumps(batches)
+        return StepBatches(position, before, self.place[1], cursor, pickled, self._has_run_out)
+
+    def log_stacks(self):
+        pass
+
+    def close(self):
+        pass

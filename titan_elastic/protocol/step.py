@@ -1,0 +1,240 @@
+"""Plans the step in hand: which gradients count, and who computes the rest (promises 3 and 4)."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+from titan_elastic.protocol import history, saving
+from titan_elastic.protocol.deal import MAX_BORROWED_UNITS, borrowed_units, deal, passes
+from titan_elastic.protocol.messages import Contribution, Ending, Report, Roster, SharedSettings
+from titan_elastic.protocol.plans import Commit, Compute, Deal, Donors, Plan, Quorum, Save, Supply
+from titan_elastic.protocol.supply import Streams
+
+# Under `shrink`, a stream that was left out gets a turn once it lags by this many batches.
+CATCH_UP_BLOCK = 8
+
+# By replica, its contributions.
+Contributions = dict[int, tuple[Contribution, ...]]
+
+
+def plan_step(settings: SharedSettings, roster: Roster, quorum: Quorum, donors: Donors) -> Plan:
+    """Returns the next plan for the step in hand. `donors` are used only if that is a commit."""
+    state, holders = quorum.state_version, quorum.holder_reports
+    assert state
+    contributions = _accept_contributions(holders)
+    done = _units_in(contributions)
+
+    # A unit that was not finite is computed once more, by another replica if there is one.
+    failures = Counter(
+        unit for holder in holders for unit in holder.non_finite_units if unit not in done
+    )
+    if failed_twice := [unit for unit, count in failures.items() if count > 1]:
+        reason = (
+            f"step {state.step + 1}, slot {settings.slot_of(min(failed_twice))}: the loss or the "
+            "gradient is not finite, and was not when computed again"
+        )
+        return saving.save_then_end(settings, quorum, Ending.FAIL, reason)
+
+    slots = {settings.slot_of(unit) for unit in (*done, *failures)}
+    if not (settings.shrink and done):  # Under `shrink`, a step makes do with the slots it began.
+        slots.update(wanted_slots(settings, roster, quorum.holders, _positions(holders)))
+    lacking = {unit for slot in slots for unit in settings.units_of(slot)} - done
+
+    newest_save = max(quorum.saved_step, *(holder.saving_step for holder in holders))
+    is_unsaved = saving.checkpoint_due(settings, state.step) > newest_save
+    save_has_failed = is_unsaved and any(holder.failed_saves for holder in holders)
+    # Another try waits for the start of a step, since a save may void the checkpointer's units.
+    must_defer = save_has_failed and (done or any(holder.is_backing_off for holder in holders))
+    is_save_due = is_unsaved and not must_defer
+    if lacking or is_save_due:
+        units, supply = _deal_the_rest(settings, roster, holders, contributions, lacking)
+        if _borrows_too_much(settings, contributions, units):
+            contributions = _whole_slots_only(settings, contributions)
+            lacking |= done - _units_in(contributions)
+            units, supply = _deal_the_rest(settings, roster, holders, contributions, lacking)
+        if is_save_due:
+            return Save(quorum, contributions, units, supply, saving.pick_checkpointer(holders))
+        return Compute(quorum, contributions, units, supply)
+
+    outcome = history.next_state_version(settings, quorum, slots)
+    # The next step starts without another round, unless the outcome must first be saved.
+    needs_round = (
+        outcome.step >= settings.steps
+        or saving.checkpoint_due(settings, outcome.step) > state.step
+        or save_has_failed
+    )
+    streams = Streams(settings, roster, holders, committing=slots)
+    units = (
+        {} if needs_round else _deal_next_step(settings, roster, holders, donors, slots, streams)
+    )
+    return Commit(
+        quorum,
+        contributions,
+        units,
+        streams.supply(units),
+        outcome,
+        donors,
+        slots=tuple(sorted(slots)),
+        overlaps=_can_overlap(settings, quorum, units),
+    )
+
+
+def wanted_slots(
+    settings: SharedSettings, roster: Roster, replicas: Collection[int], positions: Sequence[int]
+) -> list[int]:
+    """Returns the slots that make up a step if these replicas begin it.
+
+    Under `constant` they are all slots. Under `shrink` the absent replicas' share is left out, and
+    the streams that lag furthest go first. `positions` is empty if the lags are not known.
+    """
+    if settings.own_slot_only:
+        return sorted(replicas)
+    slots = range(settings.group_size)
+    if not settings.shrink:
+        return list(slots)
+    present = set(replicas)
+
+    def priority(slot: int) -> tuple[int, bool]:
+        lag = positions[slot] // CATCH_UP_BLOCK if positions else 0
+        return lag, roster.home_of(slot) not in present
+
+    count = max(1, settings.group_size * len(present) // roster.wanted)
+    return sorted(sorted(slots, key=priority)[:count])
+
+
+def _accept_contributions(holders: Sequence[Report]) -> Contributions:
+    """Returns the contributions that count. No unit is in two of them.
+
+    A sum over several replicas counts only if all of them bring it, since only together do they
+    have its figures and cursors.
+    """
+    sums = {
+        holder.replica: holder.contributions
+        for holder in holders
+        if any(each.sum_of for each in holder.contributions)
+    }
+    if sums and all(own[0].sum_of == len(sums) for own in sums.values()):
+        return sums
+    taken: set[int] = set()
+    accepted: Contributions = {}
+    for holder in holders:
+        for contribution in holder.contributions:
+            if not contribution.sum_of and taken.isdisjoint(contribution.units):
+                taken.update(contribution.units)
+                accepted[holder.replica] = (*accepted.get(holder.replica, ()), contribution)
+    return accepted
+
+
+def _units_in(contributions: Contributions) -> set[int]:
+    return {unit for own in contributions.values() for each in own for unit in each.units}
+
+
+def _positions(holders: Sequence[Report]) -> Sequence[int]:
+    return next((holder.positions for holder in holders if holder.positions), ())
+
+
+def _deal_the_rest(
+    settings: SharedSettings,
+    roster: Roster,
+    holders: Sequence[Report],
+    contributions: Contributions,
+    lacking: Collection[int],
+) -> tuple[Deal, Supply]:
+    """Deals the units that the step in hand still lacks."""
+    streams = Streams(settings, roster, holders)
+    slowness = {holder.replica: holder.slowness for holder in holders}
+    slots = set(map(settings.slot_of, lacking))
+    owners, pinned = _owners(settings, roster, slots, slowness, streams)
+    for slot, replica in _second_opinions(settings, holders, slots).items():
+        if slot in pinned:  # Its batches cannot be shipped, so that replica reads them itself.
+            streams.readers[slot] = replica
+        owners[slot] = replica
+        pinned.add(slot)
+    borrowed = {
+        replica: borrowed_units(settings, (each.units for each in own))
+        for replica, own in contributions.items()
+    }
+    units = deal(settings, lacking, slowness, owners, pinned, borrowed)
+    return units, streams.supply(units)
+
+
+def _deal_next_step(
+    settings: SharedSettings,
+    roster: Roster,
+    holders: Sequence[Report],
+    donors: Donors,
+    committing: Collection[int],
+    streams: Streams,
+) -> Deal:
+    """Deals the whole step after a commit, to those who stay."""
+    slowness = {holder.replica: holder.slowness for holder in holders if not holder.is_leaving}
+    positions = [at + (slot in committing) for slot, at in enumerate(_positions(holders))]
+    slots = wanted_slots(settings, roster, slowness, positions)
+    if not settings.shrink:  # A joiner has the weights sooner than a holder could do its units.
+        slowness |= dict.fromkeys(donors, 1.0)
+    owners, pinned = _owners(settings, roster, slots, slowness, streams)
+    units = [unit for slot in slots for unit in settings.units_of(slot)]
+    return deal(settings, units, slowness, owners, pinned)
+
+
+def _owners(
+    settings: SharedSettings,
+    roster: Roster,
+    slots: Collection[int],
+    workers: Collection[int],
+    streams: Streams,
+) -> tuple[dict[int, int], set[int]]:
+    """Returns the replica that each slot begins with, and the slots that cannot leave it."""
+    if settings.own_slot_only:
+        return {slot: slot for slot in slots}, set(slots)
+    pinned = {slot for slot in slots if not streams.can_ship(slot)}
+    owners = {}
+    for slot in slots:
+        home = roster.home_of(slot)
+        owners[slot] = home if home in workers and slot not in pinned else streams.readers[slot]
+    return owners, pinned
+
+
+def _second_opinions(
+    settings: SharedSettings, holders: Sequence[Report], slots: Collection[int]
+) -> dict[int, int]:
+    """Returns, for each slot that was not finite, a replica on which it has not failed, if any."""
+    failed_on = {
+        (settings.slot_of(unit), holder.replica)
+        for holder in holders
+        for unit in holder.non_finite_units
+    }
+    chosen = {}
+    for slot in {slot for slot, _ in failed_on if slot in slots and not settings.own_slot_only}:
+        others = [each.replica for each in holders if (slot, each.replica) not in failed_on]
+        if others:
+            chosen[slot] = others[slot % len(others)]
+    return chosen
+
+
+def _borrows_too_much(
+    settings: SharedSettings, contributions: Mapping[int, Sequence[Contribution]], units: Deal
+) -> bool:
+    """Returns whether a replica would have too many gradients to hold, as after several losses."""
+    for replica, own in units.items():
+        groups = [*(each.units for each in contributions.get(replica, ())), *passes(settings, own)]
+        if borrowed_units(settings, groups) > MAX_BORROWED_UNITS:
+            return True
+    return False
+
+
+def _whole_slots_only(settings: SharedSettings, contributions: Contributions) -> Contributions:
+    """Leaves out every part of a slot, so that those slots can be computed again in one piece."""
+    whole = {
+        replica: tuple(each for each in own if len(each.units) == settings.units_per_slot)
+        for replica, own in contributions.items()
+    }
+    return {replica: own for replica, own in whole.items() if own}
+
+
+def _can_overlap(settings: SharedSettings, quorum: Quorum, units: Deal) -> bool:
+    """Returns whether all members will have their whole gradient after one pass each."""
+    return (
+        len(quorum.members) == len(quorum.holders) == len(units) > 1
+        and all(member.prefers_overlap for member in quorum.members)
+        and all(len(passes(settings, own)) == 1 for own in units.values())
+    )

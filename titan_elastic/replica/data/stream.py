@@ -1,0 +1,232 @@
+"""What one rank has of one slot's data stream: batches of the next steps, and perhaps a reader.
+
+A step's batches name the cursor that they follow, and count only if an unbroken chain of steps
+leads to them from the committed cursor. So whatever was read or shipped, and whichever state a heal
+or a checkpoint then brings, a step gets the batches that its cursor stands for (promise 3).
+"""
+
+import logging
+import math
+import pickle
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from titan_elastic.policy.hangs import Phase
+from titan_elastic.protocol.messages import ReaderState, StreamStatus
+from titan_elastic.protocol.supply import LAST_STEPS
+from titan_elastic.replica.data.loading import DataSource, OpenLoader, fingerprint
+from titan_elastic.replica.data.reader import Reader, StepBatches, Window
+from titan_elastic.replica.heartbeat import HeartbeatSender
+
+# The seconds after which a trainer that waits has the reader write its stacks to the log.
+_LONG_WAIT = 5.0
+_WAIT_INTERVAL = 0.5
+
+_logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ReadAhead:
+    """How streams are read ahead."""
+
+    # The most steps to hold of one stream.
+    steps: int
+    # The batches in one step of one slot.
+    batch_count: int
+    # Shows the user a warning.
+    warn: Callable[[str], None]
+
+
+class Stream:
+    """With no `read_ahead`, it reads in the trainer's process when a batch is needed."""
+
+    def __init__(
+        self,
+        slot: int,
+        source: DataSource,
+        read_ahead: ReadAhead | None,
+        heartbeat: HeartbeatSender,
+    ) -> None:
+        self._slot, self._source, self._heartbeat = slot, source, heartbeat
+        self._read_ahead = read_ahead
+        # Where the stream stands after the last commit.
+        self._position = 0
+        self._cursor: bytes | None = None
+        self._fingerprint = fingerprint(None)
+        # By position, the steps that were read or received.
+        self._steps: dict[int, StepBatches] = {}
+        # Whether the plan has this replica read the stream. If not, a reader is paused.
+        self._is_reading = False
+        self._reader: Reader | None = None
+        self._window = Window(0, steps=1, size=0)
+        # After a reader that failed at once, the next waits until fewer steps than this are left.
+        self._retry_below = math.inf
+        # Set once the slot's home has taken too long to seek, so that it does not try again.
+        self._must_stay = False
+        # The loader in the trainer's process, and its last read with the cursor before that. The
+        # read is kept so that a slot can be computed again without a seek (promise 2).
+        self._loader: OpenLoader | None = None
+        self._last_read: tuple[bytes | None, list[Any], bytes] | None = None
+
+    def move_to(self, position: int, cursor: bytes | None) -> None:
+        """Takes the committed cursor, and drops the steps that do not follow from it."""
+        self._position, self._cursor, self._fingerprint = position, cursor, fingerprint(cursor)
+        self._steps = {step.position: step for step in self._chain()}
+
+    def status(self) -> StreamStatus:
+        """Returns this rank's part of the report."""
+        if self._is_reading:
+            self._collect()
+        chain = self._chain()
+        if self._reader and self._reader.place != self._place_after(chain):
+            self._close_reader()
+        if not self._is_reading:
+            is_open = self._reader or self._is_loader_in_place()
+            state = ReaderState.PAUSED if is_open else ReaderState.NONE
+            return StreamStatus(self._slot, len(chain), state)
+        if not self._read_ahead:  # No other replica can compute the slot unless it reads it too.
+            return StreamStatus(self._slot, len(chain), ReaderState.READING, may_move=True)
+        if self._reader and not self._reader.has_delivered:
+            return StreamStatus(self._slot, len(chain), ReaderState.SEEKING)
+        # Near the job's end the window is smaller than this, and nothing moves any more.
+        full = self._window._replace(steps=self._read_ahead.steps)
+        is_full = len(chain) > LAST_STEPS and len(chain) + 1 >= full.capacity(chain[-1].size)
+        may_move = is_full and not self._must_stay
+        return StreamStatus(self._slot, len(chain), ReaderState.READING, may_move)
+
+    def read_on(self, steps_left: int, size: int) -> None:
+        """Makes this replica the reader, which may hold up to `size` bytes. It does not wait."""
+        was_paused, self._is_reading = not self._is_reading, True
+        if self._read_ahead:
+            if was_paused and self._reader and self._position and self._window.steps > 1:
+                self._must_stay = len(self._chain()) <= LAST_STEPS
+            self._window = Window(self._position, min(self._read_ahead.steps, steps_left), size)
+            self._run_reader()
+
+    def pause(self) -> None:
+        self._is_reading = False
+
+    def stop_reading(self) -> None:
+        """Closes the reader, and keeps the batches."""
+        self._is_reading = self._must_stay = False
+        self._loader = self._last_read = None
+        self._close_reader()
+
+    def read(self, count: int) -> tuple[list[Any], bytes] | None:
+        """Returns the batches at the committed cursor, and the cursor after them.
+
+        There are fewer than `count` if the data runs out. Returns None if they have not been
+        shipped here, and another replica is the reader.
+        """
+        if not (self._chain() or self._is_reading):
+            return None
+        if chain := self._chain() or self._wait_for_reader():
+            return pickle.loads(chain[0].pickled_batches), chain[0].cursor
+        # The reader cannot read them. Either this raises the cause, or the cause was the fork.
+        batches = self._read_here(count)
+        if self._read_ahead:
+            self._read_ahead.warn(
+                f"the data of slot {self._slot} cannot be read in a process of its own, so a "
+                "takeover will wait for a seek. The rank's log has the cause"
+            )
+            self._read_ahead = None
+        return batches
+
+    def steps_between(self, start: int, stop: int | None) -> list[StepBatches]:
+        """Returns steps for a shipment. They are counted from the committed cursor."""
+        return self._chain()[start:stop]
+
+    def receive(self, steps: Iterable[StepBatches]) -> None:
+        self._steps.update((step.position, step) for step in steps)
+
+    def _chain(self) -> list[StepBatches]:
+        """Returns the steps that follow from the committed cursor."""
+        chain: list[StepBatches] = []
+        position, before = self._position, self._fingerprint
+        while (step := self._steps.get(position)) and step.before == before:
+            chain.append(step)
+            position, before = position + 1, step.after
+        return chain
+
+    def _place_after(self, chain: list[StepBatches]) -> tuple[int, bytes]:
+        return self._position + len(chain), chain[-1].after if chain else self._fingerprint
+
+    def _run_reader(self) -> None:
+        """Has a reader go on where the chain ends, unless there is no more to read."""
+        assert self._read_ahead
+        chain = self._chain()
+        if self._reader and self._reader.place != self._place_after(chain):
+            self._close_reader()
+        is_complete = len(chain) >= self._window.steps < self._read_ahead.steps or (
+            chain and chain[-1].is_last
+        )
+        if not (self._reader or is_complete) and len(chain) < self._retry_below:
+            position, cursor = self._position + len(chain), self._cursor
+            cursor = chain[-1].cursor if chain else cursor
+            count = self._read_ahead.batch_count
+            self._reader = Reader(self._source, self._slot, position, cursor, count)
+        if self._reader:
+            self._reader.allow(self._window)
+
+    def _collect(self, timeout: float = 0.0) -> None:
+        """Takes in what the reader has sent, waiting up to `timeout` for the first step."""
+        if (reader := self._reader) is None:
+            return
+        while step := reader.take(timeout):
+            self._steps[step.position], timeout = step, 0.0
+        if reader.has_delivered:
+            self._retry_below = math.inf
+        if reader.has_ended:
+            self._close_reader()
+            if not reader.has_delivered:  # The data's server may be back before the steps run out.
+                self._retry_below = len(self._chain()) // 2
+
+    def _close_reader(self) -> None:
+        if self._reader:
+            self._reader.close()
+        self._reader = None
+
+    def _wait_for_reader(self) -> list[StepBatches]:
+        """Returns the chain once it has a step, or nothing if no reader can deliver one."""
+        started = time.monotonic()
+        has_logged = False
+        while self._read_ahead and not self._chain():
+            self._run_reader()
+            if (reader := self._reader) is None:
+                break
+            # One phase for the whole wait, or the hang detector would see progress.
+            with self._heartbeat(Phase.LOAD if reader.has_delivered else Phase.SEEK):
+                while self._reader and not self._chain():
+                    reader.allow(self._window)
+                    self._collect(_WAIT_INTERVAL)
+                    if self._reader and not has_logged and time.monotonic() > started + _LONG_WAIT:
+                        _logger.info(
+                            "Waiting for slot %d's reader, whose stacks follow", self._slot
+                        )
+                        reader.log_stacks()
+                        has_logged = True
+        return self._chain()
+
+    def _is_loader_in_place(self) -> bool:
+        """Returns whether the trainer's own loader can serve the committed cursor with no seek."""
+        if self._last_read and self._last_read[0] == self._cursor:
+            return True
+        return self._loader is not None and self._loader.cursor == self._cursor
+
+    def _read_here(self, count: int) -> tuple[list[Any], bytes]:
+        cursor, opened = self._cursor, self._loader
+        if self._last_read and self._last_read[0] == cursor and len(self._last_read[1]) == count:
+            return self._last_read[1:]
+        self._loader = None  # If the read raises, nobody knows where the loader stands.
+        is_in_place = opened is not None and opened.cursor == cursor
+        with self._heartbeat(Phase.LOAD if is_in_place else Phase.SEEK):
+            if not (opened and is_in_place):
+                loader = (
+                    opened.loader if opened and cursor else self._source.open_loader(self._slot)
+                )
+                opened = OpenLoader(self._source, self._slot, loader, cursor)
+            batches, after = opened.read(self._position, count)
+        self._loader, self._last_read = opened, (cursor, batches, after)
+        return batches, after

@@ -1,0 +1,131 @@
+"""Keeps track of where every slot's data stream stands, and of the streams that this rank has."""
+
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from titan_elastic.protocol.messages import ReaderState, StreamStatus
+from titan_elastic.protocol.plans import Shipment, Supply
+from titan_elastic.replica.data.loading import DataSource
+from titan_elastic.replica.data.stream import ReadAhead, Stream
+from titan_elastic.replica.heartbeat import HeartbeatSender
+
+# The most that one rank reads ahead, over all its streams. As a backup it holds as much again.
+READ_AHEAD_BYTES = 128 << 20
+_FIGURES_OF_A_STREAM = 3
+
+
+class SlotStreams:
+    """Every replica knows the cursors of all slots, so that any replica can take a slot over.
+
+    All ranks of a replica have streams for the same slots, since only plans and `statuses` change
+    that set. So call every method on all ranks.
+    """
+
+    def __init__(
+        self,
+        group_size: int,
+        source: DataSource,
+        heartbeat: HeartbeatSender,
+        read_ahead: ReadAhead | None = None,
+    ) -> None:
+        # By slot, its cursor after the last commit, and how many commits have trained on it.
+        self.cursors: list[bytes | None] = [None] * group_size
+        self.positions = [0] * group_size
+        self._source, self._heartbeat, self._read_ahead = source, heartbeat, read_ahead
+        self._streams: dict[int, Stream] = {}
+        self._cursors_after: dict[int, bytes] = {}
+
+    def read_first(self, slot: int, count: int) -> list[Any]:
+        """Returns the batches with which a stream begins, and leaves its reader paused."""
+        stream = self._stream(slot)
+        stream.read_on(steps_left=1, size=0)
+        batches = self.read(slot, count)
+        stream.pause()
+        return batches or []
+
+    def read(self, slot: int, count: int) -> list[Any] | None:
+        """Returns `count` batches from the slot's cursor on, or fewer if the data runs out.
+
+        Returns None if another replica reads the stream and has not shipped them. The cursor does
+        not move until `advance`, so a second call returns the same batches.
+        """
+        if (found := self._stream(slot).read(count)) is None:
+            return None
+        batches, self._cursors_after[slot] = found
+        return batches
+
+    def cursor_after(self, slot: int) -> bytes:
+        """Returns the cursor that the slot will have if its last read commits."""
+        return self._cursors_after[slot]
+
+    def advance(self, cursors: Mapping[int, bytes]) -> None:
+        """Moves these slots past a committed step."""
+        for slot, cursor in cursors.items():
+            self.cursors[slot] = cursor
+            self.positions[slot] += 1
+            if stream := self._streams.get(slot):
+                stream.move_to(self.positions[slot], cursor)
+        self._cursors_after.clear()
+
+    def follow(self, supply: Supply, replica: int, steps_left: int) -> None:
+        """Starts, pauses and stops this replica's readers as a plan says. It does not wait."""
+        own = [slot for slot, reader in supply.readers.items() if reader == replica]
+        for slot, stream in self._streams.items():
+            if supply.paused.get(slot) == replica:
+                stream.pause()
+            elif supply.readers.get(slot) != replica:
+                stream.stop_reading()
+        for slot in own:
+            self._stream(slot).read_on(steps_left, READ_AHEAD_BYTES // len(own))
+
+    def expect(self, shipments: Iterable[Shipment], replica: int) -> None:
+        """Call before a transfer of shipments, which may fail on only some of the ranks."""
+        for shipment in shipments:
+            if shipment.receiver == replica:
+                self._stream(shipment.slot)
+
+    def pack(self, shipment: Shipment) -> bytes:
+        steps = self._stream(shipment.slot).steps_between(shipment.start, shipment.stop)
+        return pickle.dumps(steps)
+
+    def unpack(self, shipment: Shipment, payload: bytes) -> None:
+        self._streams[shipment.slot].receive(pickle.loads(payload))
+
+    def own_figures(self) -> list[int]:
+        """Returns this rank's status of each stream, as numbers for `statuses`."""
+        statuses = (self._streams[slot].status() for slot in sorted(self._streams))
+        return [figure for each in statuses for figure in (each.steps, each.reader, each.may_move)]
+
+    def statuses(self, figures_by_rank: Sequence[Sequence[float]]) -> tuple[StreamStatus, ...]:
+        """Returns what the whole replica has, given each of `own_figures` from every rank."""
+        statuses = []
+        for index, slot in enumerate(sorted(self._streams)):
+            start = index * _FIGURES_OF_A_STREAM
+            steps, readers, may_move = figures_by_rank[start : start + _FIGURES_OF_A_STREAM]
+            if not (any(steps) or any(readers)):
+                self._streams.pop(slot).stop_reading()
+                continue
+            reader = ReaderState(int(min(readers)))
+            statuses.append(StreamStatus(slot, int(min(steps)), reader, all(may_move)))
+        return tuple(statuses)
+
+    def close(self) -> None:
+        for stream in self._streams.values():
+            stream.stop_reading()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"cursors": self.cursors, "positions": self.positions}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also pauses the readers, since others may have taken their streams over meanwhile."""
+        self.cursors, self.positions = list(state_dict["cursors"]), list(state_dict["positions"])
+        for slot, stream in self._streams.items():
+            stream.pause()
+            stream.move_to(self.positions[slot], self.cursors[slot])
+
+    def _stream(self, slot: int) -> Stream:
+        if slot not in self._streams:
+            self._streams[slot] = Stream(slot, self._source, self._read_ahead, self._heartbeat)
+            self._streams[slot].move_to(self.positions[slot], self.cursors[slot])
+        return self._streams[slot]
