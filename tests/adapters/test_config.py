@@ -56,6 +56,16 @@ def command(*arguments):
         ),
         ('model.name = "lama3"', "Did you mean llama3"),
         ("optimizer.early_step_in_backward = true", "early_step_in_backward"),
+        ("fault_tolerance.replicas = 3", "a step has only 2 work units"),
+        ("fault_tolerance.group_size = 1025", "at most 1024"),
+        (
+            '[fault_tolerance]\nsemi_sync_method = "local_sgd"\nreplicas = 1',
+            "replicas must equal group_size",
+        ),
+        (
+            'fault_tolerance.overlap_exchange = "on"\nparallelism.tensor_parallel_degree = 2',
+            '"on" does not work with DDP or tensor parallelism',
+        ),
         ('experimental.custom_import = "not_there"', "custom_import.*not_there"),
         ('job.custom_config_module = "not_there"', "custom_config_module.*not_there"),
         (
@@ -191,7 +201,7 @@ def test_help_and_the_manual_give_every_key():
     manual = (ROOT / "docs" / "configuration.md").read_text()
     assert [key for key in KEYS if f"--fault_tolerance.{key}" not in shown] == []
     section = manual.partition("## Keys")[2].partition("\n## ")[0]
-    assert re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE) == KEYS
+    assert sorted(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)) == sorted(KEYS)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

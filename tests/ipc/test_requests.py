@@ -66,10 +66,10 @@ def test_a_request_of_another_release_is_carried_out_or_refused_by_name(tmp_path
     folder = tmp_path / ".requests"
     folder.mkdir()
     (folder / "a.request").write_text('{"type": "drain", "host": "node-b", "new_option": 1}')
-    (folder / "b.request").write_text('{"type": "scale", "replicas": 3}')
+    (folder / "b.request").write_text('{"type": "hibernate", "hours": 3}')
     requests.serve(tmp_path, lambda request: request.host)
 
     assert [json.loads((folder / f"{key}.answer").read_text()) for key in "ab"] == [
         {"accepted": True, "text": "node-b"},
-        {"accepted": False, "text": "this job's release of titan-elastic cannot scale"},
+        {"accepted": False, "text": "this job's release of titan-elastic cannot hibernate"},
     ]

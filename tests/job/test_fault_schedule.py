@@ -24,4 +24,4 @@ def test_a_random_schedule_follows_its_seed():
 )
 def test_a_bad_fault_is_refused(entry, message):
     with pytest.raises(ConfigError, match=message):
-        parse_schedule([entry], group_size=2, ranks=1)
+        parse_schedule([entry], replicas=2, ranks=1)

@@ -446,7 +446,7 @@ def test_a_job_that_fails_compares_checksums_before_its_last_save():
         job.flip_a_bit(0)
         # Slot 0 has failed on two others, so only those have a reason to report a checksum.
         for replica in 1, 2:
-            job.alive[replica].member.non_finite_slots.append(0)
+            job.alive[replica].member.non_finite_units.append(0)
         job.alive[0].member.drop_contributions()
         job.report_again(job.replicas)
         assert job.meet_until(lambda: job.disk or job.reached["outvoted"], 4)

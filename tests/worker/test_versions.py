@@ -37,6 +37,8 @@ def certificate(tmp_path, monkeypatch):
 class OneWorker:
     """A launcher that lists one port of this machine."""
 
+    gives_hosts_back = False
+
     def __init__(self, port):
         self.address = WorkerAddress("node", LOOPBACK.address, port)
 

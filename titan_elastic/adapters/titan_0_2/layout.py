@@ -10,7 +10,11 @@ import torch
 from titan_elastic.adapters.titan_0_2.config_checks import check_config
 from titan_elastic.adapters.titan_0_2.config_types import unlisted_dtype_warnings
 from titan_elastic.adapters.titan_0_2.machine import turn_off_gpu_options
-from titan_elastic.adapters.titan_0_2.shared_settings import replica_count, shared_settings
+from titan_elastic.adapters.titan_0_2.shared_settings import (
+    replica_count,
+    shared_settings,
+    why_no_overlap,
+)
 from titan_elastic.config import ConfigError
 from titan_elastic.devices.detect import gpu_count, pick_backend
 from titan_elastic.protocol.messages import SharedSettings
@@ -70,6 +74,8 @@ def resolve(config: Any, ranks: int = 0, group_size: int = 0, is_placed: bool = 
     if shares_gpu:
         warnings.append(f"{replicas * ranks} ranks share one GPU: good for a try, but slow")
     warnings += turn_off_gpu_options(config)
+    if section.overlap_exchange == "on" and (reason := why_no_overlap(config, ranks, data_ranks)):
+        raise ConfigError(f'fault_tolerance.overlap_exchange = "on" does not work with {reason}')
     checksum_interval = 1 if config.debug.deterministic else _DEFAULT_CHECKSUM_INTERVAL
     return Layout(
         settings=settings,

@@ -9,7 +9,7 @@ from titan_elastic.adapters.titan_0_2.config_summary import summarize_config
 from titan_elastic.adapters.titan_0_2.data import SlotLoaders
 from titan_elastic.adapters.titan_0_2.engine import TitanEngine
 from titan_elastic.adapters.titan_0_2.layout import Layout
-from titan_elastic.adapters.titan_0_2.shared_settings import fragment_count
+from titan_elastic.adapters.titan_0_2.shared_settings import fragment_count, why_no_overlap
 from titan_elastic.config import ConfigError
 from titan_elastic.replica.options import ReplicaOptions, SemiSyncOptions
 from titan_elastic.replica.seeds import temporary_seed
@@ -53,23 +53,22 @@ def replica_options(
         semi_sync=_semi_sync_options(trainer, engine) if section.semi_sync_method else None,
         # A generator of the user's may look at the trainer, whose copy in a reader stands still.
         read_ahead_steps=section.read_ahead_steps if is_titans("batch_generator") else 0,
-        overlap=_overlap(trainer, is_titans("train_step") and is_titans("forward_backward_step")),
+        overlap=_overlap(
+            trainer, layout, is_titans("train_step") and is_titans("forward_backward_step")
+        ),
     )
 
 
-def _overlap(trainer: Any, has_titans_step: bool) -> Literal["auto", "on", "off"]:
+def _overlap(trainer: Any, layout: Layout, has_titans_step: bool) -> Literal["auto", "on", "off"]:
     """Returns the mode, which is "off" unless a gradient is final when its hook runs."""
-    config, dims = trainer.job_config, trainer.parallel_dims
+    config = trainer.job_config
     mode = config.fault_tolerance.overlap_exchange
-    # DDP and plain tensor parallelism reduce a gradient after that, and a user's step may scale it.
-    is_final = (dims.fsdp_enabled or dims.world_size == 1) and not dims.pp_enabled
-    if not (is_final and has_titans_step) or config.training.enable_cpu_offload:
-        if mode == "on":
-            raise ConfigError(
-                'fault_tolerance.overlap_exchange = "on" needs FSDP or replicas of one rank, no '
-                "pipeline, no CPU offload, and TorchTitan's own train_step and "
-                "forward_backward_step"
-            )
+    if mode == "on" and not has_titans_step:  # A step of the user's may still scale a gradient.
+        raise ConfigError(
+            'fault_tolerance.overlap_exchange = "on" needs TorchTitan\'s own train_step and '
+            "forward_backward_step"
+        )
+    if not has_titans_step or why_no_overlap(config, layout.ranks, layout.data_ranks):
         return "off"
     if mode == "auto":  # The overlap has yet to be tried on GPUs.
         return "auto" if trainer.device.type == "cpu" else "off"

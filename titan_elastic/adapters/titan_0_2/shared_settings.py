@@ -47,12 +47,23 @@ def why_slots_stay_whole(config: Any, data_ranks: int) -> str:
         return "a pipeline schedule"
     # These two do not add each microbatch's finished gradient to the sum of the earlier ones, so
     # the bits would depend on where a slot is cut. FSDP does.
-    is_sharded = (
-        data_ranks * degrees.context_parallel_degree > degrees.data_parallel_replicate_degree
-    )
     is_parallel = max(degrees.data_parallel_replicate_degree, degrees.tensor_parallel_degree) > 1
-    if config.debug.deterministic and is_parallel and not is_sharded:
+    if config.debug.deterministic and is_parallel and not _uses_fsdp(config, data_ranks):
         return "debug.deterministic with DDP or tensor parallelism, and no FSDP"
+    return ""
+
+
+def why_no_overlap(config: Any, ranks: int, data_ranks: int) -> str:
+    """Returns what keeps the exchange from overlapping the backward pass, or nothing."""
+    if config.fault_tolerance.semi_sync_method:
+        return "fault_tolerance.semi_sync_method"
+    if config.parallelism.pipeline_parallel_degree > 1:
+        return "a pipeline schedule"
+    if config.training.enable_cpu_offload:
+        return "training.enable_cpu_offload"
+    # These two reduce a gradient only after its hook has run.
+    if ranks > 1 and not _uses_fsdp(config, data_ranks):
+        return "DDP or tensor parallelism, and no FSDP"
     return ""
 
 
@@ -91,6 +102,12 @@ def fragment_count(section: Any) -> int:
     if section.semi_sync_method != "diloco":
         return 1
     return len(section.module_fqns_per_model_fragment) or int(section.num_fragments)
+
+
+def _uses_fsdp(config: Any, data_ranks: int) -> bool:
+    degrees = config.parallelism
+    shards = data_ranks // degrees.data_parallel_replicate_degree * degrees.context_parallel_degree
+    return bool(shards > 1)
 
 
 def _check_fits_replicas(config: Any, group_size: int) -> None:
