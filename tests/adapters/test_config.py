@@ -6,11 +6,13 @@ import subprocess
 
 import pytest
 from harness import COMMAND, ROOT, USER_CODE
+from torchtitan.train import Trainer
 
 from titan_elastic import FaultTolerance
 from titan_elastic.adapters.titan_0_2 import config_checks, layout, machine, shared_settings
 from titan_elastic.adapters.titan_0_2.config import parse
 from titan_elastic.adapters.titan_0_2.config_summary import summarize_config
+from titan_elastic.adapters.titan_0_2.description import describe_work_units
 from titan_elastic.config import ConfigError
 from titan_elastic.job.source import JobSource
 
@@ -57,6 +59,7 @@ def command(*arguments):
         ('model.name = "lama3"', "Did you mean llama3"),
         ("optimizer.early_step_in_backward = true", "early_step_in_backward"),
         ("fault_tolerance.replicas = 3", "a step has only 2 work units"),
+        ("fault_tolerance.read_ahead_steps = 3", "must be 0, or at least 8"),
         ("fault_tolerance.group_size = 1025", "at most 1024"),
         (
             '[fault_tolerance]\nsemi_sync_method = "local_sgd"\nreplicas = 1',
@@ -194,6 +197,28 @@ def test_the_command_shows_an_error_with_the_file_and_no_traceback(start, tmp_pa
         "Did you mean group_size?"
     ]
     assert "cannot read it: No such file" in command("run", USER_CODE / "absent.toml").stderr
+
+
+class OwnStep(Trainer):
+    def train_step(self, data_iterator):
+        super().train_step(data_iterator)
+
+
+@pytest.mark.parametrize(
+    ("trainer_class", "units", "cost", "key"),
+    [
+        (Trainer, 12, "1.33 times", None),
+        (OwnStep, 4, "2.00 times", "raise fault_tolerance.group_size"),
+    ],
+)
+def test_a_dry_run_gives_the_cost_of_a_missing_replica(trainer_class, units, cost, key):
+    text = "fault_tolerance.group_size = 4\ntraining.global_batch_size = 96"
+    config = parse(JobSource("job.toml", text, []))
+    lines = describe_work_units(config, layout.resolve(config, trainer_class=trainer_class))
+
+    assert f"work units: {units} in a step" in lines[0]
+    assert cost in lines[1]
+    assert [key in line for line in lines[2:]] == ([True] if key else [])
 
 
 def test_help_and_the_manual_give_every_key():

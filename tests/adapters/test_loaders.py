@@ -1,12 +1,14 @@
 """The workarounds for TorchTitan's data loaders."""
 
 import multiprocessing
+from unittest.mock import Mock
 
 from datasets import Dataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchtitan.hf_datasets import DatasetConfig
 from torchtitan.hf_datasets.text_datasets import DATASETS, HuggingFaceTextDataset
 
+from titan_elastic.adapters.titan_0_2.data import SlotLoaders
 from titan_elastic.adapters.titan_0_2.demo import ByteTokenizer
 from titan_elastic.adapters.titan_0_2.patches.loaders import make_cursors_exact
 
@@ -38,3 +40,18 @@ def test_a_loader_workers_cursor_is_that_of_its_batch_however_late_it_is_sent(mo
     second.load_state_dict(first.state_dict())
     resumed = iter(second)
     assert [next(resumed) for _ in range(3)] == [next(batches) for _ in range(3)]
+
+
+def test_a_reader_builds_its_own_copy_of_a_users_loader_which_may_have_threads():
+    trainer = Mock(dataloader="built in the trainer")
+    trainer.parallel_dims.get_optional_mesh.return_value = None
+    loaders = SlotLoaders(trainer, Mock(data_ranks=1, settings=Mock(group_size=1)), own_slot=0)
+    loaders.build_dataloader = lambda **_: "built anew"
+    forking = multiprocessing.get_context("fork")
+    opened = forking.SimpleQueue()
+    reader = forking.Process(target=lambda: opened.put(loaders.open(0)))
+    reader.start()
+    reader.join()
+
+    assert reader.exitcode == 0
+    assert (opened.get(), loaders.open(0)) == ("built anew", "built in the trainer")

@@ -93,6 +93,7 @@ def test_joiners_that_differ_are_refused_alone_and_a_failed_last_save_is_a_failu
     assert "training.local_batch_size is 3 here, and 2 in the job" in batch
     assert "the digest of the first batch is" in batch
     assert "fault_tolerance.group_size is 3 here, and 2 in the job" in size
+    assert "fault_tolerance.replicas is 3 here, and 2 in the job" in size
     refused_at = len(survivor.audit())
     wait_until(lambda: len(survivor.audit()) > refused_at + 2, "the survivor to go on")
 

@@ -131,6 +131,24 @@ def test_the_last_holder_retires_only_once_one_that_stays_has_the_state(training
     assert sizes(job) == [(1, [0, 1]), (1, [0])]
 
 
+def test_surplus_holders_make_room_for_a_wanted_replica_whose_host_was_lost(launch):
+    job = launch(on_cluster=True, units=4, cluster=HOSTS)
+    job.ask(Scale(3))
+    lost, second, third = (job.join(name, units=4) for name in "abc")
+    job.admit(FIRST, SECOND, THIRD)
+    job.commit(1, FIRST, SECOND, THIRD, replicas=(0, 1, 2))
+    job.deliver(None, HostLost("silence", age=4.0), host=lost)
+    job.ask(Scale(1))
+    assert (asked_to_leave(second), asked_to_leave(third)) == ([], [THIRD])
+
+    leave(job, THIRD, third)
+    assert started(third) == [2, 0]
+
+
+def test_scaling_up_under_shrink_says_that_the_batch_is_smaller_meanwhile(launch):
+    assert "leave out" in launch(units=4, shrink=True).ask(Scale(4))
+
+
 def test_a_number_that_is_wanted_again_while_it_leaves_starts_after_its_exit(training):
     job = training
     job.ask(Scale(1))

@@ -1,6 +1,7 @@
 """Sums over real gloo groups, with each replica on a thread."""
 
 import itertools
+import random
 from unittest.mock import Mock
 
 import pytest
@@ -10,8 +11,9 @@ from plain_job import options_for
 from torchft.process_group import ProcessGroupGloo
 
 from titan_elastic.protocol.messages import Contribution, SharedSettings
+from titan_elastic.protocol.plans import Shipment
 from titan_elastic.replica.algorithms.semi_sync import SemiSynchronous
-from titan_elastic.replica.comm import buckets, reduce
+from titan_elastic.replica.comm import buckets, reduce, shipments
 from titan_elastic.replica.comm.group_thread import PeersLost
 from titan_elastic.replica.finished_gradients import FinishedGradients
 from titan_elastic.replica.heartbeat import HeartbeatSender
@@ -163,6 +165,25 @@ def test_running_out_of_memory_is_not_blamed_on_the_peers(connect, monkeypatch):
     peers[1].close()
     with pytest.raises(PeersLost):
         results[0].result()
+
+
+def test_shipments_arrive_whole_though_they_travel_in_pieces(connect, monkeypatch):
+    monkeypatch.setattr(shipments, "_PIECE_BYTES", 300)
+    routes = [(0, 1), (0, 1), (2, 1), (1, 0)]
+    planned = [Shipment(slot, *route, start=0, stop=None) for slot, route in enumerate(routes)]
+
+    def pack(shipment):
+        return random.Random(shipment.slot).randbytes(333 * shipment.slot)
+
+    def receive(peer):
+        arrived = {}
+        shipments.ship(peer, planned, pack, arrived.__setitem__)
+        return arrived
+
+    peers, threads = connect(3)
+    assert list(threads.map(receive, peers)) == [
+        {each: pack(each) for each in planned if each.receiver == replica} for replica in range(3)
+    ]
 
 
 def test_a_pipeline_stage_with_nothing_to_sync_sums_nothing():

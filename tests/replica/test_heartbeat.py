@@ -41,3 +41,14 @@ def test_a_long_compilation_is_no_progress_and_the_heartbeat_thread_no_sign_of_l
     assert (last.phase, last.phase_changes) == (Phase.COMPILE, first.heartbeat.phase_changes)
     assert threading.get_native_id() in first.threads
     assert own_thread.native_id not in first.threads
+
+
+def test_progress_within_a_phase_reaches_the_agent():
+    sent = []
+    sender = HeartbeatSender(SimpleNamespace(send=sent.append))
+    with sender(Phase.COMPUTE):
+        sender._send()
+        before = sent[-1].heartbeat
+        sender.note_progress()
+        sender._send()
+        assert sent[-1].heartbeat.phase_changes > before.phase_changes

@@ -10,6 +10,7 @@ import threading
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 from harness import wait_until
 
 from titan_elastic.config import ConfigError
@@ -179,6 +180,20 @@ def test_a_loader_that_cannot_be_forked_is_read_in_the_trainer_with_a_warning(st
     lock = threading.Lock()
     assert [row for row, _ in train(streams(Locked), 2)] == [101, 102, 103, 104]
     assert ["cannot be read in a process of its own" in each for each in warnings] == [True]
+
+
+def test_a_loader_that_waits_for_the_other_ranks_is_read_in_the_trainer(streams, warnings):
+    def build_after_a_barrier(slot):
+        group.barrier().wait()
+        return Counter(slot)
+
+    store = dist.HashStore()
+    group = dist.ProcessGroup(store, 0, 1)
+    gloo = dist.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(gloo)
+    group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, 0, 1))
+    assert train(streams(build_after_a_barrier), 1) == [101, 102]
+    assert len(warnings) == 1
 
 
 def test_large_batches_are_read_fewer_steps_ahead(streams, monkeypatch):

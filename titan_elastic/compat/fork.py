@@ -8,10 +8,15 @@ import os
 import signal
 import socket
 import stat
+from typing import NoReturn
+
+from torch.distributed import ProcessGroup
 
 from titan_elastic.compat.linux import die_with_parent
 
 _STANDARD_STREAMS = 0, 1, 2
+# A method of `ProcessGroup` communicates if its name has one of these words.
+_COLLECTIVE_WORDS = "barrier", "broadcast", "reduce", "gather", "scatter", "toall", "send", "recv"
 
 
 def detach_from_parent(parent: int, keep: socket.socket) -> None:
@@ -32,6 +37,14 @@ def detach_from_parent(parent: int, keep: socket.socket) -> None:
             with contextlib.suppress(OSError):  # One was the listing's own.
                 _unshare(descriptor, nothing)
     os.register_at_fork(after_in_child=keep.close)
+    # The threads of the parent's process groups are missing here, so a collective would never end.
+    for name in dir(ProcessGroup):
+        if not name.startswith("__") and any(word in name for word in _COLLECTIVE_WORDS):
+            setattr(ProcessGroup, name, _refuse_collective)
+
+
+def _refuse_collective(*args: object, **kwargs: object) -> NoReturn:
+    raise RuntimeError("a process that was forked from a trainer cannot use its process groups")
 
 
 def _unshare(descriptor: int, nothing: int) -> None:

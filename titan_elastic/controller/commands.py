@@ -61,6 +61,11 @@ class Commands:
         self.scaler.scale(wanted)
         if self.replicas.size.surplus:
             lines.append("replicas retire only once one that stays holds the state")
+        if job.shrink and wanted > before:
+            lines.append(
+                'with batch_policy = "shrink", steps leave out the new replicas\' part of the '
+                "batch until those have joined"
+            )
         if len(self.replicas.size.expected) == 1 and not job.saves_checkpoints:
             lines.append("this job writes no checkpoints, so a fault of its only replica ends it")
         if wanted != job.replicas:

@@ -79,15 +79,19 @@ class Scaler:
         """Has the surplus replicas leave, as soon as the state is safe without them (promise 7)."""
         if not (surplus := set(self._size.surplus)):
             return
-        is_safe = any(
-            holder.replica not in surplus and not self._replicas.is_on_retiring_host(holder)
+        holders = sorted(
+            holder.replica
             for holder in self._replicas.staying_holders()
+            if not self._replicas.is_on_retiring_host(holder)
         )
+        is_safe = not surplus.issuperset(holders)
+        # Until then some of them keep the state. The rest make room for those that are to get it.
+        kept = set() if is_safe else set(holders[: self._size.wanted]) or surplus
         running = {each.replica: each for each in self._replicas.incarnations.values()}
         for replica in sorted(surplus):
             incarnation = running.get(replica)
             if incarnation and not incarnation.is_leaving:
-                if incarnation.stage is Stage.ADMITTED and not is_safe:
+                if incarnation.stage is Stage.ADMITTED and replica in kept:
                     continue
                 self._replicas.ask_to_leave(incarnation)
             self._size.retiring.add(replica)

@@ -97,6 +97,10 @@ class HeartbeatSender:
         if limit_changes:
             self._send()
 
+    def note_progress(self) -> None:
+        """Shows that the phase is getting on. Unlike `switch`, it still times the phase whole."""
+        self._phase_changes += 1
+
     def break_off_read(self, *_: object) -> None:
         """Raises RuntimeError if this rank is reading its data. It is a signal handler."""
         if self._phase in READING_PHASES:

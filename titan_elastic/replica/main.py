@@ -83,7 +83,7 @@ def open_session(
     quorum_client = None
     if context.rank == 0:
         quorum_client = QuorumClient(identity, options.config_summary, cross_replica.lost_peers)
-    may_overlap = options.overlap != "off" and not options.semi_sync
+    may_overlap = options.overlap != "off"
     session = Session(
         context=context,
         options=options,

@@ -138,6 +138,8 @@ class Work:
         in_a_unit = len(batches) // len(units)
 
         def before_microbatch(index: int) -> None:
+            # A pass may have many more units than those by which the hang timeout was set.
+            self.context.heartbeat.note_progress()
             if index % in_a_unit == 0:
                 self.seeder.seed_unit(state, units[index // in_a_unit])
             if early_sum and index == len(batches) - 1:

@@ -40,6 +40,8 @@ _MINIMUMS = {
     "parallelism.pipeline_parallel_degree": 1,
     "parallelism.expert_parallel_degree": 1,
 }
+# With fewer, there would be no time to hand a data stream from one replica to another.
+_FEWEST_STEPS_AHEAD = 8
 
 
 def check_config(config: Any) -> None:
@@ -52,6 +54,10 @@ def check_config(config: Any) -> None:
     _check_names(config)
     if config.fault_tolerance.prometheus_port > 65535:
         raise ConfigError("fault_tolerance.prometheus_port must be at most 65535")
+    if 0 < config.fault_tolerance.read_ahead_steps < _FEWEST_STEPS_AHEAD:
+        raise ConfigError(
+            f"fault_tolerance.read_ahead_steps must be 0, or at least {_FEWEST_STEPS_AHEAD}"
+        )
 
 
 def _check_torchtitan_version() -> None:

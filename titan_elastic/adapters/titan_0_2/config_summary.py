@@ -65,7 +65,8 @@ def summarize_config(
 ) -> dict[str, str]:
     """Returns each setting as text, by the name that an error should give it.
 
-    `first_batch` is that of slot 0, or None if the replicas are known to read the same files.
+    `first_batch` is that of slot 0. It is None under a controller, which gives all replicas the
+    same files, and tells them how many they are.
     """
     summary = {f"the version of {name}": number for name, number in versions().items()}
     for key in _COMPARED_KEYS:
@@ -73,6 +74,8 @@ def summarize_config(
         for name in key.split("."):
             value = getattr(value, name)
         summary.update(_flattened(key, value))
+    if first_batch is not None:
+        summary["fault_tolerance.replicas"] = str(layout.replicas)
     shapes = [(tuple(p.shape), p.dtype, p.requires_grad) for p in parameters]
     return summary | {
         "fault_tolerance.group_size": str(layout.settings.group_size),

@@ -1,5 +1,6 @@
 """Builds a TorchTitan data loader for any slot, and reads batches from it."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,7 @@ class SlotLoaders:
         self._data_ranks = layout.data_ranks
         self._own_slot = own_slot
         self._own_loader_is_unused = True
+        self._trainers_pid = os.getpid()
 
     def dp_rank(self, slot: int) -> int:
         return slot * self._data_ranks + rank_along(self._trainer, "batch")
@@ -49,9 +51,12 @@ class SlotLoaders:
     def open(self, slot: int) -> Any:
         """Returns a loader at the slot's start. For the own slot, the first is the trainer's.
 
-        A forked reader takes a copy of that, and leaves it unused for the next one.
+        A forked reader takes a copy of that only if TorchTitan has built it, and leaves it unused
+        for the next one. A user's loader may have started threads, which a fork does not copy.
         """
-        if slot == self._own_slot and self._own_loader_is_unused:
+        is_titans = getattr(self.build_dataloader, "__module__", "").startswith("torchtitan.")
+        is_usable = is_titans or os.getpid() == self._trainers_pid
+        if slot == self._own_slot and self._own_loader_is_unused and is_usable:
             self._own_loader_is_unused = False
             return self._trainer.dataloader
         return self.build(slot)

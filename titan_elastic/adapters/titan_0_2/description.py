@@ -3,7 +3,6 @@
 from typing import Any
 
 from titan_elastic.adapters.titan_0_2.layout import Layout
-from titan_elastic.adapters.titan_0_2.shared_settings import why_slots_stay_whole
 from titan_elastic.protocol.deal import units_of_the_busiest
 
 # Smaller units are suggested if a missing replica costs this many times its share of the speed.
@@ -35,7 +34,7 @@ def describe_work_units(config: Any, layout: Layout) -> list[str]:
     settings, replicas = layout.settings, layout.replicas
     if not config.fault_tolerance.enable or settings.own_slot_only:
         return []
-    reason = why_slots_stay_whole(config, layout.data_ranks)
+    reason = layout.why_slots_stay_whole
     kind = f"whole slots, because of {reason}" if reason else "one for each microbatch"
     lines = [f"work units: {settings.units} in a step ({kind})"]
     if replicas <= settings.min_replicas:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torchtitan.train import Trainer
 
 from titan_elastic.adapters.titan_0_2.config_checks import check_config
 from titan_elastic.adapters.titan_0_2.config_types import unlisted_dtype_warnings
@@ -14,6 +15,7 @@ from titan_elastic.adapters.titan_0_2.shared_settings import (
     replica_count,
     shared_settings,
     why_no_overlap,
+    why_slots_stay_whole,
 )
 from titan_elastic.config import ConfigError
 from titan_elastic.devices.detect import gpu_count, pick_backend
@@ -37,6 +39,10 @@ class Layout:
     data_ranks: int
     # The microbatches that a data rank computes for one slot of one optimizer step.
     accumulation: int
+    # What keeps those microbatches in one work unit. It is empty if each is a unit of its own.
+    why_slots_stay_whole: str
+    # Whether a gradient is final when its hook runs, so that it can be exchanged right then.
+    can_overlap: bool
     # The backend between replicas: "gloo", or "nccl" for both NCCL and RCCL.
     backend: str
     # Whether all ranks of all replicas use this machine's only GPU.
@@ -47,7 +53,13 @@ class Layout:
     warnings: list[str]
 
 
-def resolve(config: Any, ranks: int = 0, group_size: int = 0, is_placed: bool = False) -> Layout:
+def resolve(
+    config: Any,
+    ranks: int = 0,
+    group_size: int = 0,
+    is_placed: bool = False,
+    trainer_class: Any = Trainer,
+) -> Layout:
     """Returns the job's layout, or raises ConfigError if the job cannot be trained.
 
     It also changes `config`: it respells names, and turns off what cannot apply. Pass `ranks` and
@@ -66,7 +78,8 @@ def resolve(config: Any, ranks: int = 0, group_size: int = 0, is_placed: bool = 
     # Only NCCL has been tried with the ranks of one replica on one GPU.
     may_share = on_this_machine and gpu_count() == 1 and not (torch.version.hip and ranks > 1)
     accumulation = _accumulation(config, group_size * data_ranks)
-    settings = shared_settings(config, group_size, data_ranks, accumulation)
+    why_whole = why_slots_stay_whole(config, trainer_class, data_ranks)
+    settings = shared_settings(config, group_size, 1 if why_whole else accumulation)
     replicas = replica_count(config, settings)
     shares_gpu = may_share and max(group_size, replicas) * ranks > 1
     backend, warning = pick_backend(section.process_group, shares_gpu)
@@ -74,8 +87,9 @@ def resolve(config: Any, ranks: int = 0, group_size: int = 0, is_placed: bool = 
     if shares_gpu:
         warnings.append(f"{replicas * ranks} ranks share one GPU: good for a try, but slow")
     warnings += turn_off_gpu_options(config)
-    if section.overlap_exchange == "on" and (reason := why_no_overlap(config, ranks, data_ranks)):
-        raise ConfigError(f'fault_tolerance.overlap_exchange = "on" does not work with {reason}')
+    obstacle = why_no_overlap(config, trainer_class, ranks, data_ranks)
+    if section.overlap_exchange == "on" and obstacle:
+        raise ConfigError(f'fault_tolerance.overlap_exchange = "on" does not work with {obstacle}')
     checksum_interval = 1 if config.debug.deterministic else _DEFAULT_CHECKSUM_INTERVAL
     return Layout(
         settings=settings,
@@ -83,6 +97,8 @@ def resolve(config: Any, ranks: int = 0, group_size: int = 0, is_placed: bool = 
         ranks=ranks,
         data_ranks=data_ranks,
         accumulation=accumulation,
+        why_slots_stay_whole=why_whole,
+        can_overlap=not obstacle,
         backend=backend,
         shares_gpu=shares_gpu,
         checksum_interval=section.checksum_interval or checksum_interval,

@@ -3,13 +3,13 @@
 from typing import Any, Literal
 
 from torchtitan.components.ft.diloco import fragment_llm
-from torchtitan.train import Trainer
 
 from titan_elastic.adapters.titan_0_2.config_summary import summarize_config
 from titan_elastic.adapters.titan_0_2.data import SlotLoaders
 from titan_elastic.adapters.titan_0_2.engine import TitanEngine
 from titan_elastic.adapters.titan_0_2.layout import Layout
-from titan_elastic.adapters.titan_0_2.shared_settings import fragment_count, why_no_overlap
+from titan_elastic.adapters.titan_0_2.overrides import has_own_batch_generator
+from titan_elastic.adapters.titan_0_2.shared_settings import fragment_count
 from titan_elastic.config import ConfigError
 from titan_elastic.replica.options import ReplicaOptions, SemiSyncOptions
 from titan_elastic.replica.seeds import temporary_seed
@@ -34,10 +34,6 @@ def replica_options(
         with temporary_seed(0, trainer.device):
             first_batch = next(loaders.iterate(loaders.build(0)), None)
     rows = loaders.dp_world_size * layout.accumulation * training.local_batch_size
-
-    def is_titans(method: str) -> bool:
-        return bool(getattr(users_class, method).__module__ == Trainer.__module__)
-
     return ReplicaOptions(
         settings=layout.settings,
         config_summary=summarize_config(config, layout, engine.all_parameters, first_batch),
@@ -52,24 +48,13 @@ def replica_options(
         normalises_gradients=not trainer.parallel_dims.pp_enabled,
         semi_sync=_semi_sync_options(trainer, engine) if section.semi_sync_method else None,
         # A generator of the user's may look at the trainer, whose copy in a reader stands still.
-        read_ahead_steps=section.read_ahead_steps if is_titans("batch_generator") else 0,
-        overlap=_overlap(
-            trainer, layout, is_titans("train_step") and is_titans("forward_backward_step")
-        ),
+        read_ahead_steps=0 if has_own_batch_generator(users_class) else section.read_ahead_steps,
+        overlap=_overlap(trainer, layout),
     )
 
 
-def _overlap(trainer: Any, layout: Layout, has_titans_step: bool) -> Literal["auto", "on", "off"]:
-    """Returns the mode, which is "off" unless a gradient is final when its hook runs."""
-    config = trainer.job_config
-    mode = config.fault_tolerance.overlap_exchange
-    if mode == "on" and not has_titans_step:  # A step of the user's may still scale a gradient.
-        raise ConfigError(
-            'fault_tolerance.overlap_exchange = "on" needs TorchTitan\'s own train_step and '
-            "forward_backward_step"
-        )
-    if not has_titans_step or why_no_overlap(config, layout.ranks, layout.data_ranks):
-        return "off"
+def _overlap(trainer: Any, layout: Layout) -> Literal["auto", "on", "off"]:
+    mode = trainer.job_config.fault_tolerance.overlap_exchange if layout.can_overlap else "off"
     if mode == "auto":  # The overlap has yet to be tried on GPUs.
         return "auto" if trainer.device.type == "cpu" else "off"
     return "on" if mode == "on" else "off"

@@ -4,16 +4,16 @@ from typing import Any
 
 import torch
 
+from titan_elastic.adapters.titan_0_2.overrides import has_own_step
 from titan_elastic.config import ConfigError
 from titan_elastic.devices.detect import float8_dtype, gpu_count
 from titan_elastic.protocol.messages import MAX_REPLICAS, SharedSettings
 
 _MAX_SLOTS = 4096
+_OWN_STEP = "the trainer's own train_step or forward_backward_step"
 
 
-def shared_settings(
-    config: Any, group_size: int, data_ranks: int, accumulation: int
-) -> SharedSettings:
+def shared_settings(config: Any, group_size: int, units_per_slot: int) -> SharedSettings:
     """Returns the job's settings. Raises ConfigError for what replicas cannot train together."""
     section, checkpoint = config.fault_tolerance, config.checkpoint
     if not section.enable:
@@ -33,18 +33,20 @@ def shared_settings(
         checkpoint_interval=checkpoint.interval if saves else 0,
         checkpoint_first_step=checkpoint.enable_first_step_checkpoint,
         float8=str(float8_dtype(device)) if uses_float8 else "",
-        units_per_slot=1 if why_slots_stay_whole(config, data_ranks) else accumulation,
+        units_per_slot=units_per_slot,
         fixed_order=config.debug.deterministic and not semi_sync,
     )
 
 
-def why_slots_stay_whole(config: Any, data_ranks: int) -> str:
+def why_slots_stay_whole(config: Any, trainer_class: Any, data_ranks: int) -> str:
     """Returns what keeps a slot's microbatches on one replica, or nothing if they may part."""
     section, degrees = config.fault_tolerance, config.parallelism
     if section.semi_sync_method:
         return "fault_tolerance.semi_sync_method"
     if degrees.pipeline_parallel_degree > 1:
         return "a pipeline schedule"
+    if has_own_step(trainer_class):
+        return _OWN_STEP
     # These two do not add each microbatch's finished gradient to the sum of the earlier ones, so
     # the bits would depend on where a slot is cut. FSDP does.
     is_parallel = max(degrees.data_parallel_replicate_degree, degrees.tensor_parallel_degree) > 1
@@ -53,12 +55,14 @@ def why_slots_stay_whole(config: Any, data_ranks: int) -> str:
     return ""
 
 
-def why_no_overlap(config: Any, ranks: int, data_ranks: int) -> str:
+def why_no_overlap(config: Any, trainer_class: Any, ranks: int, data_ranks: int) -> str:
     """Returns what keeps the exchange from overlapping the backward pass, or nothing."""
     if config.fault_tolerance.semi_sync_method:
         return "fault_tolerance.semi_sync_method"
     if config.parallelism.pipeline_parallel_degree > 1:
         return "a pipeline schedule"
+    if has_own_step(trainer_class):
+        return _OWN_STEP
     if config.training.enable_cpu_offload:
         return "training.enable_cpu_offload"
     # These two reduce a gradient only after its hook has run.

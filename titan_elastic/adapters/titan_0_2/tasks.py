@@ -53,7 +53,7 @@ def train(channel: Channel, task: PrepareTrainer) -> None:
     launch = task.launch
     with starting_up(channel):
         trainer_class, config = _load(launch)
-        layout = resolve(config, launch.ranks, launch.group_size)
+        layout = resolve(config, launch.ranks, launch.group_size, trainer_class=trainer_class)
     if layout.shares_gpu:
         sharing.pose_as_own_host()
 
@@ -108,13 +108,13 @@ def _load(launch: LaunchSpec) -> tuple[Any, Any]:
 
 
 def _check(task: CheckJob) -> JobChecked:
-    _, config = _load(task.launch)
+    trainer_class, config = _load(task.launch)
     section = config.fault_tolerance
     if config.checkpoint.create_seed_checkpoint:
         ranks = 1
     else:
         ranks = section.ranks_per_replica or task.launch.ranks
-    layout = resolve(config, ranks, task.launch.group_size)
+    layout = resolve(config, ranks, task.launch.group_size, trainer_class=trainer_class)
     group_size = layout.settings.group_size
     gpus_needed = 1 if layout.shares_gpu else _ranks_on_a_host(config, layout, layout.replicas)
     problems = machine_problems(config, gpus_needed)

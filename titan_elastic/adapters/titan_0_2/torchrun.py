@@ -35,7 +35,8 @@ def run(job: JobSource, trainer_class: type[Trainer]) -> None:
     section.launcher, section.hosts = "local", []  # torchrun has placed this rank already.
     section.hosts_per_replica, section.spare_hosts = 1, 0
     section.enable = _wants_replicas(job, config)
-    layout = resolve(config, ranks=int(os.environ["WORLD_SIZE"]), is_placed=True)
+    ranks = int(os.environ["WORLD_SIZE"])
+    layout = resolve(config, ranks, is_placed=True, trainer_class=trainer_class)
     warnings = [*layout.warnings, *preflight.check_settings(config)]
     problems = machine_problems(config, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     problems += preflight.writing_problems(config)
