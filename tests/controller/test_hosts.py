@@ -161,7 +161,7 @@ def test_an_added_host_works_as_a_spare_and_stands_in_for_a_lost_one(network):
 
     assert "--host: write" in job.scale(2, "--host", "not a host", code=2)
     assert f"{added} joins once" in job.scale(2, "--host", added)
-    assert all(job.wait_for_replicas([0, 1, 2])["units"])
+    job.wait_for("step", lambda event: event["replicas"] == [0, 1, 2] and all(event["units"]))
     net.workers[lost].kill_all()
     job.wait_for("resized", lambda event: event["replicas"] == [1, 2])
     job.wait_for_replicas([1, 2])

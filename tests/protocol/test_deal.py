@@ -56,7 +56,7 @@ def slowness_over(seconds_of_each_step):
     pace, history = Pace(), []
     for seconds in seconds_of_each_step:
         pace.add_pass(seconds, units=1)
-        pace.end_step([1.0, 1.0, pace.unit_seconds])
+        pace.end_step([1.0, 1.0, pace.unit_seconds], units=12)
         history.append(pace.slowness)
     return history
 
@@ -75,3 +75,14 @@ def test_a_slow_replica_gets_one_figure_and_keeps_it_until_it_recovers(factor):
     history = slowness_over(noisy(1, 20) + noisy(factor, 300) + noisy(1, 20))
     [figure] = set(history[60:320])
     assert figure == pytest.approx(factor, rel=0.05) and history[-1] == 1
+
+
+def test_a_very_slow_replica_keeps_a_unit_until_the_controller_could_judge_it():
+    settings, pace, worked = SharedSettings(2, steps=1), Pace(), []
+    for _ in range(60):
+        dealt = deal(settings, range(2), {0: 1.0, 1: pace.slowness}, owners={0: 0, 1: 1})
+        worked.append(1 in dealt)
+        if 1 in dealt:
+            pace.add_pass(10.0, units=1)
+        pace.end_step([1.0, pace.unit_seconds], units=2)
+    assert worked == [True] * 27 + [False] * 33

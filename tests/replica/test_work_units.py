@@ -1,7 +1,7 @@
 """Real jobs whose work units are dealt in many ways, and still end on the same bits."""
 
 import pytest
-from harness import DETERMINISTIC, clean_run
+from harness import DETERMINISTIC, clean_run, wait_until
 
 SHARDED = {"ranks_per_replica": 2, "training.global_batch_size": 24, "probe.dropout": 0.1}
 
@@ -9,7 +9,7 @@ SHARDED = {"ranks_per_replica": 2, "training.global_batch_size": 24, "probe.drop
 @pytest.mark.long
 def test_kills_a_slow_replica_and_resizes_change_no_bit_with_fsdp_and_dropout(start):
     fixed = DETERMINISTIC | SHARDED | {"training.steps": 34}
-    kills = ["kill:replica=0:step=15", "kill:replica=2:step=25:phase=exchange"]
+    kills = ["kill:replica=0:step=15", "kill:replica=1:step=25:phase=exchange"]
     job = start(fixed | {"probe.slow_replicas": 1, "inject": kills}, hold_after=13)
     own, slow = job.wait_for_step(13)["units"]
     assert own > slow
@@ -21,7 +21,7 @@ def test_kills_a_slow_replica_and_resizes_change_no_bit_with_fsdp_and_dropout(st
     job.scale(1)
     job.release().wait()
 
-    assert job.faults() == [(0, "signal"), (2, "signal")]
+    assert job.faults() == [(0, "signal"), (1, "signal")]
     assert job.events("step")[-1]["replicas"] == [0]
     assert job.states() == clean_run(fixed).states()
 
@@ -46,17 +46,20 @@ def test_a_slot_that_is_split_gives_the_bits_of_a_whole_one(start, feature):
 
 
 @pytest.mark.long
-def test_survivors_train_on_through_seeks_that_do_not_end(start, tmp_path):
+def test_survivors_train_on_through_two_kills_and_returns_while_no_seek_ends(start, tmp_path):
     marker = tmp_path / "seeking"
     marker.touch()
     workers = DETERMINISTIC | {"training.dataloader.num_workers": 1}
     kills = ["kill:replica=1:step=8", "kill:replica=0:step=18"]
     job = start(workers | {"probe.seek_waits_for": marker, "inject": kills}, hold_after=4)
-    job.wait_for_step(4)
+    for slot in 0, 1:
+        wait_until((tmp_path / f"seeking.{slot}.30").exists, "the readers to get ahead")
+    job.hold_after(23)
+    assert job.wait_for_step(23)["replicas"] == [0, 1]
+    marker.unlink()
     job.release().wait()
 
     assert job.faults() == [(1, "signal"), (0, "signal")]
-    assert job.events("step")[-1]["replicas"] == [0, 1]
     assert job.states() == clean_run(workers).states()
 
 

@@ -5,6 +5,7 @@ Rows are numbered, and the flavor "ledger" has a parameter whose gradient counts
 """
 
 import hashlib
+import itertools
 import json
 import os
 import threading
@@ -108,7 +109,13 @@ def build_loader(dp_world_size, dp_rank, tokenizer, job_config):
                 time.sleep(0.05)
             load(state_dict)
 
-        loader.load_state_dict = seek
+        def collate(samples):
+            """Tells the test how many batches have been read."""
+            Path(f"{marker}.{dp_rank}.{next(batch_numbers)}").touch()
+            return mask_spaces(samples)
+
+        batch_numbers = itertools.count(1)
+        loader.load_state_dict, loader.collate_fn = seek, collate
     return loader
 
 

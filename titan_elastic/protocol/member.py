@@ -200,7 +200,8 @@ class Member:
         """Call once the exchange has succeeded, which shows that all members saw this plan."""
         self.adopt(plan.outcome)
         self.saw_every_quorum = True
-        self.pace.end_step([holder.unit_seconds for holder in plan.quorum.holder_reports])
+        unit_seconds = [holder.unit_seconds for holder in plan.quorum.holder_reports]
+        self.pace.end_step(unit_seconds, self.settings.units)
 
     def add_contribution(self, new: Contribution, merge: bool) -> None:
         """Records a finished pass. With `merge`, its gradient was added to the previous one."""

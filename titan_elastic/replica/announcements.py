@@ -18,6 +18,9 @@ class Announcements:
     def commit(self, plan: plans.Commit, slot_seconds: float) -> None:
         """Reports a step that has been applied."""
         stats, holders = step_stats(plan), plan.quorum.holders
+        # One that is too slow to get work repeats its last time, so that it can still be moved.
+        slow = [each.replica for each in plan.quorum.holder_reports if each.slowness > 1]
+        is_timed = self._context.replica in (*plan.contributions, *slow)
         self._context.send_from_rank_0(
             Committed(
                 term=plan.quorum.term,
@@ -28,7 +31,7 @@ class Announcements:
                 tokens=stats.tokens,
                 replicas=holders,
                 slots=plan.slots,
-                slot_seconds=slot_seconds if self._context.replica in plan.contributions else 0.0,
+                slot_seconds=slot_seconds if is_timed else 0.0,
                 units=tuple(
                     sum(len(each.units) for each in plan.contributions.get(holder, ()))
                     for holder in holders

@@ -275,14 +275,15 @@ def test_a_job_grows_a_killed_worker_is_replaced_and_the_run_ends_as_a_clean_one
     job.hold_after(12)
     assert job.wait_for_step(12)["replicas"] == [0, 1]
     doomed.kill_all()
-    job.release().wait_for("host_lost")
+    job.hold_after(14)
+    job.wait_for("host_lost")
     run_pod("node-c", "127.0.0.4")
-    job.wait()
+    job.wait_for("replica_started", lambda event: event["hosts"] == ["node-c"])
+    job.release().wait()
 
     assert namespace.terminating() == ["node-b"]
     assert [event["host"] for event in job.events("host_lost")] == ["node-b"]
     assert sorted(e["host"] for e in job.events("host_joined")) == ["node-a", "node-b", "node-c"]
-    assert job.events("replica_started")[-1]["hosts"] == ["node-c"]
     assert len(job.events("rejoined")) == 1
     assert job.states() == clean_run(DETERMINISTIC).states()
     assert job.checksum() == clean_run(DETERMINISTIC).checksum()
