@@ -1,7 +1,8 @@
 """The time of a step on a slow link between replicas, over that of plain HSDP. It needs root.
 
 Each of two replicas has a network namespace, and `tc` limits the rate between the two. The rate is
-chosen so that sending the gradient takes a third of plain HSDP's step.
+chosen so that sending the gradient takes 40% of an unlimited step. That is about a third of a step
+on the slow link.
 """
 
 import os
