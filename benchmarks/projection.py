@@ -16,9 +16,9 @@ BATCH_ROWS, ROW_TOKENS = 2048, 8192
 GPU_FLOPS = 400e12
 
 # Measured by `python -m benchmarks`.
-STALL = 0.3
-RESTART = 29.0
-PART_OF_LINK = 0.71
+STALL = 0.4
+RESTART = 23.0
+PART_OF_LINK = 0.93
 
 # Assumed.
 PARAMETERS, HOST_GPUS = 70e9, 8

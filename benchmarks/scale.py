@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import time
 
 from benchmarks.faults import kill_once, step_times
 from benchmarks.systems import CONSTANT, GPUS, SHRINK, Job, Run
@@ -13,11 +14,18 @@ ENVIRONMENT = {"ACCELERATOR_SECONDS": "0.5", "NOTE_READS": "1"} | (
 )
 
 
+def wait_for_read_ahead(run):
+    """Has the job stand still until its readers are full, since only its start reads so fast."""
+    step = run.calm_steps(3)[-1].step + 4
+    with run.closed_gate(step):
+        run.wait_for(lambda: run.commit_time(step) and run.notes("reads")[-1][0] < time.time() - 2)
+
+
 def measure_one(system, replicas, kills):
     dice = random.Random(replicas)
     with Run(system, Job("tiny", 2, replicas, ranks=1, environment=ENVIRONMENT)) as run:
-        run.calm_steps(3)
-        calm = run.calm_steps(10)
+        wait_for_read_ahead(run)
+        calm = run.calm_steps(10, since=time.time())
         usual = statistics.median(step_times(calm))
         read = [0] * replicas
         for at, _, replica, characters in run.notes("reads"):

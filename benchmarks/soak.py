@@ -64,9 +64,11 @@ def usage(job: psutil.Popen, folder: Path) -> Counter[str]:
                 used["descriptors"] += process.num_fds()
                 used["threads"] += process.num_threads()
                 used["memory in MB"] += process.memory_info().rss >> 20
-    for file in (folder / "checkpoint").rglob("*"):
-        with contextlib.suppress(OSError):
-            used["checkpoints in kB"] += file.stat().st_size >> 10
+    # Unlike `rglob`, this skips a folder that the job deletes meanwhile.
+    for parent, _, names in os.walk(folder / "checkpoint"):
+        for name in names:
+            with contextlib.suppress(OSError):
+                used["checkpoints in kB"] += Path(parent, name).stat().st_size >> 10
     return used
 
 
