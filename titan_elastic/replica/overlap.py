@@ -51,18 +51,24 @@ class Overlap:
         self._settings = options.settings
         self._mode: Literal["auto", "on", "off"] = options.overlap
         self._exchange_seconds: deque[float] = deque(maxlen=_EXCHANGES_TIMED)
+        self._latencies: deque[float] = deque(maxlen=_EXCHANGES_TIMED)
         self._failures = 0
 
     def is_preferred(self, slot_seconds: float) -> bool:
         if self._mode != "auto":
             return self._mode == "on"
-        least = max(_WORTHWHILE_SECONDS, _WORTHWHILE_PART * slot_seconds)
-        times = self._exchange_seconds
-        return len(times) == _EXCHANGES_TIMED and min(times) > least
+        if len(self._exchange_seconds) < _EXCHANGES_TIMED:
+            return False
+        # An overlapped sum has many buckets, and each pays the latency. If latency is what makes
+        # the exchange slow, as with a small model on many replicas, that makes it slower still.
+        added_seconds = reduce.FEWEST_OVERLAPPED_BUCKETS * min(self._latencies)
+        least = max(_WORTHWHILE_SECONDS, _WORTHWHILE_PART * slot_seconds, added_seconds)
+        return min(self._exchange_seconds) > least
 
-    def add_exchange(self, seconds: float) -> None:
-        """Takes the time of an exchange that was not overlapped."""
+    def add_exchange(self, seconds: float, latency: float) -> None:
+        """Takes the time of an exchange that was not overlapped, and that of a small collective."""
         self._exchange_seconds.append(seconds)
+        self._latencies.append(latency)
 
     def begin(self, plan: Commit) -> "EarlySum":
         """Starts the sum of the step after `plan`. The group must be that of the plan."""

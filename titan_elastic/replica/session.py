@@ -179,7 +179,7 @@ class Session:
         if not self._state_bytes:  # The optimizer has its moments only after its first step.
             self._state_bytes = sum(tensor.nbytes for tensor in self.algorithm.state.tensors())
         if self.overlap and not plan.is_summed:
-            self.overlap.add_exchange(exchanged.seconds)
+            self.overlap.add_exchange(exchanged.seconds, exchanged.latency)
         self._announcements.commit(plan, self._work.slot_seconds)
         if self._has_announced_exit(plan):
             self._ending = Ending.STOP

@@ -35,6 +35,8 @@ class ExchangedStep:
     cursors: dict[int, bytes]
     # How long the sum took.
     seconds: float
+    # How long the cursors took, which is about what any small collective takes.
+    latency: float
 
 
 @dataclass(frozen=True)
@@ -109,15 +111,17 @@ class Transfers:
         def transfer() -> None:
             nonlocal exchanged, own_is_intact
             self._connect(plan.quorum)
+            connected = time.monotonic()
             # The cursors go first, so a peer that has died since the round ruins no gradient.
             cursors = exchange_cursors(
                 self.cross_replica, plan, self.member.settings, self.streams.cursor_after
             )
+            latency = time.monotonic() - connected
             self._ship(plan)
             self.injector.inject_due("exchange", plan.previous_step + 1)
             own_is_intact, started = not self.algorithm.sums_in_place, time.monotonic()
             sums = self.algorithm.exchange(self.cross_replica, plan, own)
-            exchanged = ExchangedStep(plan, sums, cursors, time.monotonic() - started)
+            exchanged = ExchangedStep(plan, sums, cursors, time.monotonic() - started, latency)
 
         if not self._attempt(plan.quorum, Phase.EXCHANGE, transfer):
             if not self.context.intra_replica.all(own_is_intact):

@@ -65,7 +65,7 @@ class Overlap:
     def is_preferred(self, slot_seconds):
         return True
 
-    def add_exchange(self, seconds):
+    def add_exchange(self, seconds, latency):
         pass
 
     def add_outcome(self, has_worked):

@@ -43,7 +43,7 @@ TensorsByUnits = Mapping[Units, OptionalTensors]
 # FP8 values share one scale in blocks of this many.
 _FLOAT8_BLOCK = 256
 # The last buckets of an overlapped sum come after the backward pass, so they should be small.
-_FEWEST_OVERLAPPED_BUCKETS = 16
+FEWEST_OVERLAPPED_BUCKETS = 16
 
 
 @dataclass
@@ -88,7 +88,7 @@ class Sum:
         size = min(MAX_BUCKET_BYTES, self._budget // (LANES * buffers_per_lane))
         count = math.ceil(self._layout.length * torch.float32.itemsize / size)
         if isinstance(self._newest, LateTensors):
-            count = max(count, _FEWEST_OVERLAPPED_BUCKETS)
+            count = max(count, FEWEST_OVERLAPPED_BUCKETS)
         length = math.ceil(self._layout.length / count)
         return range(0, self._layout.length, length + -length % multiple)
 
