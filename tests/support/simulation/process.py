@@ -58,6 +58,9 @@ class _NoHeartbeat:
     def switch(self, phase):
         pass
 
+    def note_progress(self):
+        pass
+
 
 class Process(greenlet):
     """One incarnation of a replica. It runs the loop that `replica/main.py` prescribes."""
