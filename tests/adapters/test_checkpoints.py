@@ -20,6 +20,7 @@ from small_trainer import WIDTH, SmallTrainer
 from torchtitan.components import checkpoint as titan_checkpoint
 from torchtitan.models import llama3
 from torchtitan.protocols import train_spec
+from torchtitan.train import Trainer
 
 from titan_elastic.adapters.titan_0_2 import tasks, torchrun
 from titan_elastic.config import ConfigError
@@ -496,7 +497,7 @@ def test_what_the_first_load_or_the_last_save_lacks_is_refused_at_launch(
     monkeypatch.setattr(torchrun, "init_logger", lambda: None)
     monkeypatch.setattr(torchrun.trainer, "train", lambda *_: pytest.fail("it would train"))
     with pytest.raises(ConfigError, match=message):
-        torchrun.run(job_with(settings), object)
+        torchrun.run(job_with(settings), Trainer)
 
 
 def test_the_data_starts_over_once_for_each_number_of_streams(new_trainer, folder, check):
