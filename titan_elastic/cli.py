@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from titan_elastic.compat.monarch_exit import wait_for_monarch_at_exit
 from titan_elastic.config import ConfigError, FaultTolerance
 from titan_elastic.controller.launchers.base import DEFAULT_PORT
 from titan_elastic.ipc import requests
@@ -86,6 +87,7 @@ def run(
         )
 
     def start(job: JobSource) -> int:
+        wait_for_monarch_at_exit()
         from titan_elastic.controller.main import launch
 
         return launch(job, trainer, script, dry_run, afterwards)

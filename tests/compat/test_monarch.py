@@ -1,4 +1,4 @@
-"""Monarch still needs, and still takes, what `compat/monarch.py` does."""
+"""Monarch still needs, and still takes, what `compat/monarch.py` and `monarch_exit.py` do."""
 
 import subprocess
 import sys
@@ -37,3 +37,25 @@ asyncio.run(this_host_quietly())
 os.write(2, b"afterwards")
 """
     assert run(code).stderr.startswith("afterwards")
+
+
+def test_python_exits_only_after_monarchs_threads_even_if_one_is_late():
+    code = """
+import asyncio, atexit, threading, time
+from titan_elastic.compat import monarch_exit
+
+atexit.register(lambda: print(monarch_exit._monarch_threads()))
+monarch_exit._LONGEST_WAIT = 100
+monarch_exit.wait_for_monarch_at_exit()
+may_end = threading.Event()
+end_late = lambda: may_end.wait() and time.sleep(0.5)
+threading.Thread(target=end_late, name="monarch-actor-late", daemon=True).start()
+atexit.register(may_end.set)  # This runs after Monarch's own handlers.
+from titan_elastic.compat.monarch import this_host_quietly
+
+asyncio.run(this_host_quietly())
+print(*monarch_exit._monarch_threads())
+"""
+    while_running, at_exit = run(code).stdout.splitlines()
+    assert {"monarch-actor-event-loop", "monarch-pytokio"} <= set(while_running.split())
+    assert at_exit == "[]"
