@@ -31,6 +31,7 @@ def findings(capsys):
 
 
 @pytest.mark.processes
+@pytest.mark.long
 def test_survivors_regroup_after_a_kill(capsys, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "not-for-the-doctor")
     monkeypatch.setattr(socket, "gethostname", lambda: "localhost")

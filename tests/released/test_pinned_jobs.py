@@ -91,6 +91,7 @@ def test_the_oldest_checkpoint_resumes_through_a_drill_whose_log_and_metrics_are
 
 
 @pytest.mark.parametrize("pin", PINS[1:], ids=lambda pin: pin.name)
+@pytest.mark.long
 def test_a_later_checkpoint_resumes_in_a_job_that_sets_every_released_key(space, pin):
     saved_step = copy_checkpoint(pin, space)
     keys = json.loads((pin / "interface.json").read_text())["keys"]

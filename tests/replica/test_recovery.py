@@ -35,6 +35,7 @@ def test_shrink_skips_and_repeats_no_sample_and_unseeded_replicas_start_alike(st
     assert 6 in sizes and min(sizes) < 6
 
 
+@pytest.mark.long
 def test_deaths_during_a_heal_and_in_the_last_step_leave_no_trace(start):
     settings = DETERMINISTIC | {"group_size": 3, "training.steps": 24, "probe.ballast": True}
     faults = [
