@@ -22,6 +22,7 @@ from titan_elastic.version import __version__
 
 STOCK_TRAINER = "torchtitan.train:Trainer"
 
+_OWN_FLAGS = "--dry-run", "--leave-on-sigterm"
 _RUN_HELP = """\
 Trains a TorchTitan job in replica groups that survive each other's failures.
 
@@ -75,22 +76,25 @@ def run(
     `trainer` is "module:Class". `script` is the launch script that trainers import, if any.
     `afterwards` is called with the run folder once a fault-tolerant job has ended.
     """
-    dry_run = "--dry-run" in arguments
-    arguments = [argument for argument in arguments if argument != "--dry-run"]
+    dry_run, leave_on_sigterm = (flag in arguments for flag in _OWN_FLAGS)
+    arguments = [argument for argument in arguments if argument not in _OWN_FLAGS]
     if arguments[:1] in (["-h"], ["--help"]):
         import tyro
 
-        prog = "titan-elastic run JOB.toml [--dry-run]"
-        description = f"{_RUN_HELP} --dry-run prints the layout and starts nothing."
+        prog = "titan-elastic run JOB.toml [--dry-run] [--leave-on-sigterm]"
+        description = (
+            f"{_RUN_HELP} --dry-run prints the layout and starts nothing. With --leave-on-sigterm, "
+            "SIGTERM ends only the controller of a job on a cluster, and training goes on."
+        )
         tyro.cli(
             _Section, args=["--help"], prog=prog, description=description, use_underscores=True
         )
 
     def start(job: JobSource) -> int:
         wait_for_monarch_at_exit()
-        from titan_elastic.controller.main import launch
+        from titan_elastic.controller.main import Options, launch
 
-        return launch(job, trainer, script, dry_run, afterwards)
+        return launch(job, trainer, script, Options(dry_run, leave_on_sigterm), afterwards)
 
     with outlets():
         return with_job(arguments, start)

@@ -122,3 +122,7 @@ class FaultTolerance:
     overlap_exchange: Literal["auto", "on", "off"] = "auto"
     """Whether gradients are exchanged during the backward pass. "auto" does so on CPUs, if the
     exchange is slow. On GPUs it takes "on", which has not been tried there."""
+
+    controller_timeout_seconds: float = 600.0
+    """A job on a cluster that has lost its controller saves and exits once it has been unable to
+    train for this long."""

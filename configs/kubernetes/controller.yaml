@@ -5,13 +5,18 @@ kind: Job
 metadata:
   name: titan-elastic-controller
 spec:
-  # A controller that was killed or evicted starts again, from the last checkpoint.
+  # A controller that was killed or evicted starts again, and adopts the running job.
   backoffLimit: 6
   podFailurePolicy:
     rules:
       - action: Ignore
         onPodConditions:
           - type: DisruptionTarget
+      # The controller has left a job that goes on.
+      - action: Ignore
+        onExitCodes:
+          operator: In
+          values: [3]
       # Training failed for good, or the config was refused. Another try would end the same way.
       - action: FailJob
         onExitCodes:
@@ -27,12 +32,10 @@ spec:
       restartPolicy: Never
       enableServiceLinks: false
       shareProcessNamespace: true
-      # After SIGTERM, the job writes a checkpoint.
-      terminationGracePeriodSeconds: 600
       containers:
         - name: controller
           image: titan-elastic:rocm
-          command: [titan-elastic, run]
+          command: [titan-elastic, run, --leave-on-sigterm]
           args: [/etc/titan-elastic/job/job.toml]
           # Trainers start in the same folder on their own pods.
           workingDir: /opt/titan-elastic

@@ -6,8 +6,8 @@ import os
 import pytest
 from harness import TIMEOUT
 
-from titan_elastic.agent.actor import _child_environment
 from titan_elastic.agent.fork_client import ForkClient
+from titan_elastic.agent.processes import _child_environment
 from titan_elastic.ipc.child_messages import RankHeartbeat
 from titan_elastic.policy.hangs import Heartbeat, Phase
 

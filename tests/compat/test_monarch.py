@@ -59,3 +59,22 @@ print(*monarch_exit._monarch_threads())
     while_running, at_exit = run(code).stdout.splitlines()
     assert {"monarch-actor-event-loop", "monarch-pytokio"} <= set(while_running.split())
     assert at_exit == "[]"
+
+
+def test_only_a_timeout_of_monarchs_exit_handler_is_hidden():
+    code = """
+import atexit
+from titan_elastic.compat.monarch_exit import wait_for_monarch_at_exit
+
+def handler(module):
+    def time_out():
+        raise TimeoutError(f"in {module}")
+    time_out.__module__ = module
+    return time_out
+
+wait_for_monarch_at_exit()
+atexit.register(handler("monarch._src.actor.actor_mesh"))
+atexit.register(handler("own_code"))
+"""
+    errors = run(code).stderr
+    assert "TimeoutError: in own_code" in errors and "in monarch" not in errors

@@ -8,8 +8,6 @@ import psutil
 import pytest
 from harness import COMMAND, DETERMINISTIC, clean_run, wait_until
 
-from titan_elastic.job.checkpoint_index import newest_step
-
 BASE = DETERMINISTIC | {"training.steps": 100}
 
 
@@ -79,16 +77,13 @@ def test_a_replica_across_two_hosts_survives_the_loss_of_one(start, network):
 
 
 @pytest.mark.long
-def test_a_slow_host_is_swapped_a_preempted_one_leaves_and_a_killed_controller_loses_nothing(
-    start, network
-):
+def test_a_slow_host_is_swapped_and_a_preempted_one_leaves(network):
     net = network(hosts=3)
     slow, steady, spare = net.hosts
     net.start_worker(slow, PROBE_SLOW_HOST="0.2")
     net.start_worker(steady)
     base = BASE | {"training.steps": 200}
-    settings = base | {"checkpoint.enable": True, "checkpoint.interval": 1000}
-    job = net.start_job(settings | {"spare_hosts": 1})
+    job = net.start_job(base | {"spare_hosts": 1})
     wait_for_all_replicas(job, starts=2)
     net.start_worker(spare)
 
@@ -103,12 +98,7 @@ def test_a_slow_host_is_swapped_a_preempted_one_leaves_and_a_killed_controller_l
     ]
     assert job.faults() == job.events("regroup") == []
 
-    job.process.kill()
-    wait_until(lambda: len(net.workers[spare].processes()) == 1, "the trainer to save and exit")
-    wait_until(lambda: not job.processes(), "the lighthouse to exit")
-    last = max(entry["step"] for entry in job.audit())
-    job = start(settings)
-    assert job.wait_for("restored")["step"] == last
+    net.start_worker(steady)
     assert job.release().wait().states() == clean_run(base).states()
 
 
@@ -126,27 +116,6 @@ def test_a_host_that_keeps_failing_is_quarantined(network):
 
     [event] = job.release().wait().events("quarantined")
     assert event["host"] == bad and "3 faults" in event["reason"]
-
-
-@pytest.mark.long
-def test_hosts_that_lose_the_controller_save_and_the_job_goes_on_from_that(start, network):
-    """Promise 7."""
-    net = network(hosts=2)
-    for host in net.hosts:
-        net.start_worker(host)
-    settings = BASE | {"checkpoint.enable": True, "checkpoint.interval": 1000}
-    job = net.start_job(settings)
-    wait_for_all_replicas(job, starts=2)
-
-    with net.cut_off("hub"):
-        workers = net.workers.values()
-        wait_until(lambda: all(len(w.processes()) == 1 for w in workers), "the trainers to exit")
-        last = max(entry["step"] for entry in job.audit())
-        assert newest_step(job.folder / "checkpoint") == last
-
-    assert job.wait_for("restored")["step"] == last
-    assert job.release().wait().states() == clean_run(BASE).states()
-    assert job.events("rewind") == []
 
 
 @pytest.mark.long

@@ -118,7 +118,7 @@ def test_at_a_launch_one_odd_replica_cannot_have_the_majority_refused():
 
     def actions(*members):
         round_ = Round(1, tuple(member.report() for member in members))
-        return [type(member.observe(round_, is_same_lighthouse=True)) for member in members]
+        return [type(member.observe(round_, True, pytest.fail)) for member in members]
 
     assert actions(odd, usual[0]) == [plans.Wait, plans.Wait]
     assert actions(odd, *usual) == [plans.Refuse, plans.Wait, plans.Wait]
@@ -128,7 +128,7 @@ def test_a_report_does_not_grow_with_the_job():
     def report_bytes(size):
         shared = SharedSettings(size, steps=100)
         members = [Member(shared, r, f"launch.{r:04}", Roster(0, size, size)) for r in range(size)]
-        members[0].observe(Round(1, tuple(each.report() for each in members)), True)
+        members[0].observe(Round(1, tuple(each.report() for each in members)), True, pytest.fail)
         assert members[0].term
         return len(msgpack.encode(members[0].report(positions=[7] * size)))
 

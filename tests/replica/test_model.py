@@ -4,20 +4,17 @@
 fails can be run again by itself with `run_random_schedule(seed)`.
 """
 
-import random
-from collections import Counter
-
 import pytest
-from simulation.job import ENDLESS, BrokenPromise, SimulatedJob, require
+from simulation.job import ENDLESS, BrokenPromise, SimulatedJob
 from simulation.network import STAGES
 from simulation.process import install_stand_ins
+from simulation.schedules import explore
 
 from titan_elastic.protocol import admission, history, plans, saving
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import Ending
 from titan_elastic.replica.transfers import Transfers
 
-FAULTS_IN_A_SCHEDULE = 25
 PLANS = [
     kind.__name__
     for kind in vars(plans).values()
@@ -40,180 +37,6 @@ CASES = [
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch):
     install_stand_ins(monkeypatch)
-
-
-def random_job(dice):
-    size = dice.choice([2, 2, 3, 3, 3, 4, 4, 5, 8])
-    steps, rows = dice.choice([(ENDLESS, ENDLESS)] * 3 + [(6, ENDLESS), (ENDLESS, 6)])
-    return SimulatedJob(
-        size,
-        steps,
-        rows,
-        units_per_slot=dice.choice([1, 1, 2, 3, 7]),
-        fixed_order=dice.random() < 0.5,
-        read_ahead_steps=dice.choice([0, 1, 6, 6]),
-        seek_seconds=dice.choice([0, 2, 20]),
-        overlaps=dice.random() < 0.4,
-        heals_in_background=dice.random() < 0.6,
-        saves_in_background=dice.random() < 0.5,
-        checksum_interval=dice.choice([1, 1, ENDLESS]),
-        shrink=dice.random() < 0.4,
-        min_replicas=dice.choice([1, 1, 1, min(2, size - 1)]),
-        checkpoint_interval=dice.choice([0, 3, 3, 3, 50]),
-    )
-
-
-class RandomFaults:
-    """Each public method does one thing to the job, with random replicas and for a random time."""
-
-    def __init__(self, job, dice):
-        self._job, self._dice = job, dice
-
-    def _one(self):
-        return self._dice.randrange(len(self._job.replicas))
-
-    def _few(self):
-        return frozenset(self._one() for _ in range(self._dice.choice([0, 1, 1, 1, 2, 3])))
-
-    def _few_or_most(self):
-        return self._job.replicas - self._few() if self._dice.random() < 0.4 else self._few()
-
-    def _meet(self, most_rounds, absent=(), **options):
-        for _ in range(self._dice.randint(1, most_rounds)):
-            self._job.meet(absent, **options)
-
-    def kill(self):
-        self._job.kill(self._few())
-
-    def restart_the_dead(self):
-        self._job.restart_the_dead()
-
-    def recover(self):
-        self._job.restart_the_dead()
-        self._meet(6)
-
-    def restart_the_lighthouse(self):
-        self._job.restart_the_lighthouse()
-
-    def partition(self):
-        self._meet(6, self._few_or_most(), absent_time_out=self._dice.random() < 0.5)
-
-    def lose_replies(self):
-        self._job.meet(self._few(), deaf=self._few())
-
-    def finish_a_transfer_in_part(self):
-        """Those for whom it failed may then go on without the others."""
-        unlucky, is_fatal = self._few_or_most(), self._dice.random() < 0.25
-        stage = self._dice.choice(["sums", "sums", "shipments"])
-        self._job.meet(unlucky=unlucky, stage=stage, is_fatal=is_fatal)
-        self._meet(4, self._dice.choice([(), self._job.replicas - unlucky]))
-
-    def disturb_an_overlapped_sum(self):
-        self.recover()
-        self._meet(3, unlucky=self._few(), stage="early sums", is_fatal=self._dice.random() < 0.25)
-
-    def disturb_a_rejoin(self):
-        self._job.restart_the_dead()
-        stage, is_fatal = self._dice.choice(STAGES), self._dice.random() < 0.25
-        self._meet(3, unlucky=self._few(), stage=stage, is_fatal=is_fatal)
-
-    def break_disks(self):
-        self._job.broken_disks = self._few_or_most()
-
-    def break_the_export(self):
-        self._job.has_broken_export = self._dice.random() < 0.3
-
-    def ask_to_leave(self):
-        self._job.ask_to_leave(self._few_or_most())
-        self._meet(4, self._few(), absent_time_out=True)
-
-    def raise_an_exception(self):
-        place = self._dice.choice(["compute", "compute", "user code", "apply"])
-        self._job.raise_in(place, self._few() if place == "apply" else self._few_or_most())
-        self._meet(4)
-
-    def meet_a_stranger(self):
-        self._job.meet_a_stranger(self._one())
-
-    def flip_bits(self):
-        self._job.corrupt(self._few())
-
-    def compute_a_nan(self):
-        self._job.non_finite_tries = self._dice.choice([1, 1, ENDLESS])
-        self._meet(5)
-        self._job.non_finite_tries = 0
-
-    def resize(self):
-        settings = self._job.settings
-        wanted = self._dice.randint(settings.min_replicas, min(settings.units, 6))
-        self._job.resize(wanted, unheard=self._few_or_most())
-        self._meet(4, self._few())
-
-    def slow_down(self):
-        self._job.slow_down(self._few(), self._dice.choice([1.3, 2, 10]))
-        self._meet(8)
-
-    def evict_a_healthy_replica(self):
-        self._job.evict(self._one())
-        for _ in range(3):
-            self._job.meet(self._few(), with_evicted=self._dice.random() < 0.5)
-
-
-FAULTS = [name for name in vars(RandomFaults) if not name.startswith("_")] + ["recover"] * 2
-
-
-def check_that_only_time_was_lost(job):
-    """Once the faults are over, all train together, although one disk still fails (promise 5).
-
-    They also train beside a stranger (promise 8). Then all raise or leave (promise 7).
-    """
-
-    def goes_on(counter, rounds, hold_a_round):
-        before = job.reached[counter]
-        for _ in range(rounds):
-            if job.reached[counter] > before or job.is_finished or job.has_lost_its_state:
-                return True
-            hold_a_round()
-        return False
-
-    job.broken_disks = {0}
-    is_live = goes_on("commit by all", 40, lambda: (job.restart_the_dead(), job.meet()))
-    require(is_live, 5, "training does not go on after the faults")
-    job.raise_in(None, job.replicas)
-    if len(job.alive) == job.size > job.settings.min_replicas and not any(
-        each.is_going for each in job.alive.values()
-    ):
-        is_live = goes_on("Committed", 8, lambda: job.meet_a_stranger(job.size - 1))
-        require(is_live, 8, "a stranger holds training up")
-    job.raise_in("compute", job.replicas)
-    job.meet_until(lambda: not job.alive, 4)
-    job.ask_to_leave(job.replicas)
-    require(job.meet_until(lambda: not job.alive, 40), 5, "a replica cannot leave")
-
-
-def run_random_schedule(seed):
-    """Returns how often the schedule has reached each case."""
-    dice = random.Random(seed)
-    with random_job(dice) as job:
-        faults = RandomFaults(job, dice)
-        job.train_to(dice.randrange(3))
-        for _ in range(FAULTS_IN_A_SCHEDULE):
-            if job.has_lost_its_state:
-                break
-            getattr(faults, dice.choice(FAULTS))()
-        check_that_only_time_was_lost(job)
-    return job.reached
-
-
-def explore(seeds):
-    reached = Counter()
-    for seed in seeds:
-        try:
-            reached += run_random_schedule(seed)
-        except BaseException as error:
-            error.add_note(f"The schedule's seed is {seed}.")
-            raise
-    return reached
 
 
 def test_the_promises_hold_in_random_schedules_that_reach_every_case():
@@ -335,7 +158,9 @@ def end_at_once(settings, quorum, ending):
 
 def always_same_lighthouse(monkeypatch):
     observe = Member.observe
-    monkeypatch.setattr(Member, "observe", lambda member, round_, _: observe(member, round_, True))
+    monkeypatch.setattr(
+        Member, "observe", lambda own, round_, _, replace: observe(own, round_, True, replace)
+    )
 
 
 def without(owner, name, replacement=lambda *_: ()):

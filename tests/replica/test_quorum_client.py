@@ -2,6 +2,7 @@
 
 import base64
 import json
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc.quorum_entries import QuorumEntry, pack
 from titan_elastic.ipc.signing import sign, verify
-from titan_elastic.protocol.messages import Report, Roster
+from titan_elastic.protocol.messages import Report, Roster, TermRecord
 from titan_elastic.replica import quorum_client
 from titan_elastic.replica.identity import ReplicaIdentity
 
@@ -28,16 +29,14 @@ def entry(report):
 def meet(monkeypatch):
     """Returns a function that sends a report, and has the lighthouse answer with those entries."""
     answer = SimpleNamespace(quorum_id=1)
-    lighthouse = SimpleNamespace(quorum=lambda *_, **__: answer, heartbeat=lambda *_: None)
-    detector = SimpleNamespace(connect=lambda: None)
-    monkeypatch.setattr(quorum_client, "LighthouseClient", lambda *_: lighthouse)
-    monkeypatch.setattr(quorum_client, "_RestartDetector", lambda _: detector)
+    lighthouse = SimpleNamespace(epoch=0, heartbeat=lambda name: None)
+    monkeypatch.setattr(quorum_client, "LighthouseConnection", lambda *_, **__: lighthouse)
     identity = ReplicaIdentity(0, "own", "", "127.0.0.1", Roster(0, 1, 1), SECRET)
     client = quorum_client.QuorumClient(identity, {}, ())
 
     def meet(report, *entries, has_restarted=False):
         answer.participants = [SimpleNamespace(data=each) for each in entries]
-        detector.is_same_lighthouse = lambda: not has_restarted
+        lighthouse.quorum = lambda *_: (answer, not has_restarted)
         return client.meet(report, should_give_up=lambda: False)
 
     yield meet
@@ -63,3 +62,15 @@ def test_a_replica_beside_those_of_an_earlier_release_is_refused_and_invisible_t
 
     ours = verify(SECRET, "quorum", base64.b64decode(entry(own(1))["sealed"]))
     assert key not in json.loads(ours)
+
+
+def test_a_run_folder_that_hangs_is_an_error_and_not_an_endless_wait(monkeypatch):
+    has_failed = threading.Event()
+    monkeypatch.setattr(quorum_client, "_RECORD_TIMEOUT", 0)
+    monkeypatch.setattr(quorum_client.TermRecordFile, "replace", lambda *_: has_failed.wait())
+    client = quorum_client.QuorumClient(
+        ReplicaIdentity(0, "own", "http://127.0.0.1:1", "127.0.0.1", Roster(0, 1, 1)), {}, ()
+    )
+    with pytest.raises(OSError, match="no answer"):
+        client.replace_record(TermRecord(), TermRecord(1))
+    has_failed.set()

@@ -15,13 +15,13 @@ from titan_elastic.controller.inbox import (
     TimerFired,
 )
 from titan_elastic.controller.recorder import Recorder
-from titan_elastic.controller.services import LIGHTHOUSE
 from titan_elastic.controller.supervisor import Supervisor
 from titan_elastic.ipc.agent_messages import (
     ExitCause,
     FailureKind,
 )
 from titan_elastic.ipc.child_messages import (
+    LIGHTHOUSE,
     DeathNoticeWithdrawn,
 )
 from titan_elastic.ipc.trainer_messages import (

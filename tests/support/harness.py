@@ -177,11 +177,15 @@ class Job(Run):
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         self._gates = Path(f"{self.folder}.gates")
         self._gates.mkdir(exist_ok=True)
-        self.release()
-        if hold_after is not None:
+        # The job may be running already, under another controller, so no gate opens for a moment.
+        if hold_after is None:
+            (self._gates / "hold_after").unlink(missing_ok=True)
+        else:
             self.hold_after(hold_after)
         if paced:
             (self._gates / "paced").touch()
+        else:
+            (self._gates / "paced").unlink(missing_ok=True)
         self._tag = uuid.uuid4().hex
         self._console = self.folder.parent / f"console-{self._tag}.txt"
         self._events_before = len(self._all_events())

@@ -204,10 +204,10 @@ class Namespace:
     def terminating(self):
         return [p["spec"]["nodeName"] for p in self.pods() if "deletionTimestamp" in p["metadata"]]
 
-    def schedule(self, node, address, phase="Running"):
+    def schedule(self, node, address, phase="Running", selector=WORKERS):
         """Waits for a pod that has no node, and reports it as started on this one."""
         pod = wait_until(
-            lambda: next((pod for pod in self.pods() if "nodeName" not in pod["spec"]), None),
+            lambda: next((p for p in self.pods(selector) if "nodeName" not in p["spec"]), None),
             "a new pod",
         )
         name = pod["metadata"]["name"]
@@ -215,6 +215,13 @@ class Namespace:
         self.call("POST", f"pods/{name}/binding", binding)
         status = {"phase": phase, "podIP": address, "podIPs": [{"ip": address}]}
         return self.call("PATCH", f"pods/{name}/status", {"status": status})
+
+    def report_exit(self, pod, code):
+        """Reports the end of a pod's container, as its kubelet would."""
+        [container] = pod["spec"]["containers"]
+        ended = {"name": container["name"], "state": {"terminated": {"exitCode": code}}}
+        status = {"phase": "Failed" if code else "Succeeded", "containerStatuses": [ended]}
+        self.call("PATCH", f"pods/{pod['metadata']['name']}/status", {"status": status})
 
 
 def command_of(pod):

@@ -7,6 +7,8 @@ import uuid
 
 from harness import COMMAND
 
+_HUB = "10.213.0.1"
+
 
 class Network:
     """The controller's namespace has the bridge, so the machine's own network is not touched."""
@@ -30,7 +32,7 @@ class Network:
             subprocess.run(["ip", "netns", "add", f"{self._prefix}-{host}"], check=True)
             self.run(host, "ip link set lo up")
         self.run("hub", "ip link add fabric up type bridge")
-        self.run("hub", "ip address add 10.213.0.1/24 dev fabric")
+        self.run("hub", f"ip address add {_HUB}/24 dev fabric")
         for port, host in enumerate(self.hosts):
             peer = f"peer name fabric netns {self._prefix}-{host}"
             self.run("hub", f"ip link add port{port} up master fabric type veth {peer}")
@@ -46,19 +48,42 @@ class Network:
         options = {"toml": None, "env": self.environment | environment, "arguments": []}
         self.workers[host] = self._start(name=f"worker-{host}", command=command, **options)
 
-    def start_job(self, settings):
+    def start_job(self, settings, on="hub", flags=()):
         """Starts a paced job, on all hosts unless the settings list them."""
         cluster = {"launcher": "hosts", "hosts": self.hosts, "interface": "fabric"}
-        command = [*self.inside("hub"), *COMMAND, "run"]
+        command = [*self.inside(on), *COMMAND, "run", *flags]
         return self._start(cluster | settings, command=command, env=self.environment, paced=True)
 
     @contextlib.contextmanager
-    def cut_off(self, host):
-        self.run(host, "nft add table inet cut")
-        for hook in "input", "output":
-            self.run(
-                host, f"nft add chain inet cut {hook} {{ type filter hook {hook} priority 0 ; }}"
-            )
-            self.run(host, f"nft add rule inet cut {hook} {hook[0]}ifname fabric drop")
+    def cut_off(self, *side):
+        """Drops all packets between these hosts and the others."""
+        own = " , ".join(_HUB if host == "hub" else host for host in side)
+        for host in side:
+            self.run(host, "nft add table inet cut")
+            for hook, peer in ("input", "saddr"), ("output", "daddr"):
+                chain = f"{{ type filter hook {hook} priority 0 ; }}"
+                self.run(host, f"nft add chain inet cut {hook} {chain}")
+                rule = f"{hook[0]}ifname fabric ip {peer} != {{ {own} }} drop"
+                self.run(host, f"nft add rule inet cut {hook} {rule}")
         yield
-        self.run(host, "nft delete table inet cut")
+        for host in side:
+            self.run(host, "nft delete table inet cut")
+
+
+@contextlib.contextmanager
+def out_of_reach(folder, *jobs):
+    """Hides a folder from the jobs' processes, and from no others. They cannot write there."""
+
+    def run_in_mount_namespaces(*command):
+        own = os.readlink("/proc/self/ns/mnt")
+        pids = {}
+        for process in (each for job in jobs for each in job.processes()):
+            with contextlib.suppress(OSError):
+                pids[os.readlink(f"/proc/{process.pid}/ns/mnt")] = process.pid
+        assert own not in pids
+        for pid in pids.values():
+            subprocess.run(["nsenter", "--target", str(pid), "--mount", *command], check=True)
+
+    run_in_mount_namespaces("mount", "-t", "tmpfs", "-o", "ro", "tmpfs", folder)
+    yield
+    run_in_mount_namespaces("umount", "--lazy", folder)

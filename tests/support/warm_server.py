@@ -2,7 +2,7 @@
 
 Those imports are half of what a short job costs. `warm_site/sitecustomize.py` sends a request from
 each process that is about to do them. The server then forks a copy of itself, which takes over that
-process's command, environment, folder, descriptors and network namespace.
+process's command, environment, folder, descriptors and namespaces.
 
 The server imports nothing of titan-elastic, so the product starts as it always does. But a copy is
 no descendant of its job, and all copies share one hash seed. A test to which that matters starts
@@ -146,13 +146,14 @@ def _take_over(request, descriptors):
     moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, above) for each in descriptors]
     for descriptor in descriptors:
         os.close(descriptor)
-    lifeline, network, *inherited = moved
+    lifeline, network, mounts, *inherited = moved
     for descriptor, number in zip(inherited, request["descriptors"], strict=True):
         os.dup2(descriptor, number)
         os.close(descriptor)
-    if not os.path.samestat(os.fstat(network), os.stat("/proc/self/ns/net")):
-        assert _LIBC.setns(network, 0) == 0
-    os.close(network)
+    for kind, namespace in ("net", network), ("mnt", mounts):
+        if not os.path.samestat(os.fstat(namespace), os.stat(f"/proc/self/ns/{kind}")):
+            assert _LIBC.setns(namespace, 0) == 0
+        os.close(namespace)
     os.setsid()
     os.chdir(request["directory"])
     signal.signal(signal.SIGINT, signal.default_int_handler)

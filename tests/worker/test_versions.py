@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import json
 import ssl
+from types import SimpleNamespace
 
 import pytest
 from fake_hosts import CLUSTER, LAUNCH, FakeHost
@@ -48,6 +49,9 @@ class OneWorker:
     def discard(self, address, avoid):
         pass
 
+    def memory(self):
+        return {}
+
     def close(self):
         pass
 
@@ -74,7 +78,8 @@ async def real_worker(certificate, folder):
 
 async def refusal_by_real_controller(certificate, port):
     local = FakeHost()
-    connector = HostConnector(OneWorker(port), local, certificate, {}, LAUNCH, CLUSTER)
+    held = SimpleNamespace(epoch=SimpleNamespace(number=1), is_confirmed=lambda: True)
+    connector = HostConnector(OneWorker(port), local, certificate, {}, LAUNCH, CLUSTER, held)
     message = (await local.inbox.get()).message
     await connector.close()
     assert isinstance(message, HostUnfit) and connector.quarantined == {"node"}

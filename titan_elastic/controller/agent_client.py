@@ -6,75 +6,114 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, Protocol
 
 import monarch.actor
 
 from titan_elastic.agent.actor import Agent
 from titan_elastic.compat.monarch import configure_from_environment, this_host_quietly
 from titan_elastic.controller.inbox import Delivery, Inbox, InboxMessage
-from titan_elastic.ipc.agent_messages import AgentClosed, AgentLost, Command, NotificationBatch
+from titan_elastic.ipc.agent_messages import (
+    AgentClosed,
+    AgentLost,
+    Attach,
+    CloseAgent,
+    Command,
+    NotificationBatch,
+)
 from titan_elastic.ipc.network import Interface
 from titan_elastic.ipc.tls import Identity
+from titan_elastic.ipc.trainer_messages import Warned
 
 _CLOSE_TIMEOUT = 30
 _POLL_TIMEOUT = 60
 _CLOCK_READINGS = 200
 
 
-class AgentClient:
-    """Starts an agent on a host, sends it commands, and puts its notifications in `inbox`.
+class AgentHandle(Protocol):
+    """A way to reach an agent."""
 
-    This object also stands for the host itself in the rest of the controller.
+    def submit(self, command: Command) -> None: ...
+
+    async def poll(self) -> NotificationBatch: ...
+
+
+class MonarchAgent:
+    """Starts the agent's actor on a host, and is the `AgentHandle` for it."""
+
+    def __init__(self, mesh: Any, attach: Attach, agent_socket: str = "") -> None:
+        """`mesh` is Monarch's host mesh of that one host."""
+        self.procs = mesh.spawn_procs(name="agent")
+        self._actor = self.procs.spawn("agent", Agent, attach, agent_socket)
+
+    def submit(self, command: Command) -> None:
+        self._actor.submit.broadcast(command)
+
+    async def poll(self) -> NotificationBatch:
+        batch: NotificationBatch = await self._actor.poll.call_one()
+        return batch
+
+
+class AgentClient:
+    """Sends commands to a host's agent, and puts its notifications in `inbox`.
+
+    This object also stands for the host itself in the rest of the controller. A controller that
+    adopts a job has one for each host before it has reached any.
     """
 
-    def __init__(
-        self,
-        mesh: Any,
-        name: str,
-        interface: Interface,
-        environment: dict[str, str],
-        on_worker: bool,
-    ) -> None:
-        """`mesh` is Monarch's host mesh of that one host."""
+    def __init__(self, name: str, address: str, instance: str = "", handled: int = 0) -> None:
         self.name = name
-        self.address = interface.address
-        # A worker's host has an inbox of its own until it has passed the check.
+        self.address = address
+        # Its worker's `Greeting.instance`.
+        self.instance = instance
+        # The number of the agent's last notification that has been acted on.
+        self.handled = handled
+        # A worker's host has an inbox of its own until it has passed the check, or is adopted.
         self.inbox = Inbox()
-        self._procs = mesh.spawn_procs(name="agent")
-        self._agent = self._procs.spawn(
-            "agent", Agent, environment, os.getcwd(), interface.name, on_worker
-        )
-        self._relaying = asyncio.create_task(self._relay())
+        # It is set once the agent has answered, or is lost.
+        self.has_answered = asyncio.Event()
+        self._agent: AgentHandle | None = None
+        self._relaying: asyncio.Task[None] | None = None
+        self._unsent: list[Command] = []
+
+    def connect(self, agent: AgentHandle) -> None:
+        """Begins to listen to the agent, and sends it the commands that were waiting."""
+        self._agent, self._relaying = agent, asyncio.create_task(self._relay(agent))
+        while self._unsent:
+            self.send(self._unsent.pop(0))
 
     def send(self, command: Command) -> None:
         """Sends a command without waiting. It is dropped if the agent is lost."""
-        if not self._relaying.done():
+        if not (self._agent and self._relaying):
+            self._unsent.append(command)
+        elif not self._relaying.done():
             with suppress(Exception):  # A lost agent is reported by `_relay`.
-                self._agent.submit.broadcast(command)
+                self._agent.submit(command)
 
     def post(self, message: InboxMessage) -> None:
         """Puts a message about this host in the inbox."""
         self.inbox.put_nowait(Delivery(message, self))
 
-    async def reserve_port(self) -> int:
-        """Returns a port on this host that stays free for the lighthouse, across its restarts."""
-        return int(await self._agent.reserve_port.call_one(self.address))
+    def warn(self, text: str) -> None:
+        """Has a warning logged and shown."""
+        self.post(Warned(text))
 
     async def close(self) -> None:
         """Kills what still runs there. A lost agent's children are ended by their fork server."""
-        if not (self._relaying.done() or self._relaying.cancelling()):
+        if self._relaying and not (self._relaying.done() or self._relaying.cancelling()):
             with suppress(Exception):
-                await asyncio.wait_for(self._agent.close.call_one(), _CLOSE_TIMEOUT)
-                await asyncio.wait_for(self._relaying, _CLOSE_TIMEOUT)
-                await asyncio.wait_for(self._procs.stop(), _CLOSE_TIMEOUT)
+                self.send(CloseAgent())
+                await asyncio.wait_for(self._relaying, 2 * _CLOSE_TIMEOUT)
+                if isinstance(self._agent, MonarchAgent):
+                    await asyncio.wait_for(self._agent.procs.stop(), _CLOSE_TIMEOUT)
 
     def abandon(self) -> None:
         """Stops listening, and stops nothing there. On an unreachable host, `close` would hang."""
-        self._relaying.cancel()
+        if self._relaying:
+            self._relaying.cancel()
 
-    async def _poll(self) -> NotificationBatch:
-        call = asyncio.ensure_future(self._agent.poll.call_one())
+    async def _poll(self, agent: AgentHandle) -> NotificationBatch:
+        call = asyncio.ensure_future(agent.poll())
         try:
             # In short waits, so that a pause of this process is not held against the agent.
             for _ in range(_POLL_TIMEOUT):
@@ -84,27 +123,36 @@ class AgentClient:
         finally:
             call.cancel()
 
-    async def _relay(self) -> None:
+    async def _relay(self, agent: AgentHandle) -> None:
         # How far this clock seems ahead of the agent's. The least is from the quickest answer.
         offsets: deque[float] = deque(maxlen=_CLOCK_READINGS)
         try:
             while True:
-                batch = await self._poll()
+                batch = await self._poll(agent)
                 offsets.append(time.monotonic() - batch.clock)
                 offset = min(offsets)
                 for each in batch.notifications:
                     if isinstance(each.message, AgentClosed):
                         return
-                    delivery = Delivery(each.message, self, each.name, each.rank, each.at + offset)
+                    delivery = Delivery(
+                        each.message, self, each.name, each.rank, each.at + offset, each.number
+                    )
                     self.inbox.put_nowait(delivery)
+                self.has_answered.set()
         except Exception as error:
             self.post(AgentLost(f"the agent was lost: {error!s:.200}"))
+            self.has_answered.set()
 
 
 def use_tls(own: Identity, interface: Interface) -> None:
     """Has Monarch talk to other hosts over mutual TLS. Call it before anything else in Monarch."""
     configure_from_environment(own.monarch_environment())
     monarch.actor.enable_transport(f"tls://{interface.address}:0")
+
+
+def survive_failed_actors() -> None:
+    """By default a failed actor ends this process. Each host's own calls report it instead."""
+    monarch.actor.unhandled_fault_hook = lambda failure: None
 
 
 async def attach(address: str) -> Any:
@@ -119,10 +167,10 @@ async def this_machine(
     interface: Interface, environment: dict[str, str]
 ) -> AsyncIterator[AgentClient]:
     """Starts an agent on the controller's own host, and kills its processes after the block."""
-    # By default a failed actor ends this process. Each host's own calls report it instead.
-    monarch.actor.unhandled_fault_hook = lambda failure: None
+    survive_failed_actors()
     mesh = await this_host_quietly()
-    host = AgentClient(mesh, "localhost", interface, environment, on_worker=False)
+    host = AgentClient("localhost", interface.address)
+    host.connect(MonarchAgent(mesh, Attach(environment, os.getcwd(), interface)))
     try:
         yield host
     finally:

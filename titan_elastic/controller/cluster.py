@@ -8,8 +8,10 @@ from typing import get_args, get_type_hints
 
 from titan_elastic.config import ConfigError, FaultTolerance
 from titan_elastic.controller.launchers.base import Launcher, Request
+from titan_elastic.controller.launchers.inherited import Inherited
 from titan_elastic.controller.launchers.listed import Listed
 from titan_elastic.controller.launchers.slurm import slurm_launcher
+from titan_elastic.ipc.journal import Journal
 from titan_elastic.job.source import JobSource
 from titan_elastic.job.spec import JobSpec
 
@@ -35,17 +37,21 @@ def runs_on_other_hosts(source: JobSource) -> bool:
     return launcher != "local" and launcher in get_args(get_type_hints(FaultTolerance)["launcher"])
 
 
-def make_launcher(job: JobSpec) -> Launcher:
+def make_launcher(job: JobSpec, adopted: Journal | None, is_interim: bool) -> Launcher:
     """Returns the job's launcher. It may block, and raises ConfigError if none can work."""
     cluster = job.cluster
+    if adopted and is_interim and cluster.launcher != "hosts":
+        return Inherited(adopted)
+    replicas = adopted.roster.wanted if adopted else job.replicas
     request = Request(
         Path(job.run_dir),
         job.title,
-        cluster.wanted_hosts,
+        replicas * cluster.hosts_per_replica + job.spare_hosts,
         cluster.hosts,
         cluster.interface,
         cluster.slurm_options,
         cluster.kubernetes_selector,
+        adopted.launcher if adopted else {},
     )
     if cluster.launcher == "hosts":
         return Listed(request)

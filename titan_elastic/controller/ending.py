@@ -30,7 +30,7 @@ class Ending:
         self._call_later = call_later
         self._next_signal_abandons = False
         # Whether the operator has asked for `stop --without-checkpoint`.
-        self._may_end_unsaved = False
+        self.may_end_unsaved = False
 
     def finish(self, checksum: int | None) -> None:
         """Ends the job because a replica has completed the training."""
@@ -55,10 +55,17 @@ class Ending:
 
     def stop_on_request(self, without_checkpoint: bool) -> None:
         """Stops the job with exit code 0, so that a scheduler does not start it again."""
-        self._may_end_unsaved |= without_checkpoint
+        self.may_end_unsaved |= without_checkpoint
         self._stop(None, code=0)
-        if self._may_end_unsaved and self.saves.error:
+        if self.may_end_unsaved and self.saves.error:
             self.is_abandoned = True
+
+    def adopt(self, outcome: Outcome, may_end_unsaved: bool) -> None:
+        """Goes on with the ending that an earlier controller has begun."""
+        self.may_end_unsaved = may_end_unsaved
+        self._end(outcome)
+        if outcome.name == "finished":
+            self.abandon_after_grace()
 
     def lose_local_agent(self, reason: str) -> None:
         """Ends the controller at once. The trainers save and exit by themselves."""
@@ -69,7 +76,7 @@ class Ending:
     def save_failed(self, step: int, cause: str) -> None:
         """Notes a failed save. After `stop --without-checkpoint`, no other try is waited for."""
         self.saves.failed_step, self.saves.error = step, cause
-        if self._may_end_unsaved:
+        if self.may_end_unsaved:
             self.is_abandoned = True
 
     def abandon_after_grace(self) -> None:

@@ -3,21 +3,28 @@
 import asyncio
 import contextlib
 import math
+import os
 import socket
 import ssl
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from titan_elastic.config import ConfigError
-from titan_elastic.controller.agent_client import AgentClient, attach
+from titan_elastic.controller.agent_client import AgentClient, MonarchAgent, attach
+from titan_elastic.controller.awaited_hosts import AwaitedHosts
+from titan_elastic.controller.held_epoch import HeldEpoch
 from titan_elastic.controller.inbox import CannotContinue, HostLost, HostReady, HostUnfit
 from titan_elastic.controller.launchers.base import Launcher, LauncherError, WorkerAddress
 from titan_elastic.controller.launchers.listed import Listed
 from titan_elastic.controller.preflight import CheckInterrupted, check_job
+from titan_elastic.ipc.agent_messages import Attach, JoinLaunch
 from titan_elastic.ipc.child_messages import CheckJob
+from titan_elastic.ipc.journal import HostEntry, Journal
 from titan_elastic.ipc.lease import Lease, LeaseTimeout
 from titan_elastic.ipc.tls import Identity
 from titan_elastic.ipc.trainer_messages import Warned
@@ -32,6 +39,7 @@ from titan_elastic.ipc.worker_messages import (
     Unfit,
     describe_version_mismatch,
 )
+from titan_elastic.job import epochs
 from titan_elastic.job.spec import ClusterSpec, LaunchSpec
 from titan_elastic.version import __version__
 
@@ -42,6 +50,8 @@ _UNREACHABLE_WARN_SECONDS = 15.0
 _UNREACHABLE_GIVE_UP_SECONDS = 60.0
 _REPEAT_WARNING_SECONDS = 900.0
 _CHECK_TIMEOUT = 900.0
+# A host that has been silent for this long may be on the other side of a partition.
+_SILENT_SECONDS = 1.0
 
 
 class _UnfitError(Exception):
@@ -54,6 +64,7 @@ class _Worker:
 
     address: WorkerAddress
     host: AgentClient | None = None
+    lease: Lease | None = None
     # Whether the supervisor has been given the host.
     has_joined: bool = False
     # Is set when the controller is done with the host, to whether to avoid it from now on.
@@ -74,41 +85,59 @@ class HostConnector:
         environment: dict[str, str],
         launch: LaunchSpec,
         cluster: ClusterSpec,
+        held: HeldEpoch,
     ) -> None:
         """`local` is the controller's own host, whose inbox all hosts that join will share."""
         # The names of the hosts that this launch will not use again.
         self.quarantined: set[str] = set()
-        # How many hosts the operator has listed since the launch.
-        self.added_hosts = 0
+        # The `Greeting.instance` of each worker that was released to be avoided.
+        self.retired_instances: set[str] = set()
+        # The launcher's `memory` after its last call.
+        self.launcher_memory = launcher.memory()
         self.gives_hosts_back = launcher.gives_hosts_back
         self._launcher = launcher
         self._local = local
         self._context = own.context(ssl.Purpose.SERVER_AUTH)
         self._environment = environment
         self._launch = launch
-        self._claim = Claim(launch.launch_id, cluster.interface, cluster.host_timeout, __version__)
+        self._cluster = cluster
+        self._held = held
+        self._claim = Claim(
+            launch.launch_id,
+            cluster.interface,
+            cluster.host_timeout,
+            __version__,
+            held.epoch.number,
+        )
         self._workers: dict[WorkerAddress, tuple[_Worker, asyncio.Task[None]]] = {}
         self._unreachable_since: dict[WorkerAddress, float] = {}
-        # The `Greeting.instance` of each worker that was released to be avoided.
-        self._retired_instances: set[str] = set()
+        self._addresses: dict[AgentClient, WorkerAddress] = {}
+        self.awaited = AwaitedHosts()
+        # The tasks that try to reach those.
+        self._adopting: list[asyncio.Task[None]] = []
         # The workers on quarantined hosts that the launcher has been told to discard.
         self._discarded: set[WorkerAddress] = set()
         self._warned_at: dict[str, float] = {}
         self._launcher_thread = ThreadPoolExecutor(1)
         self._polling = asyncio.create_task(self._poll())
 
+    @property
+    def added_hosts(self) -> int:
+        """How many hosts the operator has listed since the launch."""
+        return len(self._launcher.added) if isinstance(self._launcher, Listed) else 0
+
     def add_hosts(self, hosts: Sequence[str]) -> list[str]:
         """Lists more hosts, and returns a line on each. Raises ConfigError for a malformed one."""
         assert isinstance(self._launcher, Listed)
         lines = []
         for name, is_new in self._launcher.add(hosts):
-            self.added_hosts += is_new
             if name in self.quarantined:
                 lines.append(f"{name} is quarantined, and this launch will not use it")
             elif is_new:
                 lines.append(f"{name} joins once its worker answers")
             else:
                 lines.append(f"{name} is listed already")
+        self.launcher_memory = self._launcher.memory()
         return lines
 
     def resize(self, count: int, held: int) -> str:
@@ -117,13 +146,55 @@ class HostConnector:
 
     def release(self, host: AgentClient, avoid: bool) -> None:
         """Ends the lease on a host. With `avoid`, the launcher is told not to offer it again."""
+        self._addresses.pop(host, None)
         for worker, _ in self._workers.values():
             if worker.host is host and not worker.released.done():
                 worker.released.set_result(avoid)
 
+    def entry_of(self, host: AgentClient) -> HostEntry:
+        """Returns what the journal needs to have of a host that has joined."""
+        worker = astuple(self._addresses[host])
+        return HostEntry(
+            instance=host.instance, worker=worker, address=host.address, handled=host.handled
+        )
+
+    def adopt(self, journal: Journal) -> dict[str, AgentClient]:
+        """Returns an earlier controller's hosts by their instances, and begins to reach them."""
+        self.quarantined.update(journal.quarantined)
+        self.retired_instances.update(journal.retired_instances)
+        hosts = {}
+        for entry in journal.hosts:
+            address = WorkerAddress(*entry.worker)
+            host = AgentClient(address.name, entry.address, entry.instance, entry.handled)
+            self.awaited.add(address, host)
+            hosts[host.instance], self._addresses[host] = host, address
+        self._adopting = [asyncio.create_task(self._reach(each)) for each in self.awaited]
+        self._adopting.append(asyncio.create_task(self.awaited.hear_backlog(self._local.inbox)))
+        return hosts
+
+    def give_up_awaited(self, training: Collection[AgentClient]) -> None:
+        """Reports the adopted hosts as lost that have been out of reach for too long."""
+        timeout = self._claim.timeout
+        if self.is_in_minority():  # The others get the time to take over.
+            timeout += epochs.longest_takeover_seconds(timeout)
+        self.awaited.lose_overdue(timeout, training)
+
+    def is_in_minority(self) -> bool:
+        """Returns whether most of the job's hosts are silent, as if this one were cut off."""
+        leases = [each.lease for each, _ in self._workers.values() if each.has_joined]
+        silent = [time.monotonic() - each.heard_at > _SILENT_SECONDS for each in leases if each]
+        silent += map(self.awaited.is_failing, self.awaited)
+        return 2 * sum(silent) > len(silent)
+
+    def abandon(self) -> None:
+        """Ends all leases, and leaves the hosts and their processes to the next controller."""
+        for task in self._polling, *self._adopting, *(task for _, task in self._workers.values()):
+            task.cancel()
+
     async def close(self) -> None:
         """Ends all leases, and has the launcher give back all hosts."""
-        self._polling.cancel()
+        for task in self._polling, *self._adopting:
+            task.cancel()
         tasks = []
         for worker, task in self._workers.values():
             tasks.append(task)
@@ -141,9 +212,18 @@ class HostConnector:
 
     async def _call_launcher(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Calls a method that may block. If it raises, this posts why and returns None."""
-        loop = asyncio.get_running_loop()
+
+        def call() -> Any:
+            # A fenced controller must not cancel the workers that its successor uses.
+            if not self._held.is_confirmed():
+                return None
+            try:
+                return method(*arguments)
+            finally:
+                self.launcher_memory = self._launcher.memory()
+
         try:
-            return await loop.run_in_executor(self._launcher_thread, method, *arguments)
+            return await asyncio.get_running_loop().run_in_executor(self._launcher_thread, call)
         except LauncherError as error:
             self._warn(str(error))
         except Exception as error:
@@ -153,8 +233,16 @@ class HostConnector:
 
     async def _poll(self) -> None:
         while True:
-            for address in await self._call_launcher(self._launcher.poll) or []:
-                if address in self._workers or address in self._discarded:
+            listed = await self._call_launcher(self._launcher.poll)
+            for address in set(self.awaited).difference(self.awaited if listed is None else listed):
+                if self.awaited.is_failing(address):
+                    self.awaited.lose(address, "its worker has ended")
+            for address in listed or []:
+                if (
+                    address in self._workers
+                    or address in self._discarded
+                    or address in self.awaited
+                ):
                     continue
                 if address.name in self.quarantined:  # The launcher may not have heard.
                     self._discarded.add(address)
@@ -164,11 +252,21 @@ class HostConnector:
                     self._workers[address] = worker, asyncio.create_task(self._attempt(worker))
             await asyncio.sleep(_POLL_INTERVAL)
 
+    async def _reach(self, address: WorkerAddress) -> None:
+        """Tries an adopted host until it answers or is given up. It needs no launcher."""
+        while address in self.awaited:
+            worker, started = _Worker(address), time.monotonic()
+            self._workers[address] = worker, asyncio.create_task(self._attempt(worker))
+            await asyncio.wait([self._workers[address][1]])
+            self.awaited.note_failed_try(address, started)
+            await asyncio.sleep(_POLL_INTERVAL)
+
     async def _attempt(self, worker: _Worker) -> None:
         """Uses a worker for as long as that works. A later poll may try it again."""
         try:
             if connected := await self._connect(worker.address):
                 lease, greeting = connected
+                worker.lease = lease
                 with contextlib.closing(lease):
                     avoid = await self._hold_lease(worker, lease, greeting)
                 if avoid is not None and not self._polling.cancelled():
@@ -178,6 +276,7 @@ class HostConnector:
 
     async def _connect(self, address: WorkerAddress) -> tuple[Lease, Greeting] | None:
         """Returns a connection and the worker's greeting, or None if it cannot be used now."""
+        started = time.monotonic()
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
                 # The certificate names an IP address, and the user may have listed a host name.
@@ -188,23 +287,24 @@ class HostConnector:
                 lease = Lease(*await asyncio.open_connection(ip, address.port, ssl=self._context))
                 greeting: Greeting = await lease.receive(Greeting)
         except OSError as error:
+            self._unreachable_since.setdefault(address, started)
             await self._note_unreachable(address, error)
             return None
         self._unreachable_since.pop(address, None)
-        if greeting.instance in self._retired_instances:  # Drained, and not restarted since.
+        if greeting.instance in self.retired_instances:  # Drained, and not restarted since.
             lease.close()
             await asyncio.sleep(_CONNECT_TIMEOUT)
             return None
         return lease, greeting
 
     async def _note_unreachable(self, address: WorkerAddress, error: OSError) -> None:
-        seconds = time.monotonic() - self._unreachable_since.setdefault(address, time.monotonic())
+        seconds = time.monotonic() - self._unreachable_since[address]
         if isinstance(error, ssl.SSLError):
             self._warn(f"{address.name} has other credentials than this controller: {error}")
         elif seconds > _UNREACHABLE_WARN_SECONDS:
             self._warn(f"no worker answers at {address.address}:{address.port} ({address.name})")
         if seconds > _UNREACHABLE_GIVE_UP_SECONDS:
-            del self._unreachable_since[address]
+            self._unreachable_since[address] = time.monotonic()
             await self._call_launcher(self._launcher.discard, address, False)
 
     async def _hold_lease(self, worker: _Worker, lease: Lease, greeting: Greeting) -> bool | None:
@@ -212,9 +312,16 @@ class HostConnector:
 
         Returns the `avoid` with which to discard the worker, or None if it should not be discarded.
         """
-        name = worker.address.name
+        name, adopted = worker.address.name, self.awaited.host_at(worker.address)
+        is_as_left = adopted and (greeting.instance, greeting.launch_id) == (
+            adopted.instance,
+            self._claim.launch_id,
+        )
+        if adopted and not is_as_left:
+            self.awaited.lose(worker.address, "the job's processes there have ended")
+            return None
         try:
-            match answer := await self._claim_host(lease, greeting):
+            match answer := await self._claim_host(lease, greeting, adopts=bool(adopted)):
                 case Busy(reason):
                     self._warn(f"{name}: {reason}")
                     return None
@@ -223,35 +330,53 @@ class HostConnector:
                 case Preempted():
                     return False
                 case HostLent():
-                    await _first_to_end(self._use_host(worker, answer), self._watch(worker, lease))
+                    if adopted:
+                        if not self.awaited.note_reached(worker.address):
+                            return None
+                        worker.host, worker.has_joined = adopted, True
+                    using = self._use_host(worker, answer, greeting)
+                    await _first_to_end(using, self._watch(worker, lease))
         except (_UnfitError, ConfigError, CheckInterrupted) as error:
+            self.awaited.lose(worker.address, str(error).strip())
             self.quarantined.add(name)
             self._local.post(HostUnfit(name, str(error).strip()))
             return True
         except Exception as error:  # Monarch's errors have no common class.
             if not worker.released.done():
-                self._report_loss(worker, error)
+                await self._report_loss(worker, lease, error)
         finally:
             if worker.host:
                 worker.host.abandon()
+                worker.host.has_answered.set()
+        if worker.address in self.awaited:  # It may still be training, so it is tried again.
+            return None
         avoid = worker.released.done() and worker.released.result()
         if avoid:
-            self._retired_instances.add(greeting.instance)
+            self.retired_instances.add(greeting.instance)
         return avoid
 
-    async def _claim_host(self, lease: Lease, greeting: Greeting) -> ClaimAnswer:
+    async def _claim_host(self, lease: Lease, greeting: Greeting, adopts: bool) -> ClaimAnswer:
         """Returns the worker's answer to a claim, or `Unfit` if it is of another version."""
         # A worker of another version logs why it refuses the claim. One that predates versions
         # would accept it, and then fail to load the agent.
         if greeting.version != UNVERSIONED_RELEASE:
-            lease.send(self._claim)
+            lease.send(replace(self._claim, adopts=adopts))
         if greeting.version != __version__:
             return Unfit(describe_version_mismatch(worker=greeting.version, controller=__version__))
         return await lease.receive(ClaimAnswer, self._claim.timeout)
 
-    def _report_loss(self, worker: _Worker, error: Exception) -> None:
+    async def _report_loss(self, worker: _Worker, lease: Lease, error: Exception) -> None:
         if worker.host and worker.has_joined:
-            age = self._claim.timeout if isinstance(error, LeaseTimeout) else 0.0
+            worker.host.abandon()
+            # After a pause of this host, a lease ends with a reset and not with a timeout.
+            silence = time.monotonic() - lease.heard_at
+            age = silence if silence > _SILENT_SECONDS or isinstance(error, LeaseTimeout) else 0.0
+            # If this host is the one that is cut off, the others get the time to take over.
+            longest = age + epochs.longest_takeover_seconds(self._claim.timeout)
+            while 0 < age < longest and self.is_in_minority():
+                await asyncio.sleep(epochs.INTERVAL)
+                age += epochs.INTERVAL
+            self._held.is_over(look_now=True)  # Its worker may have dropped it for a successor.
             worker.host.post(HostLost(str(error) or repr(error), age))
         else:
             self._warn(f"{worker.address.name} was lost while it was being set up: {error}")
@@ -264,12 +389,24 @@ class HostConnector:
                 raise ConnectionError("it was preempted")
             worker.host.post(preempted)
 
-    async def _use_host(self, worker: _Worker, lent: HostLent) -> None:
-        """Starts an agent, checks the job there, and leaves the host to the supervisor."""
-        mesh = await attach(lent.monarch)
-        worker.host = host = AgentClient(
-            mesh, worker.address.name, lent.interface, self._environment, on_worker=True
+    async def _use_host(self, worker: _Worker, lent: HostLent, greeting: Greeting) -> None:
+        """Reaches the host's agent, and leaves the host to the supervisor until it is released."""
+        mesh, adopted = await attach(lent.monarch), worker.host
+        host = adopted or AgentClient(
+            worker.address.name, lent.interface.address, greeting.instance
         )
+        resume_after = adopted.handled if adopted else None
+        first = Attach(
+            self._environment, os.getcwd(), lent.interface, self._held.epoch, resume_after
+        )
+        worker.host = host
+        host.connect(MonarchAgent(mesh, first, lent.agent_socket))
+        if not adopted:
+            await self._check_and_join(worker, host)
+        await asyncio.shield(worker.released)
+        await host.close()
+
+    async def _check_and_join(self, worker: _Worker, host: AgentClient) -> None:
         try:
             async with asyncio.timeout(_CHECK_TIMEOUT):
                 job = await check_job(host, CheckJob(self._launch, on_worker=True))
@@ -278,9 +415,9 @@ class HostConnector:
         if job.problems:
             raise _UnfitError(job.problems[0])
         host.inbox, worker.has_joined = self._local.inbox, True
+        self._addresses[host] = worker.address
+        host.send(JoinLaunch(self._launch, self._cluster, host.name, host.instance))
         host.post(HostReady(job))
-        await asyncio.shield(worker.released)
-        await host.close()
 
 
 async def _first_to_end(*coroutines: Coroutine[Any, Any, None]) -> None:

@@ -5,6 +5,7 @@ from functools import partial
 
 from titan_elastic.controller.agent_client import AgentClient
 from titan_elastic.controller.ending import Ending
+from titan_elastic.controller.held_epoch import SteppedDown
 from titan_elastic.controller.host_connector import HostConnector
 from titan_elastic.controller.inbox import CallLater, HostLost, HostReady, HostUnfit, InboxMessage
 from titan_elastic.controller.placement import Placement
@@ -41,7 +42,7 @@ class HostHandler:
 
     def __post_init__(self) -> None:
         # On a cluster, the first host that joins decides how many ranks a replica has.
-        self._has_layout = self.connector is None
+        self.has_layout = self.connector is None
 
     def handle(self, host: AgentClient, message: InboxMessage) -> None:
         """Acts on one message about a host."""
@@ -58,6 +59,8 @@ class HostHandler:
                 self.replicas.health_checked(host)
             case Preempted():
                 self._preempted(host)
+            case AgentLost(reason) if host is self.local and self.connector:
+                raise SteppedDown(f"{reason}. The job's hosts go on without this controller")
             case AgentLost(reason) if host is self.local:
                 self.ending.lose_local_agent(reason)
             case AgentLost(reason):
@@ -75,8 +78,8 @@ class HostHandler:
             self.ending.fail("too many of the listed hosts are quarantined to go on")
 
     def _ready(self, host: AgentClient, job: JobSpec) -> None:
-        if not self._has_layout:
-            self._has_layout = True
+        if not self.has_layout:
+            self.has_layout = True
             self.replicas.set_job(job)
             self.recorder.write(events.Layout(ranks=job.ranks, description=job.description))
             for warning in job.warnings:
@@ -98,7 +101,7 @@ class HostHandler:
         assert self.connector
         self.recorder.write(events.Quarantined(host=name, reason=reason))
         limit = min(_MAX_UNFIT_HOSTS, self.replicas.job.cluster.wanted_hosts)
-        if not self._has_layout and len(self.connector.quarantined) >= limit:
+        if not self.has_layout and len(self.connector.quarantined) >= limit:
             self.ending.fail(f"no host can run this job: {reason}")
 
     def _preempted(self, host: AgentClient) -> None:

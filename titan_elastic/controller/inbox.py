@@ -32,6 +32,8 @@ class SignalReceived(Message, frozen=True):
 
     # The signal's number.
     number: int
+    # Whether the controller is only to leave, and the job to go on.
+    leaves_job: bool = False
 
 
 class CannotContinue(Message, frozen=True):
@@ -91,6 +93,8 @@ class Delivery:
     rank: int | None = None
     # When it happened, by the controller's `time.monotonic`. None means now.
     at: float | None = None
+    # As in the agent's `Notification`.
+    number: int = 0
 
 
 Inbox = asyncio.Queue[Delivery]

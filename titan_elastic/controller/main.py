@@ -1,12 +1,13 @@
-"""The controller's entry: checks a job, runs it to its end, and returns the exit code."""
+"""The controller's entry: checks a job, starts or adopts it, and returns the exit code."""
 
 import asyncio
 import os
 import secrets
 import signal
+import socket
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,26 +15,34 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from titan_elastic.config import ConfigError
+from titan_elastic.controller import held_epoch
 from titan_elastic.controller.agent_client import AgentClient, this_machine, use_tls
-from titan_elastic.controller.cluster import make_launcher, peek_setting, runs_on_other_hosts
-from titan_elastic.controller.event_log import EventLog
-from titan_elastic.controller.host_connector import HostConnector
+from titan_elastic.controller.cluster import peek_setting, runs_on_other_hosts
+from titan_elastic.controller.held_epoch import STEPPED_DOWN, HeldEpoch, SteppedDown
 from titan_elastic.controller.inbox import CannotContinue, SignalReceived
 from titan_elastic.controller.log_tail import following, log_path, ranks_to_show
 from titan_elastic.controller.preflight import CheckInterrupted, check_job
-from titan_elastic.controller.recorder import Recorder
-from titan_elastic.controller.supervisor import Supervisor
+from titan_elastic.controller.supervised import OnCluster, run_job
 from titan_elastic.controller.unsupervised import run_unsupervised
 from titan_elastic.controller.upkeep import maintaining
-from titan_elastic.ipc import tls
+from titan_elastic.ipc import journal, tls
 from titan_elastic.ipc.child_messages import CheckJob
-from titan_elastic.ipc.network import LOOPBACK, Interface, find_interface
-from titan_elastic.ipc.trainer_messages import Warned
-from titan_elastic.job import events, run_lock
+from titan_elastic.ipc.network import LOOPBACK, Interface, find_interface, reserve_port
+from titan_elastic.job import epochs, run_lock
 from titan_elastic.job.source import JobSource
 from titan_elastic.job.spec import JobSpec, LaunchSpec
-from titan_elastic.report.console import Console
-from titan_elastic.report.prometheus import Exporter
+from titan_elastic.protocol.digest import digest
+from titan_elastic.report.history import read_history
+from titan_elastic.report.status import status_of
+from titan_elastic.version import __version__
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of `titan-elastic run` that are not TorchTitan's."""
+
+    dry_run: bool = False
+    leave_on_sigterm: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ def launch(
     source: JobSource,
     trainer: str,
     script: str,
-    dry_run: bool,
+    options: Options,
     afterwards: Callable[[Path], None],
 ) -> int:
     """Runs a job with this process as its controller, and returns the exit code.
@@ -61,19 +70,26 @@ def launch(
     """
     spec = LaunchSpec(source=source, trainer=trainer, script=script, ranks=_ngpu())
     environment, interface, certificate = dict(os.environ), LOOPBACK, None
+    if options.leave_on_sigterm and not runs_on_other_hosts(source):
+        raise ConfigError(
+            "--leave-on-sigterm needs a job on a cluster: set fault_tolerance.launcher"
+        )
     with ExitStack() as stack:
-        if runs_on_other_hosts(source) and not dry_run:
+        if runs_on_other_hosts(source) and not options.dry_run:
             interface = find_interface(peek_setting(source, "interface"))
             tls.make_authority()
             certificate = stack.enter_context(tls.identity(interface.address))
             use_tls(certificate, interface)
         surroundings = _Surroundings(environment, interface, certificate)
         try:
-            return asyncio.run(_check_and_run(spec, surroundings, dry_run, afterwards))
+            return asyncio.run(_check_and_run(spec, surroundings, options, afterwards))
         except CheckInterrupted as interruption:
             if text := str(interruption).rstrip():
                 print(text, file=sys.stderr if interruption.code else sys.stdout)
             return interruption.code
+        except SteppedDown as reason:
+            print(f"titan-elastic: {reason}", file=sys.stderr)
+            return STEPPED_DOWN
         except ConnectionError as error:
             raise ConfigError(str(error)) from None
 
@@ -81,125 +97,128 @@ def launch(
 async def _check_and_run(
     spec: LaunchSpec,
     surroundings: _Surroundings,
-    dry_run: bool,
+    options: Options,
     afterwards: Callable[[Path], None],
 ) -> int:
     async with this_machine(surroundings.interface, surroundings.environment) as host:
+        loop = asyncio.get_running_loop()
         for number in signal.SIGINT, signal.SIGTERM:
-            asyncio.get_running_loop().add_signal_handler(number, host.post, SignalReceived(number))
-        job = await check_job(host, CheckJob(spec, dry_run=dry_run))
-        if dry_run:
+            may_leave = options.leave_on_sigterm and number == signal.SIGTERM
+            loop.add_signal_handler(number, host.post, SignalReceived(number, may_leave))
+        job = await check_job(host, CheckJob(spec, dry_run=options.dry_run))
+        if options.dry_run:
             print(*job.description, sep="\n")
             for text in *job.warnings, *job.problems:
                 print(f"on this machine: {text}")
             return 0
         if job.problems and not surroundings.certificate:  # On a cluster, this host does not train.
             raise ConfigError(job.problems[0])
-        code = await _run_in_folder(host, spec, job, surroundings)
-        if job.is_fault_tolerant:
-            try:
-                afterwards(Path(job.run_dir))
-            except ConfigError as error:
-                print(f"WARNING {error}", file=sys.stderr)
+        ranks_to_show(default="")  # A malformed LOG_RANK is refused before the folder is touched.
+        if not job.is_fault_tolerant:
+            return await _run_plainly(host, spec, job)
+        if options.leave_on_sigterm and (state := _collect_ending(spec, job)):
+            print(f"the job has {state} while it had no controller. Run this again to start anew")
+            return 0
+        code = await _run_fault_tolerant(host, spec, job, surroundings)
+        try:
+            afterwards(Path(job.run_dir))
+        except ConfigError as error:
+            print(f"WARNING {error}", file=sys.stderr)
         return code
 
 
-async def _run_in_folder(
+async def _run_plainly(host: AgentClient, spec: LaunchSpec, job: JobSpec) -> int:
+    run_dir = Path(job.run_dir)
+    logs = [log_path(run_dir, 0, rank) for rank in ranks_to_show(default="0")]
+    on_lock_lost = partial(host.post, CannotContinue(run_lock.in_use(run_dir)))
+    with closing(run_lock.claim(run_dir, host.warn)) as lock:
+        async with maintaining(run_dir, lock, None, host.warn, on_lock_lost), following(logs):
+            return await run_unsupervised(host, spec, job)
+
+
+async def _run_fault_tolerant(
     host: AgentClient, spec: LaunchSpec, job: JobSpec, surroundings: _Surroundings
 ) -> int:
-    """Claims the run folder, and runs the job in it."""
-
-    def warn(text: str) -> None:
-        host.post(Warned(text))
-
-    run_dir = Path(job.run_dir)
-    ranks = ranks_to_show(default="" if job.is_fault_tolerant else "0")
-
-    def logs(replicas: Iterable[int]) -> list[Path]:
-        return [log_path(run_dir, replica, rank) for replica in replicas for rank in ranks]
-
-    on_lock_lost = partial(host.post, CannotContinue(run_lock.in_use(run_dir)))
-    with closing(run_lock.claim(run_dir, warn)) as lock:
-        log = EventLog(run_dir, warn) if job.is_fault_tolerant else None
-        async with maintaining(run_dir, lock, log, warn, on_lock_lost):
-            if not log:
-                async with following(logs([0])):
-                    return await run_unsupervised(host, spec, job)
-            with _open_recorder(job, host.address, log) as recorder:
-                return await _supervise(host, spec, job, surroundings, recorder, logs)
-
-
-async def _supervise(
-    host: AgentClient,
-    spec: LaunchSpec,
-    job: JobSpec,
-    surroundings: _Surroundings,
-    recorder: Recorder,
-    shown_logs: Callable[[Iterable[int]], list[Path]],
-) -> int:
-    """Runs a fault-tolerant job, from its first event to its last."""
-    spec = replace(
-        spec,
-        group_size=job.group_size,
-        launch_id=secrets.token_hex(4),
-        secret=secrets.token_hex(32),
-        lighthouse=f"{host.address}:{await host.reserve_port()}",
-    )
-    connector = None
-    if certificate := surroundings.certificate:
-        launcher = await asyncio.to_thread(make_launcher, job)
-        environment = surroundings.environment
-        connector = HostConnector(launcher, host, certificate, environment, spec, job.cluster)
-    _record_start(recorder, job, is_on_cluster=connector is not None)
-    supervisor = Supervisor(host, connector, spec, job, recorder)
-    has_orphans = True
-    try:
-        # Only here, so that the summary comes last.
-        async with following(shown_logs(range(job.replicas))) as follow:
-            recorder.on_resize = lambda replicas: follow(shown_logs(replicas))
-            outcome = await supervisor.run()
-        has_orphans = outcome.has_orphans
-    finally:
-        if has_orphans:  # As if this process had been killed: the trainers save, and then exit.
-            host.abandon()
-        elif connector:
-            await connector.close()
-    recorder.happened_at = None
-    recorder.write(
-        events.JobEnded(
-            outcome=outcome.name,
-            step=recorder.step,
-            faults=recorder.faults,
-            restarts=supervisor.restarts,
-            checksum=outcome.checksum,
-            saved_step=supervisor.saved_step,
-            reason=outcome.reason,
-            detail=outcome.detail,
-        )
-    )
-    return outcome.code
-
-
-def _record_start(recorder: Recorder, job: JobSpec, is_on_cluster: bool) -> None:
-    description, warnings = job.description, job.warnings
-    if is_on_cluster:  # Those describe this host. The first worker's host will give its own.
-        hosts, launcher = job.cluster.wanted_hosts, job.cluster.launcher
-        description, warnings = [f"{job.replicas} replicas on {hosts} hosts, by {launcher}"], []
-    recorder.write(
-        events.JobStarted(
-            pid=os.getpid(),
-            ranks=None if is_on_cluster else job.ranks,
-            run_dir=job.run_dir,
+    with reserve_port(host.address) as port_holder:
+        spec = replace(
+            spec,
             group_size=job.group_size,
-            replicas=job.replicas,
-            steps=job.steps,
-            description=description,
-            name=job.title,
-            checkpoint_dir=job.checkpoint_dir if job.saves_checkpoints else None,
+            launch_id=secrets.token_hex(4),
+            secret=secrets.token_hex(32),
+            lighthouse="{}:{}".format(*port_holder.getsockname()),
         )
-    )
-    for warning in warnings:
-        recorder.write(events.Warning(text=warning))
+        if not surroundings.certificate:
+            with closing(run_lock.claim(Path(job.run_dir), host.warn)) as lock:
+                return await run_job(host, spec, job, lock, None)
+
+        try:
+            held, lock, adopted = await _take_epoch(host, spec, job)
+        except OSError as error:
+            raise ConfigError(
+                f"job.dump_folder: cannot write to {job.run_dir}: {error.strerror}"
+            ) from None
+        job, launch_id = adopted.job if adopted else job, held.epoch.launch_id
+        secret = tls.launch_secret(launch_id)
+        spec = replace(spec, launch_id=launch_id, secret=secret, journal_dir=str(held.folder))
+        cluster = OnCluster(held, surroundings.certificate, surroundings.environment, adopted)
+        try:
+            with closing(lock):
+                return await run_job(host, spec, job, lock, cluster)
+        except ConfigError:
+            held.close(has_ended=not adopted)
+            raise
+
+
+def _collect_ending(spec: LaunchSpec, job: JobSpec) -> str:
+    """Returns "finished" or "stopped", once, if an interim controller has ended this job so.
+
+    A controller that its scheduler brings back too late must not launch the job again.
+    """
+    folder = epochs.folder_of(Path(job.run_dir))
+    with suppress(OSError, ConfigError):
+        last = epochs.look(folder)
+        if not (last.has_ended and last.epoch and last.epoch.is_interim):
+            return ""
+        state: str = status_of(read_history(Path(job.run_dir)))["state"]
+        if last.epoch.command_digest == _command_digest(spec) and state in ("finished", "stopped"):
+            epochs.take(folder, replace(last.epoch, number=last.number + 1, is_interim=False))
+            epochs.end(folder, last.number + 1)
+            return state
+    return ""
+
+
+def _command_digest(spec: LaunchSpec) -> str:
+    return digest(spec.source.text, spec.source.flags, spec.trainer)
+
+
+async def _take_epoch(
+    host: AgentClient, spec: LaunchSpec, job: JobSpec
+) -> tuple[HeldEpoch, run_lock.Lock, journal.Journal | None]:
+    """Begins a launch in the run folder, or adopts the one that runs there with no controller."""
+    run_dir = Path(job.run_dir)
+    folder = epochs.folder_of(run_dir)
+    while True:
+        number, live = await held_epoch.find_live_epoch(job, host.inbox)
+        epoch = epochs.Epoch(
+            number=number + 1,
+            launch_id=live.launch_id if live else spec.launch_id,
+            version=__version__,
+            command_digest=_command_digest(spec),
+            host=socket.gethostname(),
+            lighthouse=spec.lighthouse,
+        )
+        if not live:
+            lock = run_lock.claim(run_dir, host.warn)
+            if epochs.take(folder, epoch):
+                held_epoch.begin_launch(folder, epoch.launch_id)
+                return HeldEpoch(folder, epoch), lock, None
+            lock.close()
+            continue
+        held_epoch.check_adoption(run_dir, live, epoch)
+        if not journal.read(folder, epoch.launch_id):
+            raise ConfigError(f"{run_lock.in_use(run_dir)}. Its journal cannot be read")
+        if epochs.take(folder, epoch):
+            return held_epoch.adopt(run_dir, epoch, host.warn)
 
 
 def _ngpu() -> int:
@@ -208,12 +227,3 @@ def _ngpu() -> int:
     if not text.isdecimal():
         raise ConfigError(f"NGPU is {text!r}, but must be a whole number")
     return int(text)
-
-
-@contextmanager
-def _open_recorder(job: JobSpec, address: str, log: EventLog) -> Iterator[Recorder]:
-    port = job.prometheus_port
-    with ExitStack() as stack:
-        exporter = stack.enter_context(closing(Exporter(address, port))) if port else None
-        console = stack.enter_context(closing(Console(sys.stdout, job.log_interval)))
-        yield Recorder(log, console, exporter)

@@ -53,6 +53,17 @@ class Placement:
         self.hosts.append(host)
         self._free.append(DeviceRange(host))
 
+    def add_adopted(self, host: AgentClient, retirement: tuple[str, bool] | None) -> None:
+        """Adds a host of an earlier controller's. It counts as taken until it is given back."""
+        self.hosts.append(host)
+        if retirement:
+            self._retiring[host] = _Retirement(*retirement)
+
+    def retirement_of(self, host: AgentClient) -> tuple[str, bool] | None:
+        """Returns why a host is to be given up, and whether it is then to be avoided."""
+        retirement = self._retiring.get(host)
+        return (retirement.reason, retirement.avoid) if retirement else None
+
     def divide(self, local: AgentClient, replicas: int, ranks: int) -> None:
         """Makes room on the job's only machine for at least that many replicas of that size."""
         self.hosts = [local]

@@ -1,5 +1,6 @@
 """Turns what the replicas report into events, and keeps the console and Prometheus up to date."""
 
+import math
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 
 from titan_elastic.controller.event_log import EventLog
 from titan_elastic.ipc.agent_messages import ExitCause
+from titan_elastic.ipc.journal import Journal
 from titan_elastic.job import events
 from titan_elastic.report.console import Console
 from titan_elastic.report.history import history_of
@@ -38,23 +40,42 @@ class Recorder:
         """Is called with the step that the job has gone back to."""
         self.on_resize: Callable[[list[int]], None] = lambda replicas: None
         """Is called with the replicas that the job now counts on."""
+        self.out_since: dict[int, float] = {}
+        """When each absent replica failed or was moved, in Unix seconds."""
+        self.waiting_for: str | None = None
+        """Why the job waits, if it has said so since its last commit."""
         self._log = log
         self._history = history_of(log.events)
         self._console = console
         self._exporter = exporter
         self._display_has_failed = False
-        # When each absent replica failed or was moved, by `time.monotonic`.
-        self._out_since: dict[int, float] = {}
-        self._waiting_for: str | None = None
         # The last step that was passed on for each kind of metrics.
         self._metrics_step: dict[str, int] = {}
+
+    def adopt(self, journal: Journal) -> None:
+        """Goes on with the launch that the log ends in."""
+        self.faults, self.out_since = journal.faults, dict(journal.out_since)
+        for event in self._log.events:
+            self._console.follow(event)
+            match event:
+                case events.JobStarted():
+                    self.term = self.step = 0
+                case events.Step():
+                    self.term, self.step, self.waiting_for = event.term, event.step, None
+                case events.Restored(step=step) | events.Rewind(to_step=step):
+                    self.step = step
+                case events.Waiting():
+                    self.waiting_for = event.reason
+                case events.Rejoined(replica=replica):  # The journal may be a moment older.
+                    if event.time >= self.out_since.get(replica, math.inf):
+                        del self.out_since[replica]
 
     def write(self, event: events.Event) -> None:
         """Logs an event and shows it. Steps, rewinds and waits have their own methods."""
         if isinstance(event, events.Fault | events.NotFinite | events.Corrupt):
             self.faults += 1
         if isinstance(event, events.Fault | events.Corrupt) and event.replica is not None:
-            self._out_since.setdefault(event.replica, self._event_time())
+            self.out_since.setdefault(event.replica, self._event_unix_time())
         if isinstance(event, events.Resized):
             self.on_resize(event.replicas)
         logged = self._log.write(event, age=max(0.0, time.monotonic() - self._event_time()))
@@ -83,22 +104,25 @@ class Recorder:
 
     def moving(self, replica: int) -> None:
         """Notes that a replica has left without a fault, so that its return is logged."""
-        self._out_since.setdefault(replica, self._event_time())
+        self.out_since.setdefault(replica, self._event_unix_time())
 
     def forget_absence(self, replica: int) -> None:
         """Keeps the next commit under this number from being logged as a return."""
-        self._out_since.pop(replica, None)
+        self.out_since.pop(replica, None)
 
     def commit(self, replica: int, commit: events.Step, previous_step: int) -> None:
         """Takes one replica's report of a commit that built on the state of `previous_step`."""
-        self._waiting_for = None
         # Anything older is a second copy, or the last commit of a replica that was left behind.
         if (commit.term, commit.step) > (self.term, self.step):
+            self.waiting_for = None
             self.go_back_to(previous_step)
             self.term, self.step = commit.term, commit.step
             self.write(commit)
-        if since := self._out_since.pop(replica, None):
-            seconds = round(max(0.0, self._event_time() - since), 3)
+        since = self.out_since.get(replica)
+        # An agent repeats to a new controller the commits from before the replica went out.
+        if since and self._event_unix_time() >= since:
+            del self.out_since[replica]
+            seconds = round(self._event_unix_time() - since, 3)
             self.write(events.Rejoined(replica=replica, step=commit.step, seconds=seconds))
 
     def go_back_to(self, step: int) -> None:
@@ -111,8 +135,8 @@ class Recorder:
 
     def waiting(self, reason: str) -> None:
         """Logs why the job waits, unless that is the last reason logged since the last commit."""
-        if reason != self._waiting_for:
-            self._waiting_for = reason
+        if reason != self.waiting_for:
+            self.waiting_for = reason
             self.write(events.Waiting(reason=reason))
 
     def is_new(self, step: int, values: dict[str, float]) -> bool:
@@ -143,6 +167,9 @@ class Recorder:
 
     def _event_time(self) -> float:
         return self.happened_at or time.monotonic()
+
+    def _event_unix_time(self) -> float:
+        return time.time() - (time.monotonic() - self._event_time())
 
     def _status(self) -> Status:
         return status_of(self._history)

@@ -24,6 +24,7 @@ from titan_elastic.ipc.agent_messages import (
     StartRanks,
 )
 from titan_elastic.ipc.child_messages import RankAssignment
+from titan_elastic.ipc.journal import Journal
 from titan_elastic.ipc.trainer_messages import Admit, InjectFaults, PeerLost, Resize
 from titan_elastic.job import events
 from titan_elastic.job.faults import Fault
@@ -60,6 +61,8 @@ class Replicas:
         self.size = JobSize(job.replicas)
         # Is called when a replica has left its devices, with its number. `Scaler` sets it.
         self.on_vacated: Callable[[int], None] = lambda replica: None
+        # Is called just before an incarnation is told that it may train. `Journaling` sets it.
+        self.before_admitting: Callable[[], None] = lambda: None
         self.restart_policy = RestartPolicy(job.replicas)
         self.restarts = 0
         # Once this is set, no replica is started any more.
@@ -72,8 +75,10 @@ class Replicas:
         self._services = services
         self._recorder = recorder
         self._call_later = call_later
+        self._incarnation_prefix = launch.launch_id
         self._incarnation_numbers = count(1)
-        self._ever_started: set[int] = set()
+        # The replicas whose next start is a restart.
+        self.ever_started: set[int] = set()
         self._pending_restarts: dict[Incarnation, _PendingRestart] = {}
 
     def set_job(self, job: JobSpec) -> None:
@@ -86,9 +91,21 @@ class Replicas:
         self.warm_up_policy = WarmUpPolicy(self.size.wanted, job.units, job.shrink)
         # The faults of a drill that have not been carried out yet, by number.
         self.faults = {fault.number: fault for fault in job.faults}
-        self._fault_numbers = count(len(self.faults))
+        self.next_fault_number = len(self.faults)
         self._launch = replace(self._launch, ranks=job.ranks)
         self._ranks_per_host = job.ranks // job.cluster.hosts_per_replica
+
+    def adopt(self, journal: Journal, incarnations: list[Incarnation]) -> None:
+        """Takes up the replicas of an earlier controller."""
+        self.incarnations = {each.id: each for each in incarnations}
+        placed = {each.replica for each in incarnations}
+        self.size.wanted = journal.roster.wanted
+        self.size.placed, self.size.retiring = placed, placed.intersection(journal.retiring)
+        self.ever_started, self.restarts = set(journal.ever_started), journal.restarts
+        self.faults = {fault.number: fault for fault in journal.drill}
+        self.next_fault_number = journal.next_fault_number
+        # That controller may have given out ids that it had yet to write down.
+        self._incarnation_prefix = f"{journal.launch_id}-{self._services.epoch}"
 
     def on(self, host: AgentClient) -> list[Incarnation]:
         """Returns the incarnations that have ranks on a host."""
@@ -108,7 +125,7 @@ class Replicas:
 
     def count_as_new(self, replica: int) -> None:
         """Notes that a number is used anew, so that its next start is no restart and no return."""
-        self._ever_started.discard(replica)
+        self.ever_started.discard(replica)
         self._recorder.forget_absence(replica)
 
     def prepare_trainers(self, hosts: list[AgentClient]) -> None:
@@ -118,10 +135,10 @@ class Replicas:
 
     def start(self, replica: int, ranges: list[DeviceRange]) -> None:
         """Starts a new incarnation of a replica on these devices."""
-        if replica in self._ever_started:
+        if replica in self.ever_started:
             self.restarts += 1
-        self._ever_started.add(replica)
-        incarnation_id = f"{self._launch.launch_id}.{next(self._incarnation_numbers)}"
+        self.ever_started.add(replica)
+        incarnation_id = f"{self._incarnation_prefix}.{next(self._incarnation_numbers)}"
         self.incarnations[incarnation_id] = Incarnation(replica, incarnation_id, ranges)
         for index, devices in enumerate(ranges):
             first_rank = index * self._ranks_per_host
@@ -164,6 +181,7 @@ class Replicas:
     def admit(self, incarnation: Incarnation) -> None:
         """Lets an incarnation join the quorum."""
         incarnation.stage = Stage.ADMITTED
+        self.before_admitting()
         self._send_faults(incarnation, self.faults.values())
         if self._services.roster.revision:  # It may have changed since the incarnation's start.
             incarnation.send(Resize(self._services.roster))
@@ -171,7 +189,8 @@ class Replicas:
 
     def inject(self, fault: Fault) -> None:
         """Adds a fault to the drill, under the next free number."""
-        fault = dataclasses.replace(fault, number=next(self._fault_numbers))
+        fault = dataclasses.replace(fault, number=self.next_fault_number)
+        self.next_fault_number += 1
         self.faults[fault.number] = fault
         for incarnation in self.incarnations.values():
             if incarnation.stage is Stage.ADMITTED:

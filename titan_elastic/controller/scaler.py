@@ -25,6 +25,13 @@ class Scaler:
         services.roster = Roster(revision=0, wanted=size.wanted, numbers=size.wanted)
         replicas.on_vacated = self.adjust
 
+    def adopt(self, roster: Roster) -> None:
+        """Takes up the size that an earlier controller has logged and announced."""
+        self._services.roster, expected = roster, self._size.expected
+        self._logged = roster.wanted, expected
+        self._replicas.restart_policy.replicas = len(expected)
+        self._replicas.warm_up_policy.replicas = len(expected)
+
     def scale(self, wanted: int) -> None:
         """Sets the number of regular replicas."""
         self._size.wanted = wanted

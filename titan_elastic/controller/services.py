@@ -16,6 +16,8 @@ from titan_elastic.ipc.agent_messages import (
     StartProcess,
 )
 from titan_elastic.ipc.child_messages import (
+    LIGHTHOUSE,
+    METRICS_WRITER,
     LogMetrics,
     PostDeathNotice,
     RewindMetrics,
@@ -26,10 +28,6 @@ from titan_elastic.ipc.child_messages import (
 from titan_elastic.job.spec import LaunchSpec
 from titan_elastic.policy.restarts import RestartPolicy
 from titan_elastic.protocol.messages import Roster
-
-# These names are in the event log.
-LIGHTHOUSE = "lighthouse"
-METRICS_WRITER = "metrics writer"
 
 _RESTART_DELAY = 1.0
 
@@ -51,6 +49,10 @@ class Services:
         self.metrics_are_resumed = False
         # The size of the job. `Scaler` sets it.
         self.roster = Roster(revision=0, wanted=1, numbers=1)
+        # On a cluster, the controller's epoch.
+        self.epoch = 0
+        # If the job was adopted, the replicas that are to come from the lighthouse before.
+        self.expected_replicas: tuple[int, ...] | None = None
         self._host = host
         self._launch = launch
         self._run_dir = run_dir
@@ -68,12 +70,7 @@ class Services:
         if name == METRICS_WRITER:
             self._host.send(StartProcess(name, WriteMetrics(launch, str(logs / "metrics.log"))))
             return
-        task = RunLighthouse(
-            address=launch.lighthouse,
-            secret=launch.secret,
-            lock=str(self._run_dir / ".lighthouse.lock"),
-            log=str(logs / "lighthouse.log"),
-        )
+        task = RunLighthouse.of(launch, self._run_dir, self.epoch, self.expected_replicas)
         self._host.send(StartProcess(name, task, report_heartbeats=True))
         for notice in self._notices.values():
             self._host.send(Forward(name, notice))

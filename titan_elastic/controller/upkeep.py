@@ -7,6 +7,7 @@ from pathlib import Path
 
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.event_log import EventLog
+from titan_elastic.controller.held_epoch import HeldEpoch
 from titan_elastic.ipc import requests
 from titan_elastic.ipc.operator_messages import OperatorRequest
 from titan_elastic.job import run_lock
@@ -26,17 +27,22 @@ async def maintaining(
     log: EventLog | None,
     warn: Warn,
     on_lock_lost: Callable[[], None],
+    held: HeldEpoch | None = None,
+    is_adopting: bool = False,
 ) -> AsyncIterator[None]:
     """Makes those files again if they are deleted, for the length of the block.
 
     It calls `on_lock_lost` if the folder turns out to belong to an older job that still runs. A job
-    without fault tolerance has no `log`, and its requests are refused here.
+    without fault tolerance has no `log`, and its requests are refused here. On a cluster,
+    nothing is touched once the `held` epoch is over.
     """
 
     def is_ours() -> bool:
-        if lock.keep():
-            return True
-        on_lock_lost()
+        if not (held and held.is_over()):
+            if lock.keep():
+                return True
+            if not (held and held.is_over(look_now=True)):
+                on_lock_lost()
         if log:
             log.abandon()
         return False
@@ -53,12 +59,12 @@ async def maintaining(
 
     # Checked first, so that an older job's requests are left alone. That job takes its lock back
     # before it makes its log again, so `log` cannot be its file.
-    if is_ours():
+    if is_ours() and not is_adopting:
         requests.open_folder(run_dir, warn)
     task = asyncio.create_task(maintain())
     try:
         yield
     finally:
         task.cancel()
-        if log and lock.keep():
+        if log and not (held and held.is_over()) and lock.keep():
             log.close()

@@ -18,8 +18,51 @@ from titan_elastic.ipc.child_messages import (
     WriteMetrics,
 )
 from titan_elastic.ipc.codec import Message
-from titan_elastic.job.spec import LaunchSpec
+from titan_elastic.ipc.network import Interface
+from titan_elastic.job.epochs import Epoch
+from titan_elastic.job.spec import ClusterSpec, LaunchSpec
 from titan_elastic.policy.hangs import Hang, Heartbeat
+
+
+class Attach(Message, frozen=True):
+    """A controller's first message to an agent."""
+
+    # The user's environment and working directory, which the agent's children get.
+    environment: dict[str, str]
+    directory: str
+    # The interface that they are to use.
+    interface: Interface
+    # On a cluster, the controller's epoch. An agent heeds none but the newest.
+    epoch: Epoch | None = None
+    # If it adopts the host: the number of the last notification that the journal accounts for.
+    resume_after: int | None = None
+    # Whether it is the interim controller that this agent has started, and wants its services.
+    is_interim: bool = False
+
+
+class Poll(Message, frozen=True):
+    """Asks an agent on its socket for a `NotificationBatch`."""
+
+
+class JoinLaunch(Message, frozen=True):
+    """The host is part of a cluster job from now on, so its agent outlives the controller."""
+
+    # The job, as a controller passes it to a new host.
+    launch: LaunchSpec
+    cluster: ClusterSpec
+    # The host's name in the job, and its worker's `Greeting.instance`.
+    name: str
+    instance: str
+
+
+class Handover(Message, frozen=True):
+    """What an agent tells the interim controller that it has started."""
+
+    # What the agent was told by earlier controllers. `attach` has the epoch that it has taken.
+    attach: Attach
+    launch: LaunchSpec
+    # The path of the agent's socket.
+    agent_socket: str
 
 
 class StartProcess(Message, frozen=True):
@@ -100,6 +143,10 @@ class CheckHealth(Message, frozen=True):
     """Check this host's GPUs, and answer with `HealthChecked`."""
 
 
+class CloseAgent(Message, frozen=True):
+    """Kill all groups, ahead of any command that is waiting, and answer with `AgentClosed`."""
+
+
 Command = (
     StartProcess
     | PrepareTrainers
@@ -110,6 +157,8 @@ Command = (
     | KillHung
     | CloseChannel
     | CheckHealth
+    | JoinLaunch
+    | CloseAgent
 )
 
 
@@ -189,8 +238,25 @@ class AgentClosed(Message, frozen=True):
     """The agent has killed all its processes, as it was asked to. This is its last message."""
 
 
+class Resumed(Message, frozen=True):
+    """An agent's first message to a controller that adopts it. What that has missed follows."""
+
+    # The groups that run, and those whose `Exited` is among what follows.
+    names: tuple[str, ...]
+    # Those of them that have been admitted to the quorum, and so may hold a state.
+    admitted: tuple[str, ...] = ()
+
+
 FromAgent = (
-    ForController | Started | Heartbeats | Killed | Exited | HealthChecked | AgentLost | AgentClosed
+    ForController
+    | Started
+    | Heartbeats
+    | Killed
+    | Exited
+    | HealthChecked
+    | AgentLost
+    | AgentClosed
+    | Resumed
 )
 
 
@@ -205,6 +271,8 @@ class Notification(Message, frozen=True):
     name: str | None = None
     # The rank that sent it, or None if the agent did.
     rank: int | None = None
+    # Counts the notifications that must be acted on only once. It is zero for the others.
+    number: int = 0
 
 
 class NotificationBatch(Message, frozen=True):

@@ -4,7 +4,8 @@ A child is a trainer, a service, or the check of a job. Its first message is its
 messages about training itself are in `trainer_messages`.
 """
 
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from titan_elastic.devices.health import Health
 from titan_elastic.ipc.codec import Message
@@ -12,6 +13,10 @@ from titan_elastic.ipc.trainer_messages import FromTrainer, ToTrainer
 from titan_elastic.job.spec import JobSpec, LaunchSpec
 from titan_elastic.policy.hangs import Heartbeat, Phase
 from titan_elastic.protocol.messages import Roster
+
+# The names of the services' groups. They are in the event log.
+LIGHTHOUSE = "lighthouse"
+METRICS_WRITER = "metrics writer"
 
 # The tasks.
 
@@ -41,10 +46,24 @@ class RunLighthouse(Message, frozen=True):
     address: str
     # The key with which to sign death notices.
     secret: str
-    # The path of the lock that keeps a second lighthouse of the same run folder waiting.
+    # The path of the lock that keeps a second lighthouse of the same run folder waiting. It is
+    # empty for one that takes over from another of its launch.
     lock: str
     # The path of the process's log.
     log: str
+    # On a cluster, the epoch that it belongs to.
+    epoch: int = 0
+    # The replicas that may be on their way from an earlier lighthouse.
+    expected: tuple[int, ...] = ()
+
+    @classmethod
+    def of(
+        cls, launch: LaunchSpec, run_dir: Path, epoch: int, expected: tuple[int, ...] | None
+    ) -> Self:
+        """`expected` is None unless the launch has had another lighthouse."""
+        lock = str(run_dir / ".lighthouse.lock") if expected is None else ""
+        log = str(run_dir / "logs" / "lighthouse.log")
+        return cls(launch.lighthouse, launch.secret, lock, log, epoch, expected or ())
 
 
 class WriteMetrics(Message, frozen=True):

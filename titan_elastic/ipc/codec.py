@@ -29,7 +29,7 @@ def decode(line: bytes | str, expected: Any) -> Any:
     Fields that the class does not have are ignored. Raises ValueError for anything else.
     """
     try:
-        return msgspec.convert(json.loads(line), expected)
+        return msgspec.convert(json.loads(line), expected, str_keys=True)
     except (msgspec.ValidationError, RecursionError) as error:
         raise ValueError(str(error)) from None
 

@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import errno
 import socket
+import time
 from typing import Any
 
 from titan_elastic.ipc.codec import Message, decode, encode
@@ -27,6 +28,8 @@ class Lease:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
+        # When the last message came, by `time.monotonic`.
+        self.heard_at = time.monotonic()
 
     def send(self, message: Message) -> None:
         """Queues a message, or drops it if the connection is closing."""
@@ -81,5 +84,6 @@ class Lease:
                 continue
             if not line.endswith(b"\n"):
                 raise ConnectionError("the connection was closed")
+            self.heard_at = time.monotonic()
             return line
         raise LeaseTimeout(f"no sign of life for {timeout:g} s")

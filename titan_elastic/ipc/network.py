@@ -44,6 +44,14 @@ def find_interface(choice: str) -> Interface:
     raise ConfigError(f"interface: {problem}. This host has {known}")
 
 
+def reserve_port(address: str) -> socket.socket:
+    """Returns a socket that holds a free port, for a listener that sets SO_REUSEADDR."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((address, 0))
+    return holder
+
+
 def _default_route() -> str | None:
     routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:])
     return next((route[0] for route in routes if route[1] == route[7] == "00000000"), None)

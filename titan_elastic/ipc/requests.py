@@ -22,7 +22,8 @@ from titan_elastic.job import run_folder, run_lock
 from titan_elastic.job.run_folder import Warn
 
 POLL_INTERVAL = 0.25
-_ANSWER_TIMEOUT = 15.0
+# It leaves time for the hosts of a cluster to replace a lost controller.
+_ANSWER_TIMEOUT = 30.0
 # The timeout if no controller seems to hold the run folder's lock.
 _UNLOCKED_TIMEOUT = 3.0
 _MAX_MESSAGE_BYTES = 1 << 20

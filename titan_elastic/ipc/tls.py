@@ -1,6 +1,7 @@
 """Mutual TLS among one user's hosts. Whoever can read the authority's key is trusted."""
 
 import contextlib
+import hmac
 import ipaddress
 import os
 import ssl
@@ -44,6 +45,12 @@ def make_authority() -> Path:
             with contextlib.suppress(FileExistsError):  # Another launch was first.
                 os.link(draft.name, folder() / _AUTHORITY)
     return folder()
+
+
+def launch_secret(launch_id: str) -> str:
+    """Returns the key for a launch's signatures. Each host derives it, so it is never stored."""
+    key = _read_authority()[0].private_numbers().private_value
+    return hmac.digest(str(key).encode(), f"launch {launch_id}".encode(), "sha256").hex()
 
 
 class Identity:

@@ -211,4 +211,15 @@ class Resize(Message, frozen=True, tag="resize"):
     roster: Roster
 
 
-ToTrainer = Admit | InjectFaults | PeerLost | Resize
+class UseLighthouse(Message, frozen=True, tag="lighthouse"):
+    """Meet at this lighthouse from now on. On a cluster, the first comes before `Admit`."""
+
+    # The epoch that the lighthouse belongs to.
+    epoch: int
+    # Where it listens, as HOST:PORT.
+    address: str
+    # Whether the host of the one before may be lost, and with it a peer that a transfer waits for.
+    follows_a_loss: bool
+
+
+ToTrainer = Admit | InjectFaults | PeerLost | Resize | UseLighthouse

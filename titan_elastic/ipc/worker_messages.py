@@ -23,6 +23,8 @@ class Greeting(Message, frozen=True, tag="greeting"):
     instance: str
     # The worker's release of titan-elastic.
     version: str = UNVERSIONED_RELEASE
+    # The launch whose agent runs on the host, or empty.
+    launch_id: str = ""
 
 
 class Claim(Message, frozen=True, tag="claim"):
@@ -36,6 +38,10 @@ class Claim(Message, frozen=True, tag="claim"):
     timeout: float
     # The controller's release of titan-elastic.
     version: str = UNVERSIONED_RELEASE
+    # The controller's epoch. A later one takes the host from an earlier one.
+    epoch: int = 0
+    # Whether it wants the host as an earlier controller of the launch has left it.
+    adopts: bool = False
 
 
 class HostLent(Message, frozen=True, tag="ready"):
@@ -45,6 +51,8 @@ class HostLent(Message, frozen=True, tag="ready"):
     monarch: str
     # The interface that the host's trainers are to use.
     interface: Interface
+    # The path of the Unix socket on which the host's agent listens.
+    agent_socket: str = ""
 
 
 class Busy(Message, frozen=True, tag="refused"):
@@ -70,6 +78,16 @@ class KeepAlive(Message, frozen=True, tag="beat"):
 
 
 ClaimAnswer = HostLent | Busy | Unfit | Preempted
+
+
+class LeaseBegan(Message, frozen=True):
+    """The worker tells its host's agent that a controller of the agent's launch has the host."""
+
+    claim: Claim
+
+
+class LeaseEnded(Message, frozen=True):
+    """The worker tells its host's agent that no controller has the host."""
 
 
 class Announcement(Struct, frozen=True):

@@ -39,6 +39,21 @@ class JobStarted(Event, tag="job_started", frozen=True, kw_only=True):
     """The folder of the job's checkpoints. None with checkpoints off."""
 
 
+class Adopted(Event, tag="adopted", frozen=True, kw_only=True):
+    """Another controller has taken a running launch over. The steps that it has missed follow."""
+
+    epoch: int
+    """Goes up by one with each controller in the run folder."""
+    host: str
+    """The name of the controller's host."""
+    pid: int
+    """The controller's process id."""
+    interim: bool
+    """Whether a host of the job has started it, because the controller before it was lost."""
+    step: int
+    """The last step that had been logged."""
+
+
 class Layout(Event, tag="layout", frozen=True, kw_only=True):
     """The first host of a cluster has joined, so the size of a replica is known."""
 
@@ -312,7 +327,7 @@ class Stopping(Event, tag="stopping", frozen=True, kw_only=True):
 
 
 class JobEnded(Event, tag="job_ended", frozen=True, kw_only=True):
-    """The launch is over. It is the last event of a launch whose controller was not killed."""
+    """The launch is over. It is the last event of a launch, unless that was killed."""
 
     outcome: str
     """One of "finished", "stopped" and "failed". With checkpoints on, an ending that is not

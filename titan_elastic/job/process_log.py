@@ -24,6 +24,12 @@ class _ErrorIgnoringFile(io.FileIO):
         return len(data)
 
 
+def print_line(text: str) -> None:
+    """Prints a line with the time, as a worker and its agent do."""
+    with contextlib.suppress(OSError):
+        print(f"{time.strftime('%H:%M:%S')}  {text}", flush=True)
+
+
 def log_to(path: Path, warn: Warn) -> None:
     """Appends this process's output, that of C libraries too, to a file.
 

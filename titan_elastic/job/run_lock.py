@@ -10,20 +10,22 @@ import time
 from pathlib import Path
 
 from titan_elastic.config import ConfigError
-from titan_elastic.job import run_folder
+from titan_elastic.job import epochs, run_folder
 from titan_elastic.job.run_folder import Warn
 
 _FILE_NAME = ".controller.lock"
 _TRIES = 5
+# How long a controller whose epoch is over gets to let go of the lock.
+_HANDOVER_SECONDS = 1.5
 
 
 class Lock:
     """A `flock` that is taken again if its file is deleted. It ends with `close` or the process."""
 
-    def __init__(self, path: Path, warn: Warn) -> None:
+    def __init__(self, path: Path, warn: Warn, created_at: float | None = None) -> None:
         self._path, self._warn = path, warn
         self._descriptor: int | None = None
-        self._created_at = time.time()
+        self._created_at = created_at or time.time()
 
     def take(self) -> bool:
         """Tries to take the lock, and returns False if another process holds it.
@@ -86,14 +88,29 @@ def claim(run_dir: Path, warn: Warn) -> Lock:
     raise ConfigError(in_use(run_dir))
 
 
+def take_over(run_dir: Path, warn: Warn, epoch: int) -> Lock:
+    """Takes the lock for a controller that adopts a job, even from one that is frozen."""
+    # Each epoch counts as older than the one before, so that `keep` decides for the newest.
+    lock = Lock(run_dir / _FILE_NAME, warn, created_at=1e9 - epoch)
+    deadline = time.monotonic() + _HANDOVER_SECONDS
+    with contextlib.suppress(OSError):
+        while not lock.take() and time.monotonic() < deadline:
+            time.sleep(0.05)
+    lock.keep()
+    return lock
+
+
 def in_use(run_dir: Path) -> str:
     """Returns the error message for a run folder in which another job is running."""
     return f"job.dump_folder: a job is running in {run_dir}. Stop it, or pick another folder"
 
 
 def is_held(run_dir: Path) -> bool:
-    """Returns whether a controller is running in the folder, as far as this host can tell."""
-    return _is_locked(run_dir / _FILE_NAME)
+    """Returns whether a controller is running in the folder, as far as this host can tell.
+
+    On a cluster that includes the seconds in which one controller follows another.
+    """
+    return _is_locked(run_dir / _FILE_NAME) or epochs.was_renewed_lately(run_dir)
 
 
 def _is_locked(path: Path) -> bool:

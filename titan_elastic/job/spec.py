@@ -28,6 +28,8 @@ class LaunchSpec(Struct, frozen=True, kw_only=True):
     secret: str = ""
     # The lighthouse's address, as HOST:PORT.
     lighthouse: str = ""
+    # On a cluster, the folder of the epochs and the journal.
+    journal_dir: str = ""
 
 
 class ClusterSpec(Struct, frozen=True, kw_only=True):
@@ -45,6 +47,8 @@ class ClusterSpec(Struct, frozen=True, kw_only=True):
     min_hosts: int
     # The seconds of silence after which a host is lost.
     host_timeout: float
+    # The seconds for which a job that has no controller and cannot train is kept.
+    controller_timeout: float = 600.0
     # The network interface between hosts, or empty for the default route's.
     interface: str
     # Arguments for sbatch.

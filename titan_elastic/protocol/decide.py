@@ -32,7 +32,7 @@ def decide(settings: SharedSettings, round_: Round) -> Plan:
 
     # An absent replica may have trained on, and training here would drop its work (promise 6).
     unaccounted = history.unaccounted_replicas(round_)
-    if unaccounted and not term_is_complete:
+    if unaccounted and not (term_is_complete or history.may_take_over(round_)):
         if all_are_leaving:
             return saving.save_then_end(settings, quorum, Ending.STOP)
         return _wait_for(settings, quorum, unaccounted)
@@ -41,7 +41,7 @@ def decide(settings: SharedSettings, round_: Round) -> Plan:
         [report.committed_term for report in reports]
         + [notice.committed_term for notice in round_.death_notices]
     )
-    quorum = _with_term(quorum, committed_term, term_is_complete)
+    quorum = _with_term(quorum, round_, committed_term, term_is_complete)
     if quorum.corrupt:
         return Discard(quorum)
     if history.checksums_differ(quorum.holder_reports):  # Only some of them have voted.
@@ -85,18 +85,22 @@ def _find_holders(reports: tuple[Report, ...]) -> Quorum:
     )
 
 
-def _with_term(quorum: Quorum, committed_term: int, term_is_complete: bool) -> Quorum:
+def _with_term(
+    quorum: Quorum, round_: Round, committed_term: int, term_is_complete: bool
+) -> Quorum:
     """Keeps the term if all members still have its process group, and otherwise opens a new one."""
     reports = quorum.members
     term = max(report.term for report in reports)
     members_digest = digest([report.incarnation_id for report in reports])
     name = reports[0].group_name or ""
     all_have_group = all(report.group_name == name for report in reports)
-    if term_is_complete and all_have_group and name.startswith(members_digest):
+    record = round_.term_record
+    began_here = record.epoch == round_.epoch
+    if term_is_complete and all_have_group and began_here and name.startswith(members_digest):
         return replace(quorum, term=term, group_name=name)
     # Quorum ids restart with the lighthouse, so the members' own counters make the name unique.
     name = f"{members_digest}-{digest([report.round_number for report in reports])}"
-    return replace(quorum, term=max(term, committed_term) + 1, group_name=name)
+    return replace(quorum, term=max(term, committed_term, record.term) + 1, group_name=name)
 
 
 def _wait_for(settings: SharedSettings, quorum: Quorum, absent: Sequence[int]) -> Plan:

@@ -1,9 +1,10 @@
 """Finds out which state is the job's, and whether a quorum may train on from it.
 
-These functions keep promises 1, 5 and 6. A quorum may train if either of two things is true:
+These functions keep promises 1, 5 and 6. A quorum may train if one of three things is true:
 
 - There are no `unaccounted_replicas`: each is present or known to be dead.
 - `term_is_complete`: all replicas that could have trained on from the newest term are present.
+- `may_take_over`: the lighthouse has moved, and the newest term cannot go on at the old one.
 
 The second lets the survivors go on when a host is cut off and nobody can know whether it is dead.
 `Member.observe` explains why two sides of a partition cannot both use it.
@@ -52,13 +53,28 @@ def term_is_complete(reports: Sequence[Report]) -> bool:
         return digest(ids) == members.digest
 
     claims = {report.term_members for report in reports if report.term == newest}
-    return newest > 0 and any(map(are_present, claims))
+    recorded = max(report.term_record.term for report in reports)
+    return newest >= max(recorded, 1) and any(map(are_present, claims))
+
+
+def may_take_over(round_: Round) -> bool:
+    """Returns whether the replicas that have reached a new lighthouse may go on without the rest.
+
+    They may if one of them has been in every term from its last commit up to the recorded one. None
+    of those terms can train without it, and it never returns to the old lighthouse. The rest may
+    try for a new term there, but only one side can replace the record.
+    """
+    record = round_.term_record
+    return round_.epoch > record.epoch and any(
+        report.was_in_every_term and report.term == record.term for report in round_.reports
+    )
 
 
 def unaccounted_replicas(round_: Round) -> list[int]:
     """Returns the replicas that are neither present nor known to be dead."""
     known = {report.replica for report in round_.reports}
-    known.update(notice.replica for notice in round_.death_notices)
+    epoch = round_.term_record.epoch
+    known.update(notice.replica for notice in round_.death_notices if notice.epoch >= epoch)
     return [replica for replica in range(round_.roster.numbers) if replica not in known]
 
 

@@ -1,6 +1,6 @@
 """What one replica remembers from round to round."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -17,12 +17,17 @@ from titan_elastic.protocol.messages import (
     SharedSettings,
     StateVersion,
     StreamStatus,
+    TermRecord,
 )
 from titan_elastic.protocol.pace import Pace
 from titan_elastic.protocol.plans import Commit, Compare, Plan, Quorum, Refuse, Train, Wait
 
 # How often a transfer among the same members may fail before the first of them exits.
 _TRANSFER_TRIES = 6
+
+# Tries to replace the run folder's first record with the second. It returns the record that is
+# there afterwards.
+ReplaceRecord = Callable[[TermRecord, TermRecord], TermRecord]
 
 
 @dataclass
@@ -44,6 +49,10 @@ class Member:
     # By replica, the incarnation ids that `Report.term_members` stands for.
     term_members: dict[int, str] = field(default_factory=dict)
     group_name: str | None = None
+    term_record: TermRecord = field(default_factory=TermRecord)
+    was_in_every_term: bool = False
+    # The replicas of its last commit.
+    committed_with: frozenset[int] = frozenset()
     state_version: StateVersion | None = None
     contributions: list[Contribution] = field(default_factory=list)
     non_finite_units: list[int] = field(default_factory=list)
@@ -74,6 +83,7 @@ class Member:
         self,
         *,
         store_address: str = "",
+        epoch: int = 0,
         checksum: int | None = None,
         is_leaving: bool = False,
         is_crashing: bool = False,
@@ -98,6 +108,9 @@ class Member:
             term_members=history.describe_members(self.term_members),
             committed_term=self.committed_term,
             group_name=self.group_name,
+            epoch=epoch,
+            term_record=self.term_record,
+            was_in_every_term=self.was_in_every_term and epoch > 0,
             state_version=self.state_version,
             checksum=checksum,
             contributions=tuple(self.contributions),
@@ -120,8 +133,13 @@ class Member:
             final_save_done=self.final_save_done,
         )
 
-    def observe(self, round_: Round, is_same_lighthouse: bool) -> Plan:
+    def observe(
+        self, round_: Round, is_same_lighthouse: bool, replace_record: ReplaceRecord
+    ) -> Plan | None:
         """Returns the plan for a round that holds this replica's latest report.
+
+        It returns None if the plan has a new term that could not be recorded. The replica must then
+        report again.
 
         A replica that has seen every quorum since its last commit knows that the absent have not
         trained without it. It drops them from its `term_members`, and the next round may train.
@@ -145,23 +163,39 @@ class Member:
         if not is_same_lighthouse or round_.quorum_id - self.quorum_id not in (0, 1):
             self.saw_every_quorum = False
         self.quorum_id = round_.quorum_id
+        self.term_record = round_.term_record
+        if round_.epoch and quorum.term > self.term_record.term:
+            wanted = TermRecord(quorum.term, round_.epoch, quorum.group_name or "")
+            self.term_record = replace_record(self.term_record, wanted)
+            if self.term_record != wanted:
+                self.group_name = None  # Others may have entered it, so the old term is over.
+                return None
         self.is_checksum_requested |= isinstance(plan, Compare)
         if quorum.term:
             self._enter_term(plan)
         elif self.saw_every_quorum and history.is_same_state(
             self.state_version, quorum.state_version
         ):
-            present = set(quorum.incarnation_ids)
-            self.term_members = {
-                replica: each for replica, each in self.term_members.items() if each in present
-            }
+            self._drop_absent_members(round_)
         else:
             self.saw_every_quorum = False
         return plan
 
+    def _drop_absent_members(self, round_: Round) -> None:
+        """Stops waiting for the absent, unless this is the smaller side of a cluster.
+
+        That side may be cut off together with the lighthouse, so it leaves the next term to the
+        larger one. It goes on once the controller has given the absent up.
+        """
+        present = {report.replica: report.incarnation_id for report in round_.reports}
+        living = self.committed_with.difference(notice.replica for notice in round_.death_notices)
+        if not round_.epoch or 2 * len(living.intersection(present)) >= len(living):
+            self.term_members = dict(self.term_members.items() & present.items())
+
     def _enter_term(self, plan: Plan) -> None:
         """Takes on the quorum's term, and drops the state or the gradients that do not count."""
         quorum = plan.quorum
+        self.was_in_every_term &= quorum.term <= self.term + 1 and self.replica in quorum.holders
         self.term, self.group_name = quorum.term, quorum.group_name
         self.term_members = {member.replica: member.incarnation_id for member in quorum.members}
         # A joiner notes it too: if its heal fails, its tensors must not pass for initial weights.
@@ -199,7 +233,8 @@ class Member:
     def commit(self, plan: Commit) -> None:
         """Call once the exchange has succeeded, which shows that all members saw this plan."""
         self.adopt(plan.outcome)
-        self.saw_every_quorum = True
+        self.saw_every_quorum = self.was_in_every_term = True
+        self.committed_with = frozenset(plan.quorum.holders)
         unit_seconds = [holder.unit_seconds for holder in plan.quorum.holder_reports]
         self.pace.end_step(unit_seconds, self.settings.units)
 

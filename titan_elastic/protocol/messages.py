@@ -101,6 +101,20 @@ class Members(Struct, frozen=True, array_like=True):
     digest: str = ""
 
 
+class TermRecord(Struct, frozen=True, order=True, array_like=True):
+    """The newest term of a job on a cluster, as its run folder has it.
+
+    A term begins only once it has replaced the record before it. Of two sides of a partition that
+    each have a lighthouse, only one can do that.
+    """
+
+    term: int = 0
+    # The epoch of the lighthouse at which the term began.
+    epoch: int = 0
+    # The name of the term's process group.
+    group_name: str = ""
+
+
 class ReaderState(IntEnum):
     """What a replica's reader of one data stream is doing. The slowest rank's state counts."""
 
@@ -151,6 +165,8 @@ class DeathNotice(Struct, frozen=True):
     committed_term: int
     # The controller's roster when it posted the notice.
     roster: Roster
+    # That controller's epoch. It knows nothing of the replicas of a later one.
+    epoch: int = 0
 
 
 class Report(Struct, frozen=True, omit_defaults=True):
@@ -177,6 +193,14 @@ class Report(Struct, frozen=True, omit_defaults=True):
     committed_term: int = 0
     # The process group that it is in. None asks for a new one, as after a failed transfer.
     group_name: str | None = None
+
+    # The epoch of the lighthouse that it reports to. It is zero unless the job is on a cluster,
+    # and then the next two fields mean nothing.
+    epoch: int = 0
+    # The newest record that it has seen.
+    term_record: TermRecord = TermRecord()
+    # Whether it has been a holder in every term since its last commit, up to `term`.
+    was_in_every_term: bool = False
 
     # The state that it holds intact. It is None before its first heal or restore.
     state_version: StateVersion | None = None
@@ -239,3 +263,13 @@ class Round(Struct, frozen=True):
         """The greatest roster that anybody in the round has heard of."""
         of_the_dead = [notice.roster for notice in self.death_notices]
         return max([report.roster for report in self.reports] + of_the_dead)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the lighthouse that has held the round."""
+        return self.reports[0].epoch
+
+    @property
+    def term_record(self) -> TermRecord:
+        """The newest record that anybody in the round has seen."""
+        return max(report.term_record for report in self.reports)

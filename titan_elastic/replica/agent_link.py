@@ -17,6 +17,7 @@ from titan_elastic.ipc.trainer_messages import (
     PeerLost,
     Ready,
     Resize,
+    UseLighthouse,
     Warned,
 )
 from titan_elastic.job.faults import Fault
@@ -57,12 +58,16 @@ class AgentLink:
         self.send(Warned(text))
 
     def wait_for_admission(
-        self, on_peer_lost: Callable[[str], None], cold_slot_seconds: float
+        self,
+        on_peer_lost: Callable[[str], None],
+        on_lighthouse: Callable[[UseLighthouse], None],
+        cold_slot_seconds: float,
     ) -> None:
         """Reports this rank as ready, and returns once its replica may join the quorum.
 
         Call it once, on every rank. From then on a background thread calls `on_peer_lost` with
-        the id of each incarnation that the controller gives up.
+        the id of each incarnation that the controller gives up, and `on_lighthouse` with each
+        lighthouse to use.
         """
         if (channel := self._channel) is None:
             return
@@ -79,6 +84,8 @@ class AgentLink:
                         admitted.set()
                     case PeerLost(incarnation_id):
                         on_peer_lost(incarnation_id)
+                    case UseLighthouse():
+                        on_lighthouse(message)
             if not admitted.is_set():  # The agent is gone, and this replica has nothing to save.
                 os._exit(1)
 

@@ -13,7 +13,7 @@ class ReplicaIdentity:
     replica: int
     # Names this start of the replica. A replacement has a new one.
     incarnation_id: str
-    # The lighthouse's address, as http://HOST:PORT.
+    # The lighthouse's address, as http://HOST:PORT. On a cluster, the agent names the one to use.
     lighthouse: str
     # The address at which peers reach this rank's host.
     host: str
@@ -23,6 +23,8 @@ class ReplicaIdentity:
     secret: str = field(default="", repr=False)
     # Names this launch of the job. It is None under torchrun.
     launch_id: str | None = None
+    # On a cluster, the folder that has the record of the newest term.
+    journal_dir: str = ""
     # The term of the last commit that the controller has heard of, or zero.
     committed_term: int = 0
     # If not zero, skip the warm-up and assume that the first slot takes this long. The controller

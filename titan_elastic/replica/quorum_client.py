@@ -10,7 +10,6 @@ checks because torchft does not document them:
 
 import base64
 import contextlib
-import http.client
 import json
 import logging
 import threading
@@ -19,30 +18,28 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import torch.distributed as dist
 from msgspec import Struct
-from torchft.coordination import LighthouseClient
 
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc import quorum_entries
 from titan_elastic.ipc.quorum_entries import QuorumEntry
 from titan_elastic.ipc.signing import sign, verify
-from titan_elastic.protocol.messages import Report, Round
+from titan_elastic.job.term_record import TermRecordFile
+from titan_elastic.protocol.messages import Report, Round, TermRecord
 from titan_elastic.replica.comm.store import open_store
 from titan_elastic.replica.identity import ReplicaIdentity
+from titan_elastic.replica.lighthouse_connection import LighthouseConnection
 
 _HEARTBEAT_INTERVAL = 0.1
-_HEARTBEAT_TIMEOUT = timedelta(seconds=1)
 _RETRY_INTERVAL = 0.02
 # The seconds for which `confirm_contact` waits for a lighthouse that may be restarting.
 _CONTACT_TIMEOUT = 30.0
+_RECORD_TIMEOUT = 5.0
 _STORE_TIMEOUT = timedelta(seconds=10)
-_CONNECT_TIMEOUT = timedelta(seconds=300)
-# It is long because the lighthouse may count a request that was given up. Peers then wait for us.
-_ROUND_TIMEOUT = timedelta(seconds=300)
 
 _logger = logging.getLogger(__name__)
 
@@ -56,7 +53,7 @@ class Answer(Struct, frozen=True):
 
 
 def _call_unless_given_up(request: Callable[[], Any], should_give_up: Callable[[], bool]) -> Any:
-    """Makes the request on a thread, because nothing can wake it if the lighthouse is cut off."""
+    """Makes the request on a thread, because nothing can wake it if the other end is cut off."""
     answer: Future[Any] = Future()
 
     def ask() -> None:
@@ -68,33 +65,8 @@ def _call_unless_given_up(request: Callable[[], Any], should_give_up: Callable[[
     threading.Thread(target=ask, name="round", daemon=True).start()
     while not wait([answer], _HEARTBEAT_INTERVAL).done:
         if should_give_up():
-            raise TimeoutError("this replica is leaving, and cannot wait any longer")
+            raise TimeoutError("there was no answer in time")
     return answer.result()
-
-
-class _RestartDetector:
-    """Notices that the lighthouse has restarted, by keeping a plain connection open to it.
-
-    Quorum ids start again with each lighthouse, and torchft's client reconnects without a sign.
-    """
-
-    def __init__(self, address: str) -> None:
-        self._connection = http.client.HTTPConnection(urlsplit(address).netloc, timeout=5)
-
-    def connect(self) -> None:
-        """Call before a request. It leaves a connection that has been made as it is."""
-        if self._connection.sock is None:
-            self._connection.connect()
-
-    def is_same_lighthouse(self) -> bool:
-        """Returns whether the connection still works. If not, `connect` makes a new one."""
-        try:
-            self._connection.request("HEAD", "/")
-            self._connection.getresponse().read()
-        except (OSError, http.client.HTTPException):
-            self._connection.close()
-            return False
-        return True
 
 
 class QuorumClient:
@@ -113,30 +85,48 @@ class QuorumClient:
         # Reports carry only its digest. A replica that is refused fetches the whole from here.
         signed = sign(self._secret, "settings", json.dumps(config_summary).encode())
         self._store.set("settings", base64.b64encode(signed).decode())
-        self._client = LighthouseClient(identity.lighthouse, _CONNECT_TIMEOUT)
-        self._restart_detector = _RestartDetector(identity.lighthouse)
+        self._lighthouse = LighthouseConnection(identity.lighthouse, epoch=0)
+        self._record = TermRecordFile(Path(identity.journal_dir), identity.launch_id or "")
+        self._answered_by: LighthouseConnection | None = None
         # Stays set until an `Answer` has carried it, because not every answer is passed on.
         self._lighthouse_has_changed = False
         self._closed = threading.Event()
-        self._heartbeats = threading.Thread(
-            target=self._send_heartbeats, name="heartbeat", daemon=True
-        )
+        self._has_met = False
+        self._heartbeats: list[threading.Thread] = []
         self._was_reachable = True
         # When the lighthouse last answered a heartbeat.
         self.last_contact = time.monotonic()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the lighthouse in use, or zero if the job is not on a cluster."""
+        return self._lighthouse.epoch
+
+    def use_lighthouse(self, address: str, epoch: int) -> None:
+        """Leaves the present lighthouse for that of a later epoch. Any thread may call it."""
+        self._lighthouse = LighthouseConnection(f"http://{address}", epoch)
+        self.last_contact = time.monotonic()
+        if self._has_met:
+            self._start_heartbeats()
+
+    def replace_record(self, old: TermRecord, new: TermRecord) -> TermRecord:
+        """See `TermRecordFile.replace`. It raises OSError if the file system hangs, too."""
+        deadline = time.monotonic() + _RECORD_TIMEOUT
+        record: TermRecord = _call_unless_given_up(
+            partial(self._record.replace, old, new), lambda: time.monotonic() > deadline
+        )
+        return record
 
     def meet(self, report: Report, should_give_up: Callable[[], bool]) -> Answer | None:
         """Waits for the round that holds `report`. Returns None if the caller must report again.
 
         Raises RuntimeError if the controller has given this incarnation up.
         """
-        if self._heartbeats.ident is None:
-            self.last_contact = time.monotonic()
-            self._heartbeats.start()
+        if not self._has_met:
+            self._has_met, self.last_contact = True, time.monotonic()
+            self._start_heartbeats()
         if (quorum := self._request_quorum(report, should_give_up)) is None:
             return None
-        if not self._restart_detector.is_same_lighthouse():
-            self._lighthouse_has_changed = True
         entries = [quorum_entries.unpack(self._secret, each.data) for each in quorum.participants]
         round_ = self._read_round(quorum.quorum_id, entries, report)
         # The lighthouse may have answered an older request under this name in place of this one.
@@ -161,25 +151,28 @@ class QuorumClient:
         deadline = time.monotonic() + _CONTACT_TIMEOUT
         while time.monotonic() < deadline:
             with contextlib.suppress(TimeoutError, RuntimeError):
-                return self._client.heartbeat(self._name, _HEARTBEAT_TIMEOUT)
+                return self._lighthouse.heartbeat(self._name)
             time.sleep(_HEARTBEAT_INTERVAL)
         raise OSError("this host cannot reach the lighthouse")
 
     def close(self) -> None:
         """Stops the heartbeats."""
         self._closed.set()
-        if self._heartbeats.ident is not None:
-            self._heartbeats.join()
+        for thread in self._heartbeats:
+            thread.join()
 
     def _request_quorum(self, report: Report, should_give_up: Callable[[], bool]) -> Any:
         """Returns torchft's quorum, or None if the lighthouse did not answer."""
         revoked = tuple(each for each in self._last_members if each in self._lost_peers)
         data = quorum_entries.pack(self._secret, QuorumEntry(report=report, revoked=revoked))
         step = report.state_version.step if report.state_version else 0
-        request = partial(self._client.quorum, self._name, _ROUND_TIMEOUT, step=step, data=data)
+        if (lighthouse := self._lighthouse).epoch != report.epoch:
+            return None
         try:
-            self._restart_detector.connect()
-            quorum = _call_unless_given_up(request, should_give_up)
+            quorum, is_same = _call_unless_given_up(
+                partial(lighthouse.quorum, self._name, step, data),
+                lambda: lighthouse is not self._lighthouse or should_give_up(),
+            )
         except (OSError, RuntimeError) as error:
             if self._was_reachable:
                 _logger.warning("No answer from the lighthouse; trying on: %s", error)
@@ -187,6 +180,8 @@ class QuorumClient:
             time.sleep(_RETRY_INTERVAL)
             return None
         self._was_reachable = True
+        self._lighthouse_has_changed |= not is_same or self._answered_by not in (None, lighthouse)
+        self._answered_by = lighthouse
         return quorum
 
     def _read_round(self, quorum_id: int, entries: Sequence[QuorumEntry], own: Report) -> Round:
@@ -205,8 +200,16 @@ class QuorumClient:
             death_notices=tuple(entry.death_notice for entry in entries if entry.death_notice),
         )
 
-    def _send_heartbeats(self) -> None:
-        while not self._closed.wait(_HEARTBEAT_INTERVAL):
-            with contextlib.suppress(TimeoutError, RuntimeError):
-                self._client.heartbeat(self._name, _HEARTBEAT_TIMEOUT)
-                self.last_contact = time.monotonic()
+    def _start_heartbeats(self) -> None:
+        """Each lighthouse gets a thread, because that of the last may be stuck in a request."""
+        lighthouse = self._lighthouse
+
+        def send() -> None:
+            while not self._closed.wait(_HEARTBEAT_INTERVAL) and lighthouse is self._lighthouse:
+                with contextlib.suppress(TimeoutError, RuntimeError):
+                    lighthouse.heartbeat(self._name)
+                    self.last_contact = time.monotonic()
+
+        thread = threading.Thread(target=send, name="heartbeat", daemon=True)
+        thread.start()
+        self._heartbeats = [*filter(threading.Thread.is_alive, self._heartbeats), thread]

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from titan_elastic.config import ConfigError
+from titan_elastic.ipc.trainer_messages import Waiting
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.digest import digest_number
 from titan_elastic.protocol.member import Member
-from titan_elastic.protocol.messages import StreamStatus
+from titan_elastic.protocol.messages import StreamStatus, TermRecord
 from titan_elastic.protocol.plans import Plan, Refuse
 from titan_elastic.protocol.saving import checkpoint_due
 from titan_elastic.replica.context import RankContext
@@ -22,6 +23,8 @@ from titan_elastic.replica.tensors import checksum
 
 # The seconds for which a replica that is about to exit still tries to reach the lighthouse.
 _EXIT_TIMEOUT = 5.0
+# The seconds between two tries to record a term, while the run folder fails.
+_RECORD_RETRY_INTERVAL = 0.5
 
 
 @dataclass(eq=False)
@@ -44,6 +47,8 @@ class Rounds:
         self.is_crashing = False
         # Whether this replica's config has turned out not to be the job's.
         self.is_refused = False
+        # The record that this replica has last failed to replace, while that keeps failing.
+        self._failed_to_replace: TermRecord | None = None
 
     def meet(self, prefers_background_heal: bool, prefers_overlap: bool) -> Plan | None:
         """Reports until the lighthouse answers, and returns the plan.
@@ -65,6 +70,7 @@ class Rounds:
                     self.member.roster = max(self.member.roster, roster)
                 report = self.member.report(
                     store_address=client.store_address,
+                    epoch=client.epoch,
                     checksum=state_checksum,
                     is_leaving=is_leaving,
                     is_crashing=self.is_crashing,
@@ -79,10 +85,13 @@ class Rounds:
                 with self.context.heartbeat(Phase.WAITING):
                     answer = client.meet(report, should_give_up=self._is_cut_off_and_exiting)
             if answer := intra_replica.broadcast(answer, Answer | None):
-                plan = self.member.observe(answer.round, answer.is_same_lighthouse)
+                plan = self.member.observe(
+                    answer.round, answer.is_same_lighthouse, self._replace_record
+                )
                 if isinstance(plan, Refuse):
                     self._exit_refused(plan)
-                return plan
+                if plan:
+                    return plan
             unanswered_since = min(unanswered_since, time.monotonic())
             is_overdue = is_exiting and time.monotonic() - unanswered_since > _EXIT_TIMEOUT
             if intra_replica.broadcast(is_overdue or self._is_cut_off_and_exiting()):
@@ -98,6 +107,24 @@ class Rounds:
         """Stops this replica's heartbeats to the lighthouse, so that nobody waits for it."""
         if self.quorum_client:
             self.quorum_client.close()
+
+    def _replace_record(self, old: TermRecord, new: TermRecord) -> TermRecord:
+        """The member's `ReplaceRecord`. Raises RuntimeError if only this host's disk fails."""
+        intra_replica, record, error = self.context.intra_replica, old, ""
+        if self.quorum_client:
+            with self.context.heartbeat(Phase.WAITING):
+                try:
+                    record = self.quorum_client.replace_record(old, new)
+                except OSError as failure:
+                    error = f"the next term cannot be recorded in the run folder: {failure}"
+                    time.sleep(_RECORD_RETRY_INTERVAL)
+        record, error = intra_replica.broadcast((record, error), tuple[TermRecord, str])
+        before, self._failed_to_replace = self._failed_to_replace, old if error else None
+        if error and before is None:
+            self.context.send_from_rank_0(Waiting(error))
+        elif error and before != old and not self.is_crashing:  # Others have recorded one since.
+            raise RuntimeError(error)
+        return record
 
     def _agree_among_ranks(self) -> tuple[bool, int, tuple[StreamStatus, ...]]:
         """Returns whether any rank was asked to leave, the step being saved, and the streams.

@@ -17,7 +17,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from titan_elastic.ipc.trainer_messages import Corrupt, Ended, Restored, TrainingFailed
+from titan_elastic.ipc.trainer_messages import (
+    Corrupt,
+    Ended,
+    Restored,
+    TrainingFailed,
+    UseLighthouse,
+)
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol import plans
 from titan_elastic.protocol.digest import digest
@@ -134,7 +140,9 @@ class Session:
         """Returns once the controller lets this replica join. Under torchrun it does not wait."""
         heartbeat = self.context.heartbeat
         heartbeat.switch(Phase.WAITING)
-        self.context.agent.wait_for_admission(self.cross_replica.lose_peer, heartbeat.first_guess)
+        self.context.agent.wait_for_admission(
+            self.cross_replica.lose_peer, self._use_lighthouse, heartbeat.first_guess
+        )
         heartbeat.switch(Phase.BETWEEN_STEPS)
 
     def join(self) -> None:
@@ -224,6 +232,13 @@ class Session:
         self._rounds.close()
         self.streams.close()
         self.cross_replica.close(linger=_CLOSE_TIMEOUT)
+
+    def _use_lighthouse(self, lighthouse: UseLighthouse) -> None:
+        """Is called on another thread."""
+        if self.quorum_client:
+            self.quorum_client.use_lighthouse(lighthouse.address, lighthouse.epoch)
+        if lighthouse.follows_a_loss:
+            self.cross_replica.break_off("the lighthouse has moved")
 
     def _run_round(self) -> None:
         """Meets the other replicas once, and does this replica's part of the plan."""

@@ -42,13 +42,17 @@ class Console:
         if stream.isatty() and terminal.is_interactive and "SLURM_JOB_ID" not in os.environ:
             self._live = Live(console=terminal, auto_refresh=False)
 
-    def show(self, event: events.Event, status: Callable[[], Status]) -> None:
-        """Prints the event's line, if it has one. The launch's `JobStarted` must come first."""
+    def follow(self, event: events.Event) -> None:
+        """Takes note of an event without showing it, as of one from before an adoption."""
         if isinstance(event, events.JobStarted):
             self._started = event
             self._expected = set(range(event.replicas or event.group_size))
         if isinstance(event, events.Resized):
             self._expected = set(event.replicas)
+
+    def show(self, event: events.Event, status: Callable[[], Status]) -> None:
+        """Prints the event's line, if it has one. The launch's `JobStarted` must come first."""
+        self.follow(event)
         if isinstance(event, events.Step):
             text = None if self._live else self._progress(event, status)
         elif isinstance(event, events.JobEnded):
@@ -149,6 +153,10 @@ def _describe(event: events.Event) -> str | None:
             return (
                 line if replicas == list(range(wanted)) else f"{line}: {_other_than_wanted(event)}"
             )
+        case events.Adopted(interim=True):
+            return f"the controller was lost, and an interim one on {event.host} has taken over"
+        case events.Adopted():
+            return f"adopted the running job at step {event.step}"
         case events.HostJoined():
             return f"host {event.host} has joined"
         case events.HostLost():

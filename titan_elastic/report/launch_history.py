@@ -20,6 +20,8 @@ class LaunchHistory:
     def __init__(self, started: events.JobStarted) -> None:
         self.started = started
         self.ended: events.JobEnded | None = None
+        self.adopted: events.Adopted | None = None
+        """The last change of its controller, if there has been one."""
         self.total_steps: int | None = started.steps
         """The step at which the job ends. None if the log's beginning is lost."""
         self.ranks = started.ranks
@@ -127,6 +129,8 @@ class LaunchHistory:
                 self._release_host(event.host, time)
             case events.Quarantined():
                 self.quarantined[event.host] = event.reason
+            case events.Adopted():
+                self.adopted = event
             case events.Layout():
                 self.ranks = event.ranks
             case events.Waiting():
@@ -165,7 +169,7 @@ class LaunchHistory:
         self.last_event_at = max(self.last_event_at, event.time)
         time = max(self._clock, event.time)
         # A controller that was paused may log these ahead of steps that it has yet to hear of.
-        if not isinstance(event, events.Warning | events.Stopping):
+        if not isinstance(event, events.Warning | events.Stopping | events.Adopted):
             self._clock = time
         return time
 

@@ -66,6 +66,9 @@ def _figures(status: Status) -> Iterator[RenderableType]:
         yield _text(status["reason"], "yellow")
     if status["checkpoint_error"]:
         yield _text(f"the last checkpoint failed: {status['checkpoint_error']}", "red")
+    if host := status["interim_controller"]:
+        text = f"An interim controller runs on {host}. Launch the same command to adopt the job."
+        yield _text(text, "yellow")
     if status["state"] == CONTROLLER_DEAD:
         yield Text("The log ends without an ending. Launch the same command to resume.", "red")
     if lost := list(status["lost_seconds"].items())[:3]:

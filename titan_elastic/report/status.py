@@ -30,6 +30,7 @@ def status_of(history: JobHistory) -> Status:
     reason = launch.ended.reason if launch.ended else launch.waiting_reason
     saved = history.newest_checkpoints or [progressed.checkpoint_step]
     alive = sum(replica.state is ReplicaState.TRAINING for replica in launch.replicas)
+    adopted = launch.adopted
     last = launch.recent_steps[-1] if launch.recent_steps else None
     units = dict(zip(last.replicas, last.units or [], strict=False)) if last else {}
     return {
@@ -62,6 +63,7 @@ def status_of(history: JobHistory) -> Status:
             for number, replica in enumerate(launch.replicas)
             if number in launch.expected
         ],
+        "interim_controller": adopted.host if adopted and adopted.interim and is_running else None,
         "spare_hosts": launch.spare_hosts if is_running else [],
         "quarantined": launch.quarantined,
         "faults": len(incidents),

@@ -92,9 +92,12 @@ def serve(channel: Channel, task: RunLighthouse) -> None:
     """Runs the lighthouse until the channel has closed and no replica is left."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     HeartbeatSender(channel).switch(Phase.WAITING)
-    _hold_lock(Lock(Path(task.lock), channel.warn))
+    if task.lock:
+        _hold_lock(Lock(Path(task.lock), channel.warn))
     server = LighthouseServer(task.address, 1, _JOIN_TIMEOUT_MS, _TICK_MS, _HEARTBEAT_TIMEOUT_MS)
     client = LighthouseClient(f"http://{task.address}", timedelta(seconds=60))
+    for replica in task.expected:  # So the first to arrive wait a heartbeat timeout for the rest.
+        client.heartbeat(participant_name(replica))
     stand_ins: dict[int, _StandIn] = {}
     for message in channel:
         assert isinstance(message, PostDeathNotice | WithdrawDeathNotice)
@@ -102,7 +105,7 @@ def serve(channel: Channel, task: RunLighthouse) -> None:
         if replica in stand_ins:
             stand_ins.pop(replica).dismiss()
         if isinstance(message, PostDeathNotice):
-            notice = DeathNotice(replica, message.committed_term, message.roster)
+            notice = DeathNotice(replica, message.committed_term, message.roster, task.epoch)
             stand_ins[replica] = _StandIn(client, task.secret, notice)
         else:
             channel.send(DeathNoticeWithdrawn(message.incarnation_id))

@@ -4,22 +4,21 @@ import asyncio
 import contextlib
 import os
 import signal
-import socket
 import ssl
 import subprocess
 import sys
-import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from msgspec.structs import replace
 
 from titan_elastic.compat.linux import adopt_orphans
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc.codec import encode
 from titan_elastic.ipc.lease import Lease, LeaseTimeout
-from titan_elastic.ipc.network import Interface, find_interface
+from titan_elastic.ipc.network import Interface, find_interface, reserve_port
 from titan_elastic.ipc.tls import identity
 from titan_elastic.ipc.worker_messages import (
     Announcement,
@@ -27,11 +26,15 @@ from titan_elastic.ipc.worker_messages import (
     Claim,
     Greeting,
     HostLent,
+    LeaseBegan,
+    LeaseEnded,
     Preempted,
     Unfit,
     describe_version_mismatch,
 )
+from titan_elastic.job.process_log import print_line
 from titan_elastic.version import __version__
+from titan_elastic.worker.resident_agent import ResidentAgent
 
 _MONARCH_HOST = "titan_elastic.worker.monarch_host"
 _CLAIM_TIMEOUT = 10.0
@@ -39,6 +42,9 @@ _CLAIM_TIMEOUT = 10.0
 _UNCLAIMED_SECONDS = 120.0
 # A little more than a fork server gives its trainers to save.
 _LEFTOVER_GRACE = 630.0
+# How long an agent that was given up gets to exit, before a claim is told to try again.
+_AGENT_EXIT_SECONDS = 2.0
+_POLL_INTERVAL = 0.05
 
 
 @dataclass
@@ -68,6 +74,10 @@ class _Worker:
         self._greeting = Greeting(options.name, uuid.uuid4().hex, __version__)
         # The lease of the controller that has the host now.
         self._lease: Lease | None = None
+        # The task that serves that lease, and the newest epoch that has claimed the agent.
+        self._serving: asyncio.Task[None] | None = None
+        self._epoch = 0
+        self._agent: ResidentAgent | None = None
         self._last_launch_id: str | None = None
         self._is_preempted = False
         self._done = asyncio.Event()
@@ -81,15 +91,23 @@ class _Worker:
         except OSError as error:
             raise ConfigError(f"cannot listen: {error.strerror}. Pick another --port") from None
         port = server.sockets[0].getsockname()[1]
-        _log(f"worker {options.name} listens on {address}:{port}")
+        print_line(f"worker {options.name} listens on {address}:{port}")
         if options.announce:
             draft = options.announce.with_name(f".{options.announce.name}.draft")
             draft.write_bytes(encode(Announcement(options.name, address, port)))
             draft.rename(options.announce)
         if options.once:
             loop.call_later(_UNCLAIMED_SECONDS, self._end_if_unclaimed)
-        await self._done.wait()
-        server.close()
+        try:
+            while not self._done.is_set():
+                await asyncio.sleep(5 * _POLL_INTERVAL)
+                has_served = options.once and self._last_launch_id and not self._running_launch()
+                if not self._lease and (has_served or self._is_preempted):
+                    self._done.set()
+        finally:
+            server.close()
+            if self._agent:
+                self._agent.close()
         await _wait_for_descendants(kill=False)
 
     def _end_if_unclaimed(self) -> None:
@@ -99,48 +117,78 @@ class _Worker:
     def _preempt(self) -> None:
         self._is_preempted = True
         if self._lease:
-            _log("preempted: leaving at a step boundary")
+            print_line("preempted: leaving at a step boundary")
             self._lease.send(Preempted())
-        else:
-            self._done.set()
+
+    def _running_launch(self) -> str:
+        """Returns the id of the launch whose agent runs here, if any."""
+        return self._agent.launch_id if self._agent and self._agent.is_alive else ""
 
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Greets a controller, and accepts or refuses its claim."""
         with contextlib.closing(Lease(reader, writer)) as lease:
             try:
-                lease.send(self._greeting)
+                lease.send(replace(self._greeting, launch_id=self._running_launch()))
                 claim: Claim = await lease.receive(Claim, _CLAIM_TIMEOUT)
             except OSError:
                 return
             if claim.version != __version__:
                 reason = describe_version_mismatch(worker=__version__, controller=claim.version)
-                _log(f"refused job {claim.launch_id}: {reason}")
+                print_line(f"refused job {claim.launch_id}: {reason}")
                 lease.send(Unfit(reason))
-            elif self._lease or self._done.is_set():
-                lease.send(Busy("it is serving another job"))
+            elif refusal := await self._make_way(claim):
+                lease.send(Busy(refusal))
             else:
                 await self._serve_claim(lease, claim)
 
+    async def _make_way(self, claim: Claim) -> str:
+        """Returns why the claim cannot be served now, or else nothing."""
+        if self._agent and claim.launch_id == self._running_launch() and claim.epoch >= self._epoch:
+            self._epoch = claim.epoch
+            if claim.adopts:
+                return ""
+            if not self._lease:  # The agent exits if this controller has the right to ask that.
+                self._agent.tell(LeaseBegan(claim))
+                self._agent.tell(LeaseEnded())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_AGENT_EXIT_SECONDS):
+                while self._running_launch() and not self._lease:
+                    await asyncio.sleep(_POLL_INTERVAL)
+        if self._lease or self._running_launch() or self._is_preempted or self._done.is_set():
+            return "it is serving another job"
+        return "the job's processes there have ended" if claim.adopts else ""
+
     async def _serve_claim(self, lease: Lease, claim: Claim) -> None:
-        self._lease = lease
+        if self._serving:  # It is that of an earlier epoch.
+            self._serving.cancel()
+        self._lease, self._serving = lease, asyncio.current_task()
         keeping_alive = asyncio.create_task(lease.keep_alive(claim.timeout))
         try:
-            await self._clear_host(claim)
+            if not claim.adopts:
+                await self._clear_host(claim)
+                self._agent, self._epoch = ResidentAgent(claim.launch_id), claim.epoch
+            elif self._agent:
+                self._agent.tell(LeaseBegan(claim))
             await self._lend_host(lease, claim)
         except ConfigError as error:
             lease.send(Unfit(str(error)))
         except LeaseTimeout as error:
-            _log(f"cut off, so the trainers save and exit: {error}")
+            print_line(f"cut off from the controller: {error}")
         except OSError:
-            _log("the controller has gone")
+            print_line("the controller has gone")
+        except asyncio.CancelledError:
+            print_line(f"the controller of epoch {claim.epoch} is replaced")
         finally:
             keeping_alive.cancel()
-            self._lease = None
-            if self._options.once or self._is_preempted:
-                self._done.set()
+            if self._lease is lease:
+                self._lease = self._serving = None
+                if self._agent:
+                    self._agent.tell(LeaseEnded())
 
     async def _clear_host(self, claim: Claim) -> None:
         """Waits for the trainers of the last lease, which may still be saving."""
+        if self._agent:
+            self._agent.close()
         # Those of another launch get as long as they need.
         timeout = _LEFTOVER_GRACE if claim.launch_id == self._last_launch_id else None
         with contextlib.suppress(TimeoutError):
@@ -154,9 +202,7 @@ class _Worker:
         interface = self._interface
         if claim.interface not in ("", interface.name):
             interface = find_interface(claim.interface)
-        with identity(interface.address) as own, socket.socket() as port_holder:
-            port_holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            port_holder.bind((interface.address, 0))
+        with identity(interface.address) as own, reserve_port(interface.address) as port_holder:
             address = f"tls://{interface.address}:{port_holder.getsockname()[1]}"
             with subprocess.Popen(
                 [sys.executable, "-m", _MONARCH_HOST, address],
@@ -165,19 +211,16 @@ class _Worker:
                 start_new_session=True,
             ) as host:
                 try:
-                    assert host.stdout
+                    assert host.stdout and self._agent
                     if not await asyncio.to_thread(host.stdout.readline):
                         raise ConfigError("Monarch did not start; see the worker's output")
-                    _log(f"serving job {claim.launch_id} on {address}")
-                    lease.send(HostLent(address, interface))
+                    print_line(f"serving job {claim.launch_id} on {address}")
+                    lease.send(HostLent(address, interface, self._agent.socket_path))
+                    if self._is_preempted:  # An earlier controller may not have acted on it.
+                        lease.send(Preempted())
                     await lease.receive(Claim)  # The controller sends nothing more.
                 finally:
-                    host.kill()  # The agent dies with it, and its fork server ends the trainers.
-
-
-def _log(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"{time.strftime('%H:%M:%S')}  {text}", flush=True)
+                    host.kill()
 
 
 def _running_descendants() -> list[psutil.Process]:
@@ -191,4 +234,4 @@ async def _wait_for_descendants(kill: bool) -> None:
             for process in processes:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(_POLL_INTERVAL)

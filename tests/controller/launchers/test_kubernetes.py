@@ -255,18 +255,25 @@ def test_a_server_that_does_not_answer_is_waited_for(cluster, launcher, monkeypa
 
 
 @pytest.mark.long
-def test_a_job_grows_a_killed_worker_is_replaced_and_the_run_ends_as_a_clean_one(namespace, start):
+def test_a_job_grows_loses_a_worker_and_its_controller_and_ends_as_a_clean_one(namespace, start):
     program = [sys.executable, "-m", "titan_elastic"]
     subprocess.run([*program, "credentials"], check=True)
     namespace.deploy(replicas=1, port=free_ports(1)[0])
+    namespace.kubectl("apply", "-f", MANIFESTS / "controller.yaml")
+    settings = DETERMINISTIC | {"launcher": "kubernetes", "interface": "lo", "replicas": 1}
 
     def run_pod(node, address):
         name, *arguments = command_of(namespace.schedule(node, address))
         assert name == "titan-elastic"
         return start(name=node, toml=None, command=[*program, *arguments], arguments=[])
 
-    settings = DETERMINISTIC | {"launcher": "kubernetes", "interface": "lo", "replicas": 1}
-    job = start(settings, name=AWKWARD, hold_after=3)
+    def run_controller_pod(hold_after):
+        """The probe's TOML stands in for that of the ConfigMap."""
+        pod = namespace.schedule("cpu", "127.0.0.1", selector="app=titan-elastic-controller")
+        command = [*program, *command_of(pod)[1:-1]]
+        return pod, start(settings, name=AWKWARD, command=command, hold_after=hold_after)
+
+    pod, job = run_controller_pod(hold_after=3)
     run_pod("node-a", "127.0.0.2")
     job.wait_for_step(3)
     assert "scale deployment NAME --replicas=2" in job.scale(2)
@@ -279,8 +286,21 @@ def test_a_job_grows_a_killed_worker_is_replaced_and_the_run_ends_as_a_clean_one
     job.wait_for("host_lost")
     run_pod("node-c", "127.0.0.4")
     job.wait_for("replica_started", lambda event: event["hosts"] == ["node-c"])
-    job.release().wait()
+    job.hold_after(20)
+    job.wait_for_step(20)
+    job.kill_all()
+    namespace.report_exit(pod, 137)
+    pod, evicted = run_controller_pod(hold_after=20)
+    evicted.wait_for("adopted", lambda event: not event["interim"])
+    evicted.process.terminate()
+    namespace.report_exit(pod, evicted.wait(code=3).process.returncode)
+    pod, last = run_controller_pod(hold_after=20)
+    last.wait_for("adopted", lambda event: not event["interim"])
+    last.release().wait()
+    namespace.report_exit(pod, 0)
+    namespace.kubectl("wait", "--for=condition=complete", "job/titan-elastic-controller")
 
+    assert len(job.events("replica_started")) == 3
     assert namespace.terminating() == ["node-b"]
     assert [event["host"] for event in job.events("host_lost")] == ["node-b"]
     assert sorted(e["host"] for e in job.events("host_joined")) == ["node-a", "node-b", "node-c"]

@@ -5,11 +5,12 @@ Its jobs start cold, because SLURM signals the descendants of what it started.
 
 import json
 import os
+import signal
 import sys
 from dataclasses import replace
 
 import pytest
-from harness import DETERMINISTIC, USER_CODE, clean_run, wait_until
+from harness import DETERMINISTIC, ROOT, USER_CODE, clean_run, wait_until
 from slurm_cluster import Cluster, why_not
 
 from titan_elastic.config import ConfigError
@@ -130,6 +131,37 @@ def test_inside_an_allocation_lost_steps_are_replaced_and_nothing_is_submitted(c
     assert host_of(job, 1) == "node3"
     assert job.states() == clean_run(SETTINGS).states()
     assert len(cluster.queue(states="all")) == 1
+
+
+@pytest.mark.long
+def test_a_controller_that_is_killed_or_loses_its_node_is_requeued_and_adopts_the_job(
+    cluster, start
+):
+    script = ROOT / "configs" / "slurm" / "controller.sbatch"
+    path = {"PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"}
+    command = [*cluster.enter, "sbatch", "--parsable", script]
+    job = start(ON_SLURM, name=ODD, command=command, env=path, warm=False, hold_after=5).wait()
+
+    def wait_for_step(step):
+        job.hold_after(step)
+        wait_until(lambda: any(e["step"] >= step for e in job.events("step")), f"step {step}")
+
+    def controllers():
+        return [event for event in job.events("adopted") if not event["interim"]]
+
+    wait_until(lambda: len(job.events("replica_started")) == 2, "both replicas")
+    wait_for_step(5)
+    os.kill(job.events("job_started")[0]["pid"], signal.SIGKILL)
+    wait_until(controllers, "the first requeue")
+    wait_for_step(10)
+    cluster.set_down(cluster.run("squeue", "-h", "-j", job.console.strip(), "-o%N").strip())
+    wait_until(lambda: len(controllers()) == 2, "the second requeue")
+    job.release()
+    wait_until(lambda: not cluster.queue(), "all SLURM jobs to end")
+
+    assert job.checksum() == clean_run(SETTINGS).checksum()
+    assert [event["step"] for event in job.events("step")] == list(range(1, 101))
+    assert len(job.events("replica_started")) == 2 and len(cluster.queue(states="all")) == 3
 
 
 def test_a_node_to_avoid_is_kept_from_waiting_jobs_and_later_ones(cluster, one_host):

@@ -33,6 +33,9 @@ def require(condition, promise, what):
 class SimulatedJob:
     """Use it in a `with` block. Between two calls, every live process is waiting for a round."""
 
+    # The epoch of the controller, which is zero on one machine. `cluster.py` has later ones.
+    epoch = 0
+
     def __init__(
         self,
         size,
@@ -119,8 +122,8 @@ class SimulatedJob:
         or die, while it works for the others. Evicted processes may take their names back.
         """
         self._plan, self._was_state_destroyed = None, False
-        names = sorted(self.replicas.difference(absent))
         by_name = self.alive | self.evicted if with_evicted else self.alive
+        names, by_name = self._who_meets(sorted(self.replicas.difference(absent)), by_name)
         present = [by_name[name] for name in names if name in by_name]
         if names:
             self._quorum_id += names != self._names
@@ -129,11 +132,7 @@ class SimulatedJob:
         round_ = Round(
             self._quorum_id,
             tuple(each.request for each in present if each.incarnation_id not in revoked),
-            tuple(
-                DeathNotice(name, self.committed_term, self._notices[name])
-                for name in names
-                if name not in by_name
-            ),
+            tuple(self._death_notice(name) for name in names if name not in by_name),
         )
         incarnation_ids = [process.incarnation_id for process in present]
         for process in self._processes():
@@ -354,6 +353,13 @@ class SimulatedJob:
         require(checkpoint.positions == history.positions, 3, "a checkpoint has other positions")
 
     # Running the processes.
+
+    def _who_meets(self, names, by_name):
+        """Returns the names in a round, and by name the processes that are not reported dead."""
+        return names, by_name
+
+    def _death_notice(self, replica):
+        return DeathNotice(replica, self.committed_term, self._notices[replica], self.epoch)
 
     def _processes(self):
         return [*self.alive.values(), *self.evicted.values()]

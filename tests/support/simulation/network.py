@@ -139,10 +139,13 @@ class Client:
 
     def __init__(self, process):
         self.process, self.last_contact, self.last_members = process, 0.0, ()
-        self.is_cut_off = False
+        self.is_cut_off, self.epoch = False, process.job.epoch
 
     def meet(self, report, should_give_up):
         return self.process.wait_for(report)
+
+    def replace_record(self, old, new):
+        return self.process.job.replace_record(self.process, old, new)
 
     def revoked(self):
         """Returns the incarnations that this replica's request shuts out of the round."""

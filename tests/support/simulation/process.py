@@ -167,7 +167,8 @@ def _raise_if_unexpected(*_):
     except (Injected, ConfigError, session.JobFailed):
         pass
     except RuntimeError as error:
-        if "keep failing" not in str(error) and "given this replica up" not in str(error):
+        expected = "keep failing", "given this replica up", "cannot be recorded"
+        if not any(text in str(error) for text in expected):
             raise
 
 
@@ -177,10 +178,10 @@ def install_stand_ins(monkeypatch):
     def sleep(seconds):
         getcurrent().now += seconds
 
-    def observe(member, round_, is_same_lighthouse, real=Member.observe):
+    def observe(member, *arguments, real=Member.observe):
         process, before = getcurrent(), member.state_version
-        plan = real(member, round_, is_same_lighthouse)
-        process.job.see_plan(process, plan, before)
+        if plan := real(member, *arguments):
+            process.job.see_plan(process, plan, before)
         return plan
 
     clock = SimpleNamespace(monotonic=lambda: getcurrent().now, sleep=sleep)

@@ -38,12 +38,12 @@ def hand_over(address, command):
         "ignored_signals": ignored,
     }
     lifeline, held_until_exit = os.pipe()
-    network = os.open("/proc/self/ns/net", os.O_RDONLY)
+    namespaces = [os.open(f"/proc/self/ns/{kind}", os.O_RDONLY) for kind in ("net", "mnt")]
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
         server.connect(address)
-        socket.send_fds(server, [json.dumps(request).encode()], [lifeline, network, *inherited])
-        os.close(lifeline)
-        os.close(network)
+        socket.send_fds(server, [json.dumps(request).encode()], [lifeline, *namespaces, *inherited])
+        for descriptor in lifeline, *namespaces:
+            os.close(descriptor)
         if not (pid := int(server.recv(32))):
             os.close(held_until_exit)
             return

@@ -26,6 +26,7 @@ _MINIMUMS = {
     "fault_tolerance.hosts_per_replica": 1,
     "fault_tolerance.spare_hosts": 0,
     "fault_tolerance.host_timeout_seconds": 1,
+    "fault_tolerance.controller_timeout_seconds": 1,
     "fault_tolerance.prometheus_port": 0,
     "fault_tolerance.replicas": 0,
     "fault_tolerance.read_ahead_steps": 0,

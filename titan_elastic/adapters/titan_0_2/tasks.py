@@ -81,6 +81,7 @@ def train(channel: Channel, task: PrepareTrainer) -> None:
         roster=assignment.roster,
         secret=launch.secret,
         launch_id=launch.launch_id,
+        journal_dir=launch.journal_dir,
         committed_term=assignment.committed_term,
         cold_slot_seconds=assignment.cold_slot_seconds,
     )
@@ -166,6 +167,7 @@ def _cluster_spec(section: Any, replicas: int) -> ClusterSpec:
         wanted_hosts=replicas * section.hosts_per_replica + section.spare_hosts,
         min_hosts=section.min_replica_size * section.hosts_per_replica,
         host_timeout=section.host_timeout_seconds,
+        controller_timeout=section.controller_timeout_seconds,
         interface=section.interface,
         slurm_options=section.slurm_options,
         kubernetes_selector=section.kubernetes_selector,

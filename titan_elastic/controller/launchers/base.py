@@ -1,6 +1,6 @@
 """The interface through which the controller gets hosts from a cluster."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -36,6 +36,8 @@ class Request:
     interface: str
     slurm_options: list[str]
     kubernetes_selector: str
+    memory: dict[str, str] = field(default_factory=dict)
+    """If the job is adopted, the `Launcher.memory` of the controller before."""
 
 
 class LauncherError(Exception):
@@ -71,6 +73,9 @@ class Launcher(Protocol):
 
         With `avoid`, the machine is quarantined or drained and is not wanted again.
         """
+
+    def memory(self) -> dict[str, str]:
+        """Returns what a later controller's launcher needs, to take these workers over."""
 
     def close(self) -> None:
         """Gives back all that `poll` asked for."""

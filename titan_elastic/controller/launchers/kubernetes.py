@@ -89,6 +89,10 @@ class Kubernetes:
             self._to_delete.add(address)
             self._delete_pod_of(address)
 
+    def memory(self) -> dict[str, str]:
+        """Returns nothing, since the API server knows the pods."""
+        return {}
+
     def close(self) -> None:
         """Closes the connections. The Deployment is the user's, and serves the next controller."""
         self._api.api_client.rest_client.pool_manager.clear()

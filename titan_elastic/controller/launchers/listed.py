@@ -16,6 +16,9 @@ class Listed:
         self._workers = [_worker_address(host) for host in request.hosts]
         if len({(worker.address, worker.port) for worker in self._workers}) < len(self._workers):
             raise ConfigError("fault_tolerance.hosts names a host twice")
+        # The hosts that the operator has listed since the launch.
+        self.added: list[str] = []
+        self.add(list(request.memory))
 
     def add(self, hosts: Sequence[str]) -> list[tuple[str, bool]]:
         """Lists more hosts, or none if one is malformed. Returns each name, and if it is new."""
@@ -24,6 +27,7 @@ class Listed:
         for worker in [_worker_address(host, key="--host") for host in hosts]:
             listed = known.setdefault((worker.address, worker.port), worker)
             results.append((listed.name, listed is worker))
+        self.added += [name for name, is_new in results if is_new]
         self._workers = list(known.values())  # A new list, since the last poll's may be in use.
         return results
 
@@ -39,6 +43,9 @@ class Listed:
 
     def discard(self, address: WorkerAddress, avoid: bool) -> None:
         """Does nothing: there are no other hosts, and the next poll finds one that comes back."""
+
+    def memory(self) -> dict[str, str]:
+        return dict.fromkeys(self.added, "")
 
     def close(self) -> None:
         """Does nothing: the workers stay for the next job."""

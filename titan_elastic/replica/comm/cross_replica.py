@@ -221,9 +221,17 @@ class CrossReplicaGroup:
         self.lost_peers.add(incarnation_id)
         group = self._group
         if group and incarnation_id in group.incarnation_ids:
-            group.results.put((None, PeersLost("a peer is gone")))
-            if self._is_nccl:  # The trainer may be waiting for the device, behind a stuck kernel.
-                group.close()
+            self._break_off(group, "a peer is gone")
+
+    def break_off(self, reason: str) -> None:
+        """Ends any wait in the present group, whose peers may be gone. Any thread may call it."""
+        if group := self._group:
+            self._break_off(group, reason)
+
+    def _break_off(self, group: GroupThread, reason: str) -> None:
+        group.results.put((None, PeersLost(reason)))
+        if self._is_nccl:  # The trainer may be waiting for the device, behind a stuck kernel.
+            group.close()
 
     def close(self, linger: float = 0) -> None:
         """Leaves the group, and waits up to `linger` seconds for its thread to end."""

@@ -35,14 +35,15 @@ ENDED_STATES = {
 class WorkerStart:
     """One start of a worker: its command, its output file and, once it listens, its address."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, earlier_id: str = "") -> None:
+        """With `earlier_id`, it is a start that an earlier controller has made."""
         folder = request.run_dir.absolute() / "slurm"
         try:
             make_folder(folder, warn=print)
         except OSError as error:
             raise LauncherError(f"cannot make {folder}: {error.strerror}") from None
         # Never used twice, so what an earlier worker announced is not taken for this one's.
-        self.id = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
+        self.id = earlier_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
         self.output = folder / f"{self.id}.log"
         self._announcement = folder / f"{self.id}.json"
         self.address: WorkerAddress | None = None

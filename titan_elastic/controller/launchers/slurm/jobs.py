@@ -18,6 +18,8 @@ from titan_elastic.controller.launchers.slurm.common import (
 
 # With any of these, sbatch does not return at once with one job that squeue lists.
 UNUSABLE = re.compile(r"--(array|clusters?|test-only|wait|wrap)(=|$)|-[aMW]")
+# The key of the excluded nodes in the launcher's memory. The other keys are job ids.
+_EXCLUDED = "excluded nodes"
 
 
 class JobLauncher:
@@ -35,12 +37,18 @@ class JobLauncher:
         self._options, self._excluded = _split_options(request.slurm_options)
         self._queue = Queue()
         self._backoff = Backoff()
-        self._jobs: dict[str, WorkerStart] = {}
+        self._jobs = {
+            job: WorkerStart(request, start)
+            for job, start in request.memory.items()
+            if job.isdecimal()
+        }
+        self._excluded = request.memory.get(_EXCLUDED, "").split() or self._excluded
         # Told to end by SLURM. They are replaced at once, but may still finish their step.
         self._ending: set[str] = set()
         self._to_cancel: set[str] = set()
         try:
-            self._submit()
+            if not self._jobs:
+                self._submit()
         except LauncherError as error:
             raise ConfigError(f"fault_tolerance.slurm_options: {error}") from None
 
@@ -81,6 +89,10 @@ class JobLauncher:
             self._drop(address.key)
             with contextlib.suppress(LauncherError):  # `poll` tries again, and reports it.
                 self._cancel()
+
+    def memory(self) -> dict[str, str]:
+        starts = {job: worker.id for job, worker in self._jobs.items()}
+        return starts | {_EXCLUDED: " ".join(self._excluded)}
 
     def close(self) -> None:
         for job in list(self._jobs):

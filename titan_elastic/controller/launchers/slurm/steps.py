@@ -29,7 +29,8 @@ class _Step:
     """A running `srun` with its worker. Once told to end, it is killed at `kill_at`."""
 
     worker: WorkerStart
-    srun: subprocess.Popen[bytes]
+    # It is None if an earlier controller has started the step.
+    srun: subprocess.Popen[bytes] | None
     kill_at: float = 0.0
 
 
@@ -59,7 +60,9 @@ class StepLauncher:
             self._nodes = {name: _Node() for name in _expand(self._nodelist)}
         except LauncherError as error:
             raise ConfigError(f'fault_tolerance.launcher is "slurm", but {error}') from None
-        if len(self._nodes) < request.count:
+        for name in self._nodes.keys() & request.memory:
+            self._nodes[name].step = _Step(WorkerStart(request, request.memory[name]), srun=None)
+        if len(self._nodes) < request.count and not request.memory:
             raise ConfigError(
                 f"the job's replicas, hosts_per_replica and spare_hosts ask for "
                 f"{request.count} nodes, but SLURM job {allocation} has {len(self._nodes)}. "
@@ -97,6 +100,9 @@ class StepLauncher:
         if avoid:
             del self._nodes[address.name]
 
+    def memory(self) -> dict[str, str]:
+        return {name: node.step.worker.id for name, node in self._nodes.items() if node.step}
+
     def close(self) -> None:
         for node in self._nodes.values():
             self._stop(node)
@@ -124,7 +130,7 @@ class StepLauncher:
         """Forgets an ended step. Raises `LauncherError` if it ended before its worker was up."""
         if step.worker.read_announcement(step.worker.id):
             node.backoff = Backoff()
-        if step.srun.poll() is None:
+        if not step.srun or step.srun.poll() is None:
             return
         node.step = None
         if not step.worker.address:
@@ -160,8 +166,8 @@ class StepLauncher:
         node.step = _Step(worker, srun)
 
     def _stop(self, node: _Node) -> None:
-        if step := node.step:
-            node.step = None
+        step, node.step = node.step, None
+        if step and step.srun:  # Without one, the worker exits once its lease and its agent end.
             # srun then kills its step, but waits for an answer that a dead node never gives.
             step.srun.terminate()
             step.kill_at = time.monotonic() + STEP_EXIT_SECONDS
@@ -169,9 +175,9 @@ class StepLauncher:
 
     def _reap(self) -> None:
         """Forgets the stopped steps that have exited, and kills those that are overdue."""
-        self._stopping = [step for step in self._stopping if step.srun.poll() is None]
+        self._stopping = [step for step in self._stopping if step.srun and step.srun.poll() is None]
         for step in self._stopping:
-            if time.monotonic() > step.kill_at:
+            if step.srun and time.monotonic() > step.kill_at:
                 step.srun.kill()
 
 

@@ -1,0 +1,53 @@
+"""The entry of an interim controller, which a host's agent starts when the job has lost its own.
+
+It adopts the job as any controller does, and gives way to the next that the user launches.
+"""
+
+import asyncio
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from titan_elastic.compat.monarch_exit import wait_for_monarch_at_exit
+from titan_elastic.config import ConfigError
+from titan_elastic.ipc import tls
+from titan_elastic.ipc.agent_messages import Handover
+from titan_elastic.ipc.agent_socket import AgentSocket
+from titan_elastic.ipc.codec import decode
+from titan_elastic.job.process_log import log_to, print_line
+
+
+def _main(handover: Handover) -> int:
+    wait_for_monarch_at_exit()
+    from titan_elastic.controller import held_epoch
+    from titan_elastic.controller.agent_client import AgentClient, survive_failed_actors, use_tls
+    from titan_elastic.controller.supervised import OnCluster, run_job
+
+    attach, epoch = handover.attach, handover.attach.epoch
+    run_dir = Path(handover.launch.journal_dir).parent
+
+    async def adopt(certificate: tls.Identity) -> int:
+        assert epoch
+        host = AgentClient(epoch.host, attach.interface.address)
+        log_to(run_dir / "logs" / "controller.log", host.warn)
+        held, lock, journal = held_epoch.adopt(run_dir, epoch, host.warn)
+        host.connect(AgentSocket(handover.agent_socket, attach))
+        cluster = OnCluster(held, certificate, attach.environment, journal)
+        try:
+            with closing(lock):
+                return await run_job(host, handover.launch, journal.job, lock, cluster)
+        finally:
+            await host.close()
+
+    with tls.identity(attach.interface.address) as certificate:
+        use_tls(certificate, attach.interface)
+        survive_failed_actors()
+        try:
+            return asyncio.run(adopt(certificate))
+        except (held_epoch.SteppedDown, ConfigError, ConnectionError) as reason:
+            print_line(str(reason))
+            return held_epoch.STEPPED_DOWN
+
+
+if __name__ == "__main__":
+    sys.exit(_main(decode(sys.stdin.buffer.read(), Handover)))

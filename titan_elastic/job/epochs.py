@@ -1,0 +1,150 @@
+"""Says which controller is in charge of a job on a cluster, with one file for each epoch.
+
+A controller takes the next epoch by creating its file, which only one can do. The highest number
+counts. While it runs it renews the file's time, and hosts take over if that stands still.
+"""
+
+import contextlib
+import json
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from titan_elastic.job.run_folder import open_to_read
+
+# The seconds between two renewals, and between two looks of whoever watches for them.
+INTERVAL = 0.25
+# For `status`, which cannot watch, an epoch is alive for this long after a renewal.
+_RECENT_SECONDS = 20.0
+# Some file systems keep only whole seconds.
+_SHORTEST_TIMEOUT = 2.0
+_ENDED = 0
+
+
+class Epoch(msgspec.Struct, frozen=True, kw_only=True):
+    """The content of an epoch's file. Other releases read it, so a new field needs a default."""
+
+    number: int
+    launch_id: str
+    # The controller's release of titan-elastic.
+    version: str
+    # A digest of the command and the TOML that the job was launched with.
+    command_digest: str
+    # The name of the controller's host.
+    host: str
+    # The address of this epoch's lighthouse, as HOST:PORT.
+    lighthouse: str
+    # Whether a host of the job has started this controller. It gives way to one of the user's.
+    is_interim: bool = False
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """The newest epoch, as one look has found it. Two differ if it was renewed in between."""
+
+    number: int = 0
+    # It is None if there is no file, or while that is being written.
+    epoch: Epoch | None = None
+    # The time of its last renewal, in nanoseconds.
+    renewed: int = _ENDED
+
+    @property
+    def has_ended(self) -> bool:
+        return self.renewed == _ENDED
+
+
+def folder_of(run_dir: Path) -> Path:
+    return run_dir / ".controller"
+
+
+def takeover_seconds(host_timeout: float) -> float:
+    """Returns for how long an epoch must go unrenewed before a host takes the next."""
+    return max(host_timeout, _SHORTEST_TIMEOUT)
+
+
+def minority_interval(host_timeout: float) -> float:
+    """Returns the time between two renewals by a controller that cannot reach most of its hosts.
+
+    Hosts beyond a partition take over in that time, but a new launch still sees a live epoch.
+    """
+    return takeover_seconds(host_timeout) + 2
+
+
+def longest_takeover_seconds(host_timeout: float) -> float:
+    """Returns the time after which a host would have taken over, if any were alive."""
+    return 1.5 * takeover_seconds(host_timeout) + 2
+
+
+def numbered(folder: Path, kind: str) -> list[int]:
+    """Returns the numbers of the files named KIND-NUMBER, from low to high. Raises OSError."""
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        return []
+    matches = (re.fullmatch(rf"{kind}-([0-9]+)", name) for name in names)
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def remove_older(folder: Path, kind: str, number: int) -> None:
+    with contextlib.suppress(OSError):
+        for older in numbered(folder, kind):
+            if older < number:
+                (folder / f"{kind}-{older}").unlink(missing_ok=True)
+
+
+def look(folder: Path) -> Sighting:
+    """Returns the newest epoch. Raises OSError if the folder cannot be read."""
+    while numbers := numbered(folder, "epoch"):
+        path = _path(folder, numbers[-1])
+        # It is opened, since NFS may answer a plain `stat` from its cache.
+        with contextlib.suppress(FileNotFoundError), open_to_read(path) as file:
+            epoch = None
+            with contextlib.suppress(ValueError, RecursionError):
+                epoch = msgspec.convert(json.load(file), Epoch)
+            return Sighting(numbers[-1], epoch, os.fstat(file.fileno()).st_mtime_ns)
+        if numbered(folder, "epoch") == numbers:  # Otherwise a successor has just removed it.
+            return Sighting(numbers[-1])
+    return Sighting()
+
+
+def take(folder: Path, epoch: Epoch) -> bool:
+    """Begins an epoch, and returns False if another has been quicker. Raises OSError."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = _path(folder, epoch.number)
+    try:
+        with path.open("x") as file:
+            json.dump(msgspec.to_builtins(epoch), file)
+    except FileExistsError:
+        return False
+    except OSError:
+        path.unlink(missing_ok=True)  # Or half a file would fence the controller before.
+        raise
+    remove_older(folder, "epoch", epoch.number)
+    return numbered(folder, "epoch")[-1:] == [epoch.number]
+
+
+def renew(folder: Path, number: int) -> None:
+    """Shows that the epoch's controller is alive. It needs no room on the disk."""
+    with contextlib.suppress(OSError):
+        os.utime(_path(folder, number))
+
+
+def end(folder: Path, number: int) -> None:
+    """Shows that the launch is over, so that nobody takes it up."""
+    with contextlib.suppress(OSError):
+        os.utime(_path(folder, number), ns=(_ENDED, _ENDED))
+
+
+def was_renewed_lately(run_dir: Path) -> bool:
+    """Returns whether a cluster job seems to run. It relies on clocks, so it is for display."""
+    with contextlib.suppress(OSError):
+        return abs(time.time() - look(folder_of(run_dir)).renewed / 1e9) < _RECENT_SECONDS
+    return False
+
+
+def _path(folder: Path, number: int) -> Path:
+    return folder / f"epoch-{number}"
