@@ -7,11 +7,23 @@ from statistics import median
 
 from matplotlib.figure import Figure
 
-from benchmarks import elastic, faults, heal, link, memory, overhead, readers, rounds, scale
+from benchmarks import (
+    elastic,
+    faults,
+    heal,
+    link,
+    memory,
+    overhead,
+    readers,
+    rounds,
+    scale,
+    takeover,
+)
 from benchmarks.systems import STOCK
 
 PARTS = {
     "faults": faults,
+    "takeover": takeover,
     "overhead": overhead,
     "link": link,
     "elastic": elastic,
