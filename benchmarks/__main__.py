@@ -8,6 +8,7 @@ from statistics import median
 from matplotlib.figure import Figure
 
 from benchmarks import (
+    audits,
     elastic,
     faults,
     heal,
@@ -25,6 +26,7 @@ PARTS = {
     "faults": faults,
     "takeover": takeover,
     "overhead": overhead,
+    "audits": audits,
     "link": link,
     "elastic": elastic,
     "rounds": rounds,

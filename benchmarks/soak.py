@@ -1,6 +1,7 @@
 """Hundreds of random faults in one job, which must end on the weights of a clean run.
 
 python benchmarks/soak.py           at least 300 faults, and resizes, watching for leaks
+python benchmarks/soak.py --silent  wrong results, spikes and bad batches, each beside a kill
 python benchmarks/soak.py --busy    500 steps with every core kept busy; no replica may die
 """
 
@@ -32,6 +33,8 @@ FLAT = 1.15
 MICROBATCHES = 2
 # In each period of this many seconds, the job has another size for a quarter of the time.
 RESIZE_PERIOD = 40
+# The steps between two faults that crash nothing.
+SILENT_EVERY = 40
 
 
 def start(folder: Path, steps: int, options: argparse.Namespace, *flags: str) -> psutil.Popen:
@@ -139,6 +142,40 @@ def soak(options: argparse.Namespace) -> bool:
     return same and flat and min(presence) > 0.5 and injected.total() >= options.faults
 
 
+def silent(options: argparse.Namespace) -> bool:
+    """Only one device is faulty at a time, since two of three could outvote the truth."""
+    dice, count = random.Random(options.seed), options.faults // 10
+    faults, bad_batches = [], []
+    for number in range(count):
+        step, replica = (number + 1) * SILENT_EVERY, dice.randrange(options.replicas)
+        kind = ("wrong_result", "spike", "bad_batch")[number % 3]
+        fault = f"{kind}:step={step}:replica={replica}:rank={dice.randrange(options.ranks)}"
+        (bad_batches if kind == "bad_batch" else faults).append(fault)
+        victim = dice.randrange(options.replicas)
+        faults.append(f"kill:step={step + dice.randrange(4)}:replica={victim}")
+    steps = (count + 1) * SILENT_EVERY
+    skipping = "--fault_tolerance.max_skipped_batches", str(len(bad_batches))
+    audits = (
+        *("--fault_tolerance.audit_interval", "4", "--checkpoint.enable"),
+        *("--checkpoint.interval", "5", "--checkpoint.keep_latest_k", "2"),
+    )
+
+    def run(name: str, drills: list[str], *flags: str) -> list[RawEvent]:
+        drill = "--fault_tolerance.inject", ",".join(drills)
+        folder = options.folder / name
+        return finish(start(folder, steps, options, *skipping, *drill, *flags), folder)
+
+    events, clean = run("faulty", faults + bad_batches, *audits), run("clean", bad_batches)
+    injected = Counter(event["kind"] for event in events if event["type"] == "injected")
+    convictions = sum(e["type"] == "fault" and e["kind"] == "wrong result" for e in events)
+    same = events[-1]["checksum"] == clean[-1]["checksum"]
+    print(f"{steps} steps:", ", ".join(f"{kind} {n}" for kind, n in sorted(injected.items())))
+    print(f"failed audits: {convictions}")
+    print(f"returns to a checkpoint: {sum(event['type'] == 'rewind' for event in events)}")
+    print(f"the final state equals that of a run with only the bad batches: {same}")
+    return same and injected.total() == 2 * count
+
+
 def busy(options: argparse.Namespace) -> bool:
     spin = [sys.executable, "-c", "while True: pass"]
     spinners = [subprocess.Popen(spin) for _ in range(2 * len(os.sched_getaffinity(0)))]
@@ -157,6 +194,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
+    parser.add_argument("--silent", action="store_true")
     parser.add_argument("--busy", action="store_true")
     parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=1)
@@ -166,7 +204,8 @@ def main() -> int:
     options = parser.parse_args()
     options.folder = Path(tempfile.mkdtemp(prefix="soak-"))
     print(f"runs are kept in {options.folder}", flush=True)
-    return 0 if (busy if options.busy else soak)(options) else 1
+    run = busy if options.busy else silent if options.silent else soak
+    return 0 if run(options) else 1
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from titan_elastic.compat.monarch_exit import wait_for_monarch_at_exit
 from titan_elastic.config import ConfigError, FaultTolerance
 from titan_elastic.controller.launchers.base import DEFAULT_PORT
 from titan_elastic.ipc import requests
-from titan_elastic.ipc.operator_messages import Drain, Inject, Scale, Stop
+from titan_elastic.ipc.operator_messages import Checkpoint, Drain, Inject, Scale, Stop
 from titan_elastic.job import run_folder, run_lock
 from titan_elastic.job.source import JobSource
 from titan_elastic.report.nonblocking_output import outlets
@@ -133,6 +134,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--compare", type=Path, metavar="OTHER_RUN", help="overlay this run's loss")
     stop = add_run_command("stop", "have a job write a checkpoint and exit, and wait for that")
     stop.add_argument("--without-checkpoint", action="store_true", help="even if it writes none")
+    add_run_command("checkpoint", "have a job save now and go on, and print the folder")
     inject = add_run_command("inject", "inject a fault into a running job, as a drill")
     inject.add_argument("fault", help="such as kill:replica=1 or freeze:replica=0:rank=3")
     scale = add_run_command("scale", "change the number of replicas of a running job")
@@ -190,6 +192,10 @@ def _operate(options: dict[str, Any]) -> int:
         case "scale":
             scale = Scale(options["replicas"], tuple(options["host"]))
             print(requests.ask(options["run_dir"], scale))
+        case "checkpoint":
+            from titan_elastic.report.await_checkpoint import await_checkpoint
+
+            print(await_checkpoint(options["run_dir"], partial(requests.ask, request=Checkpoint())))
         case "drain" | "inject" | "stop":
             run_dir = options.pop("run_dir")
             sees_lock = run_lock.is_held(run_dir)

@@ -126,3 +126,14 @@ class FaultTolerance:
     controller_timeout_seconds: float = 600.0
     """A job on a cluster that has lost its controller saves and exits once it has been unable to
     train for this long."""
+
+    audit_interval: int = 0
+    """Every this many steps, one work unit is computed on two replicas and compared, to find a
+    device that computes wrong results. It needs debug.deterministic. 0 is off."""
+
+    max_skipped_batches: int = 0
+    """How many work units the job may leave out because they are not finite on two replicas."""
+
+    on_event: str = ""
+    """A shell command that gets each notable event, such as a fault, as JSON on its standard
+    input."""

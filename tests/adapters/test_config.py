@@ -60,6 +60,11 @@ def command(*arguments):
         ("optimizer.early_step_in_backward = true", "early_step_in_backward"),
         ("fault_tolerance.replicas = 3", "a step has only 2 work units"),
         ("fault_tolerance.read_ahead_steps = 3", "must be 0, or at least 8"),
+        ("fault_tolerance.audit_interval = 4", "audit_interval needs debug.deterministic"),
+        (
+            '[fault_tolerance]\nsemi_sync_method = "local_sgd"\nmax_skipped_batches = 1',
+            "max_skipped_batches does not work with semi_sync_method",
+        ),
         ("fault_tolerance.group_size = 1025", "at most 1024"),
         (
             '[fault_tolerance]\nsemi_sync_method = "local_sgd"\nreplicas = 1',

@@ -3,13 +3,13 @@
 import pytest
 
 from titan_elastic.config import ConfigError
-from titan_elastic.job.faults import KINDS, parse_schedule
+from titan_elastic.job.faults import RANDOM_KINDS, parse_schedule
 
 
 def test_a_random_schedule_follows_its_seed():
     first, again, other = (parse_schedule([f"random:count=200:seed={s}"], 3, 2) for s in (1, 1, 2))
     assert first == again != other
-    assert {fault.kind for fault in first} == set(KINDS)
+    assert {fault.kind for fault in first} == set(RANDOM_KINDS)
 
 
 @pytest.mark.parametrize(

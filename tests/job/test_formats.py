@@ -13,6 +13,7 @@ from titan_elastic.controller.event_log import EventLog
 from titan_elastic.job import events
 from titan_elastic.job.checkpoint_index import CheckpointManifest, Damaged, read_manifest
 from titan_elastic.job.event_file import read_raw_events
+from titan_elastic.protocol.messages import Rollback
 from titan_elastic.replica.checkpoints.cleanup import remove_obsolete
 from titan_elastic.replica.checkpoints.folder import CheckpointFolder
 from titan_elastic.replica.checkpoints.integrity import verify
@@ -58,6 +59,17 @@ def disk(tmp_path):
         return CheckpointFolder(checkpoint_options(config, streams=2, launch_id="new"))
 
     return SimpleNamespace(add=add, config=config, folder=folder)
+
+
+def test_a_rollback_keeps_only_those_from_saving_whose_state_is_from_before_it(disk):
+    disk.add(4)
+    cut_off, survivor = disk.folder(), disk.folder()
+    survivor.abandon(Rollback(term=3, step=4))
+
+    assert cut_off.is_spoiled(3, 5)
+    assert not (cut_off.is_spoiled(3, 4) or cut_off.is_spoiled(4, 5))
+    survivor.ignore_past_rollbacks()
+    assert not (survivor.is_spoiled(3, 5) or disk.folder().is_spoiled(3, 5))
 
 
 def test_a_half_written_checkpoint_is_not_loaded_and_displaces_no_good_one(disk):

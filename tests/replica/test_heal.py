@@ -6,6 +6,7 @@ import torch
 from titan_elastic.replica.comm import heal
 from titan_elastic.replica.comm.group_thread import PeersLost
 from titan_elastic.replica.state import TrainingState
+from titan_elastic.replica.tensors import positional_digest
 
 SHAPES = [(3,), (700, 900), (0,), (5, 7), (200, 300)]
 
@@ -20,11 +21,19 @@ def trained(seed):
     return TrainingState(weights, [adam])
 
 
+def donate(peers, state, joiner, donors, midway=list):
+    return heal.donate(peers, state, joiner, donors, midway, positional_digest(state.tensors()))
+
+
+def receive(peers, state, donors, midway=list):
+    return heal.receive(peers, state, donors, midway, lambda: positional_digest(state.tensors()))
+
+
 def test_two_donors_stripes_make_the_whole_state(connect):
     peers, threads = connect(3)
     donor, joiner = trained(0), trained(1)
-    sending = [threads.submit(heal.donate, peers[r], donor, 2, [0, 1], list) for r in (0, 1)]
-    heal.receive(peers[2], joiner, [0, 1], list)()
+    sending = [threads.submit(donate, peers[r], donor, 2, [0, 1]) for r in (0, 1)]
+    receive(peers[2], joiner, [0, 1])()
     for sent in sending:
         sent.result()()
     assert len(donor.tensors()) >= 3 * len(SHAPES)  # Each weight, and its two moments.
@@ -34,22 +43,48 @@ def test_two_donors_stripes_make_the_whole_state(connect):
 def test_what_a_donor_sent_after_giving_up_is_not_trusted(connect):
     """It has trained on meanwhile, so those bytes are of a later state (promise 5)."""
     peers, threads = connect(3)
-    sending = threads.submit(heal.donate, peers[0], trained(0), 2, [0], list)
+    sending = threads.submit(donate, peers[0], trained(0), 2, [0])
 
     def give_up():
         sending.result()
         peers[0].close()
 
     with pytest.raises(PeersLost):
-        heal.receive(peers[2], trained(1), [0], give_up)()
+        receive(peers[2], trained(1), [0], give_up)()
 
 
 def test_a_heal_whose_last_message_is_garbage_is_not_trusted(connect, monkeypatch):
     """That is how the kernels of an aborted donor end."""
     peers, threads = connect(2)
     monkeypatch.setattr(peers[0], "proof", lambda *facts: 1)
-    sending = threads.submit(heal.donate, peers[0], trained(0), 1, [0], list)
+    sending = threads.submit(donate, peers[0], trained(0), 1, [0])
 
     with pytest.raises(PeersLost, match="garbled"):
-        heal.receive(peers[1], trained(1), [0], list)()
+        receive(peers[1], trained(1), [0])()
     sending.result()()
+
+
+def test_a_state_that_has_changed_in_the_donor_is_not_taken(connect):
+    peers, threads = connect(2)
+    donor = trained(0)
+    sending = threads.submit(donate, peers[0], donor, 1, [0], lambda: donor.tensors()[-2].neg_())
+
+    with pytest.raises(PeersLost, match="committed digest"):
+        receive(peers[1], trained(1), [0])()
+    sending.result()()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.uint8])
+@pytest.mark.parametrize("length", [10, 4097, 70_001])
+def test_the_digest_sees_swaps_and_flips_that_a_sum_misses(dtype, length):
+    dice = torch.Generator().manual_seed(length)
+    values = torch.randint(1, 100, [length], generator=dice).to(dtype)
+    before = positional_digest([values])
+    for _ in range(50):
+        one, other = torch.randperm(length, generator=dice)[:2].tolist()
+        swapped, flipped = values.clone(), values.clone()
+        swapped[[one, other]] = values[[other, one]]
+        flipped.view(torch.uint8).view(length, -1)[[one, other], -1] ^= 0x80
+        assert (positional_digest([swapped]) == before) == (values[one] == values[other])
+        assert positional_digest([flipped]) != before
+    assert positional_digest([values, swapped[:3]]) != positional_digest([swapped[:3], values])

@@ -21,7 +21,7 @@ PLANS = [
     if isinstance(kind, type) and issubclass(kind, plans.Plan) and not kind.__subclasses__()
 ]
 CASES = [
-    *PLANS,
+    *(plan for plan in PLANS if plan not in ("Audit", "Convict")),  # See test_model_with_audits.py.
     *(f"end: {ending}" for ending in Ending),
     *(f"failure in {stage}" for stage in STAGES),
     *(f"exception in {place}" for place in ("compute", "apply", "user code")),

@@ -51,7 +51,7 @@ def network(monkeypatch):
     """Has a mock for each call that can fail. `receive` overwrites the state before it does."""
     network = Mock(background_ended=0.0)
 
-    def receive(cross_replica, state, donors, midway):
+    def receive(cross_replica, state, donors, midway, compute_digest):
         state.weights[0].fill_(DONORS_VALUE)
         network.receive_weights()
         return network.receive_the_rest
@@ -69,7 +69,9 @@ def open_transfers(network, replica, state_version, sums_in_place=True):
     state = TrainingState([torch.tensor([OWN_VALUE])], optimizers=[])
     algorithm = SimpleNamespace(state=state, sums_in_place=sums_in_place, exchange=network.add_up)
     context = connect_ranks(identity, AgentLink(), HeartbeatSender(None))
-    return transfers.Transfers(context, member, network, algorithm, streams=Mock(), injector=Mock())
+    return transfers.Transfers(
+        context, member, network, algorithm, streams=Mock(), injector=Mock(), checksums=Mock()
+    )
 
 
 def exchange(own):

@@ -9,7 +9,7 @@ import copy
 import torch
 
 from titan_elastic.protocol.messages import Ending
-from titan_elastic.replica.engine import BackwardResult, PassTotals
+from titan_elastic.replica.engine import BackwardResult, OptimizerFigures, PassTotals
 from titan_elastic.replica.state import TrainingState
 from titan_elastic.replica.storage import LoadedCheckpoint
 from titan_elastic.replica.tensors import take_gradient
@@ -110,6 +110,9 @@ class PlainEngine:
             parameter.grad = gradient
         self._step()
         self.log.append(stats)
+
+    def optimizer_figures(self):
+        return OptimizerFigures()
 
     def clean_up(self):
         self.optimizer.zero_grad()

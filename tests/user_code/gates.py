@@ -15,6 +15,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import signal
 import threading
 import time
@@ -55,7 +56,7 @@ class _Size:
         section = config.fault_tolerance
         self._log = Path(config.job.dump_folder, "events.jsonl")
         self._at_launch = self._replicas = set(range(section.replicas or section.group_size))
-        self._offset = 0
+        self._offset, self._ranks = 0, dist.get_world_size()
 
     def replicas(self):
         for line in self._new_lines():
@@ -63,6 +64,10 @@ class _Size:
                 self._replicas = self._at_launch
             elif b'"type": "resized"' in line:
                 self._replicas = set(json.loads(line)["replicas"])
+            elif device := re.search(
+                rb'"quarantined", "host": "localhost \(from device (\d+)', line
+            ):
+                self._replicas = self._replicas - {int(device[1]) // self._ranks}
         return self._replicas
 
     def _new_lines(self):

@@ -127,6 +127,23 @@ def stick_if_told_to():
         threading.Event().wait()
 
 
+def raise_if_told_to():
+    probe, marker = job.config.probe, Path(job.config.job.dump_folder, "raised")
+    is_due = job.schedulers.schedulers[0].last_epoch + 1 == probe.raises_at_step
+    if is_due and job.config.fault_tolerance.replica_id == 1 and not marker.exists():
+        marker.touch()
+        raise ValueError(probe.exception_text)
+
+
+def add_an_error(module, inputs, output):
+    probe, step = job.config.probe, job.schedulers.schedulers[0].last_epoch + 1
+    marker = Path(job.config.job.dump_folder, "faulty")
+    if step >= probe.wrong_from_step:
+        marker.touch()  # It stays faulty when the job goes back.
+    is_faulty = marker.exists() and torch.distributed.get_rank() == probe.wrong_rank
+    return output + 0.001 if is_faulty else output
+
+
 class CountRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx, logits, ledger, rows):
@@ -157,6 +174,8 @@ class Llama(llama3.Transformer):
                 layer.feed_forward.register_forward_hook(
                     lambda module, _, out: torch.dropout(out, probe.dropout, module.training)
                 )
+        if probe.wrong_from_step and job.config.fault_tolerance.replica_id == 1:
+            self.layers["0"].feed_forward.register_forward_hook(add_an_error)
         if probe.tie_and_freeze:
             self.layers["0"].attention_norm.weight.requires_grad_(False)
         if probe.batch_norm:
@@ -179,6 +198,7 @@ class Llama(llama3.Transformer):
     def forward(self, tokens, *args, **kwargs):
         logits, probe = super().forward(tokens, *args, **kwargs), job.config.probe
         stick_if_told_to()
+        raise_if_told_to()
         time.sleep(float(os.environ.get("PROBE_SLOW_HOST", 0)))
         time.sleep(0.1 * (str(job.config.fault_tolerance.replica_id) in probe.slow_replicas))
         if not self.training:

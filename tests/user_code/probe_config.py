@@ -22,6 +22,12 @@ class Probe:
     first_batch_seconds: float = 0.0
     validation_seconds: float = 0.0
     poisoned_row: int = -1
+    # From this step on, this rank of replica 1 adds 0.001 to an activation, in every incarnation.
+    wrong_from_step: int = 0
+    wrong_rank: int = 0
+    # Replica 1 raises once, with this text.
+    raises_at_step: int = 0
+    exception_text: str = ""
     failing_row: int = -1
     # Replicas that stick in their first forward pass: once, or in every incarnation.
     stuck_once: list[str] = field(default_factory=list)

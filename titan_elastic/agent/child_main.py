@@ -54,11 +54,14 @@ def run_task(entry_point: str, channel: Channel) -> NoReturn:
 
 
 def _describe(error: BaseException) -> TaskRaised:
-    last_frame = traceback.extract_tb(error.__traceback__)[-1]
+    frames, in_torch = traceback.extract_tb(error.__traceback__), os.path.dirname(torch.__file__)
+    last_frame = frames[-1]
+    caller = [each for each in frames if not each.filename.startswith(in_torch + os.sep)][-1]
     return TaskRaised(
         summary=traceback.format_exception_only(error)[0].strip().partition("\n")[0],
         origin=f"{type(error).__name__} at {last_frame.filename}:{last_frame.lineno}",
         traceback="".join(traceback.format_exception(error))[-_TRACEBACK_CHARACTERS:],
         is_communicator_error=isinstance(error, torch.distributed.DistError)
         or any(words in str(error) for words in _COMMUNICATOR_ERRORS),
+        location=f"{caller.filename}:{caller.lineno}",
     )

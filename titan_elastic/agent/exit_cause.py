@@ -23,7 +23,13 @@ def explain_exit(rank: int, code: int, error: TaskRaised | None, output: str) ->
         kind, detail = FailureKind.EXIT, output
         summary = signature = f"exited with code {code}"
     return ExitCause(
-        rank=rank, kind=kind, summary=summary, signature=signature, detail=detail, code=code
+        rank=rank,
+        kind=kind,
+        summary=summary,
+        signature=signature,
+        detail=detail,
+        location=error.location if error else "",
+        code=code,
     )
 
 

@@ -1,4 +1,4 @@
-"""Carries out what the operator asks of a running job: scale, drain, stop and inject."""
+"""Carries out what the operator asks of a running job: scale, drain, stop, save and inject."""
 
 from dataclasses import dataclass, replace
 
@@ -10,13 +10,22 @@ from titan_elastic.controller.placement import Placement
 from titan_elastic.controller.recorder import Recorder
 from titan_elastic.controller.replicas import Replicas
 from titan_elastic.controller.scaler import Scaler
-from titan_elastic.ipc.operator_messages import Drain, Inject, OperatorRequest, Scale, Stop
-from titan_elastic.job.faults import Fault, parse_schedule
+from titan_elastic.ipc.operator_messages import (
+    Checkpoint,
+    Drain,
+    Inject,
+    OperatorRequest,
+    Scale,
+    Stop,
+)
+from titan_elastic.job.faults import Fault, check_survivable, parse_schedule
 from titan_elastic.protocol.messages import MAX_REPLICAS
 from titan_elastic.report.formatting import plural
 
 # The kinds of fault that leave their replica's state intact.
-_HARMLESS_KINDS = ("slow", "abort", "nan", "lighthouse_kill")
+_HARMLESS_KINDS = ("slow", "abort", "nan", "lighthouse_kill", "bad_batch")
+# A bad batch hits one exact step, so the news of it needs a head start of this many steps.
+_BAD_BATCH_LEAD = 3
 
 
 @dataclass
@@ -44,6 +53,14 @@ class Commands:
                 return self._inject(fault)
             case Scale(replicas, hosts):
                 return self._scale(replicas, hosts)
+            case Checkpoint():
+                return self._checkpoint()
+
+    def _checkpoint(self) -> str:
+        if not self.replicas.job.saves_checkpoints:
+            raise ConfigError("this job writes no checkpoints: it needs checkpoint.enable = true")
+        self.replicas.request_save(max(1, self.recorder.step))
+        return "saving at the next step boundary"
 
     def _scale(self, wanted: int, new_hosts: tuple[str, ...]) -> str:
         job, before = self.replicas.job, self.replicas.size.wanted
@@ -152,6 +169,7 @@ class Commands:
         targets = self.replicas.size.expected
         choices = len(targets) if is_random else max(targets) + 1
         faults = parse_schedule([text], choices, job.ranks, key="FAULT")
+        check_survivable(faults, job.checks)
         if not job.saves_checkpoints and (is_random or not self._state_survives(faults[0])):
             raise ConfigError(
                 "this job writes no checkpoints, and that drill could lose the only sound copy "
@@ -165,6 +183,10 @@ class Commands:
         [fault] = faults
         if fault.replica not in targets:
             raise ConfigError(f"the job has no replica {fault.replica} at present")
+        if fault.kind == "bad_batch":
+            step = max(fault.step, self.recorder.step + _BAD_BATCH_LEAD)
+            self.replicas.inject(replace(fault, step=step))
+            return f"{fault.kind} is scheduled for step {step}"
         self.replicas.inject(fault)
         if fault.kind == "lighthouse_kill":
             return f"{fault.kind} is scheduled"
@@ -172,7 +194,9 @@ class Commands:
 
     def _state_survives(self, fault: Fault) -> bool:
         """Returns whether a sound copy of the state would be left in memory after a fault."""
-        if fault.kind == "bit_flip":  # It takes two sound replicas to outvote the corrupt one.
+        if fault.kind == "wrong_result":  # Only a checkpoint can undo the steps that it spoils.
+            return False
+        if fault.kind in ("bit_flip", "spike"):  # It takes two sound replicas to outvote one.
             return len(self.replicas.size.expected) > 2
         has_other_holder = any(holder != fault.replica for holder in self.replicas.holders)
         return has_other_holder or fault.kind in _HARMLESS_KINDS

@@ -18,6 +18,7 @@ from titan_elastic.ipc.trainer_messages import (
 )
 from titan_elastic.job import events
 from titan_elastic.job.faults import Fault
+from titan_elastic.job.run_folder import SKIPPED_FOLDER, skipped_batch_name
 
 Loggable = (
     Healed | Restored | Corrupt | NotFinite | TransferFailed | CheckpointSaved | CheckpointFailed
@@ -60,7 +61,24 @@ def step_event(commit: Committed) -> events.Step:
         replicas=list(commit.replicas),
         slots=list(commit.slots),
         units=list(commit.units) or UNSET,
+        learning_rate=UNSET if commit.learning_rate is None else commit.learning_rate,
+        grad_norm=UNSET if commit.grad_norm is None else commit.grad_norm,
+        audited=list(commit.audited) or UNSET,
     )
+
+
+def skip_events(commit: Committed, run_dir: str) -> list[events.BatchSkipped]:
+    """Returns an event for each unit that a commit has left out."""
+    return [
+        events.BatchSkipped(
+            step=commit.step,
+            slot=slot,
+            unit=unit,
+            position=position,
+            files=f"{run_dir}/{SKIPPED_FOLDER}/{skipped_batch_name(commit.step, slot, unit, '*')}",
+        )
+        for slot, unit, position in commit.skipped
+    ]
 
 
 def injected_event(fault: Fault, step: int) -> events.Injected:

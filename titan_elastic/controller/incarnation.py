@@ -48,6 +48,8 @@ class Incarnation:
     pids: dict[AgentClient, tuple[int, ...]] = field(default_factory=dict)
     # The hosts whose ranks have exited, in the order that it was heard. None is a clean exit.
     exits: dict[AgentClient, ExitCause | None] = field(default_factory=dict)
+    # If it has failed an audit, the host of the rank at fault, and the failure to log.
+    conviction: tuple[AgentClient, ExitCause] | None = None
 
     @property
     def hosts(self) -> list[AgentClient]:
@@ -74,5 +76,7 @@ class Incarnation:
 
     def root_cause(self) -> tuple[AgentClient, ExitCause] | None:
         """Returns the first failure and its host. A communicator error counts only if it is all."""
+        if self.conviction:
+            return self.conviction
         failures = [(host, cause) for host, cause in self.exits.items() if cause]
         return min(failures, key=lambda f: f[1].kind is FailureKind.COMMUNICATOR, default=None)

@@ -62,6 +62,7 @@ class Journaling:
             self.placement.add_adopted(hosts[entry.instance], entry.retirement)
         replicas.adopt(journal, [_incarnation(entry, hosts) for entry in journal.incarnations])
         self._idle_hosts = {host for host in hosts.values() if not replicas.on(host)}
+        self.placement.convicted.update(journal.convicted)
         self.scaler.adopt(journal.roster)
         self.services.metrics_are_resumed = self.recorder.step > 0
         saves.step, saves.error = journal.saved_step, journal.save_error
@@ -130,6 +131,7 @@ class Journaling:
             restarts=replicas.restarts,
             quarantined=sorted(self.connector.quarantined),
             retired_instances=sorted(self.connector.retired_instances),
+            convicted=sorted(self.placement.convicted),
             launcher=self.connector.launcher_memory,
             saved_step=ending.saves.step,
             save_error=ending.saves.error,

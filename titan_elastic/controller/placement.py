@@ -41,12 +41,20 @@ class Placement:
         self._recorder = recorder
         self._min_hosts = min_hosts
         self._failures = HostFailures()
+        # The devices that have failed an audit, as `_name_of` calls them.
+        self.convicted: set[str] = set()
+        # The ranges of the job's only machine that are quarantined.
+        self._barred: set[DeviceRange] = set()
         self._retiring: dict[AgentClient, _Retirement] = {}
 
     @property
     def usable_hosts(self) -> int:
         """The number of hosts that are not about to be given up."""
         return len(self.hosts) - len(self._retiring)
+
+    @property
+    def usable_local_ranges(self) -> int:
+        return self._local_ranges - len(self._barred)
 
     def add(self, host: AgentClient) -> None:
         """Adds a worker's host."""
@@ -82,7 +90,7 @@ class Placement:
         """Frees a range. It is taken first, so a replica restarts in place and not on a spare."""
         if devices.host in self._retiring:
             self._release(devices.host)
-        elif devices.host in self.hosts:
+        elif devices.host in self.hosts and devices not in self._barred:
             self._free.insert(0, devices)
 
     def is_retiring(self, host: AgentClient) -> bool:
@@ -94,6 +102,17 @@ class Placement:
         others = [each for each in self.hosts if each is not host and each not in self._retiring]
         if reason and len(others) >= self._min_hosts:  # A poor host is better than none.
             self.quarantine(host, reason)
+
+    def count_wrong_result(self, devices: DeviceRange) -> None:
+        """Notes that these devices have failed an audit, and quarantines them the second time."""
+        name, reason = self._name_of(devices), "it has failed two audits"
+        if name not in self.convicted:
+            self.convicted.add(name)
+        elif self._connector:
+            self.quarantine(devices.host, reason)
+        else:
+            self._barred.add(devices)
+            self._recorder.write(events.Quarantined(host=name, reason=reason))
 
     def quarantine(self, host: AgentClient, reason: str) -> None:
         """Retires a host, and keeps this launch from using it again."""
@@ -120,6 +139,10 @@ class Placement:
             self._recorder.write(events.HostLost(host=host.name, cause=cause))
             self._remove(host, avoid=host in self._retiring and self._retiring[host].avoid)
             self.count_failure(host)
+
+    def _name_of(self, devices: DeviceRange) -> str:
+        name = devices.host.name
+        return name if self._connector else f"{name} (from device {devices.first_device})"
 
     def _release(self, host: AgentClient) -> None:
         retirement = self._retiring[host]

@@ -3,14 +3,19 @@
 import math
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+from msgspec import UNSET
+
+from titan_elastic.controller.alerts import Alerts
 from titan_elastic.controller.event_log import EventLog
 from titan_elastic.ipc.agent_messages import ExitCause
 from titan_elastic.ipc.journal import Journal
 from titan_elastic.job import events
 from titan_elastic.report.console import Console
+from titan_elastic.report.event_text import describe
 from titan_elastic.report.history import history_of
 from titan_elastic.report.prometheus import Exporter
 from titan_elastic.report.status import Status, status_of
@@ -27,7 +32,13 @@ class Recorder:
     are counted here and not taken from the job history, which is only for display and may fail.
     """
 
-    def __init__(self, log: EventLog, console: Console, exporter: Exporter | None) -> None:
+    def __init__(
+        self,
+        log: EventLog,
+        console: Console,
+        exporter: Exporter | None,
+        alerts: Alerts | None = None,
+    ) -> None:
         self.term = 0
         """The term of the newest commit."""
         self.step = 0
@@ -48,6 +59,8 @@ class Recorder:
         self._history = history_of(log.events)
         self._console = console
         self._exporter = exporter
+        self._alerts = alerts
+        self._validated_step = 0
         self._display_has_failed = False
         # The last step that was passed on for each kind of metrics.
         self._metrics_step: dict[str, int] = {}
@@ -59,11 +72,13 @@ class Recorder:
             self._console.follow(event)
             match event:
                 case events.JobStarted():
-                    self.term = self.step = 0
+                    self.term = self.step = self._validated_step = 0
+                case events.Validation():
+                    self._validated_step = event.step
                 case events.Step():
                     self.term, self.step, self.waiting_for = event.term, event.step, None
                 case events.Restored(step=step) | events.Rewind(to_step=step):
-                    self.step = step
+                    self.step, self._validated_step = step, min(self._validated_step, step)
                 case events.Waiting():
                     self.waiting_for = event.reason
                 case events.Rejoined(replica=replica):  # The journal may be a moment older.
@@ -83,9 +98,17 @@ class Recorder:
             self._history.add(logged)
         with self._tolerate_display_errors():
             self._console.show(logged, self._status)
+        if self._alerts:
+            with self._tolerate_display_errors():
+                self._alerts.send(logged, describe(logged) or "")
 
     def process_fault(
-        self, process: str, replica: int | None, cause: ExitCause, host: str | None = None
+        self,
+        process: str,
+        replica: int | None,
+        cause: ExitCause,
+        log: Path,
+        host: str | None = None,
     ) -> None:
         """Logs the failure of a replica or, with no `replica` and `host`, of a service."""
         self.write(
@@ -99,6 +122,8 @@ class Recorder:
                 cause=cause.summary,
                 detect_seconds=round(cause.age, 3),
                 detail=cause.detail[-_DETAIL_CHARACTERS:],
+                location=cause.location or UNSET,
+                log=str(log),
             )
         )
 
@@ -110,14 +135,21 @@ class Recorder:
         """Keeps the next commit under this number from being logged as a return."""
         self.out_since.pop(replica, None)
 
-    def commit(self, replica: int, commit: events.Step, previous_step: int) -> None:
+    def commit(
+        self,
+        replica: int,
+        commit: events.Step,
+        previous_step: int,
+        skips: Iterable[events.BatchSkipped] = (),
+    ) -> None:
         """Takes one replica's report of a commit that built on the state of `previous_step`."""
         # Anything older is a second copy, or the last commit of a replica that was left behind.
         if (commit.term, commit.step) > (self.term, self.step):
             self.waiting_for = None
             self.go_back_to(previous_step)
             self.term, self.step = commit.term, commit.step
-            self.write(commit)
+            for event in *skips, commit:
+                self.write(event)
         since = self.out_since.get(replica)
         # An agent repeats to a new controller the commits from before the replica went out.
         if since and self._event_unix_time() >= since:
@@ -125,11 +157,18 @@ class Recorder:
             seconds = round(self._event_unix_time() - since, 3)
             self.write(events.Rejoined(replica=replica, step=commit.step, seconds=seconds))
 
+    def validated(self, step: int, loss: float) -> None:
+        """Logs a validation, unless another replica has reported it."""
+        if step > self._validated_step:
+            self._validated_step = step
+            self.write(events.Validation(step=step, loss=loss))
+
     def go_back_to(self, step: int) -> None:
         """Makes `step` the job's step, and logs a rewind if that undoes committed steps."""
         if step < self.step:  # Promise 6: progress is never dropped silently.
             self.write(events.Rewind(from_step=self.step, to_step=step))
             self._metrics_step = {kind: min(at, step) for kind, at in self._metrics_step.items()}
+            self._validated_step = min(self._validated_step, step)
             self.on_rewind(step)
         self.step = step
 

@@ -5,7 +5,12 @@ from dataclasses import dataclass
 
 from titan_elastic.controller.agent_client import AgentClient
 from titan_elastic.controller.ending import Ending
-from titan_elastic.controller.event_mapping import injected_event, replica_event, step_event
+from titan_elastic.controller.event_mapping import (
+    injected_event,
+    replica_event,
+    skip_events,
+    step_event,
+)
 from titan_elastic.controller.hang_monitor import HangMonitor
 from titan_elastic.controller.inbox import CallLater, Delivery
 from titan_elastic.controller.incarnation import Incarnation, Stage
@@ -23,6 +28,7 @@ from titan_elastic.ipc.agent_messages import (
 )
 from titan_elastic.ipc.child_messages import PhaseTimed, StoreAddress
 from titan_elastic.ipc.trainer_messages import (
+    AuditFailed,
     CheckpointFailed,
     CheckpointSaved,
     Committed,
@@ -36,10 +42,13 @@ from titan_elastic.ipc.trainer_messages import (
     Restored,
     TrainingFailed,
     TransferFailed,
+    Validated,
     Waiting,
     Warned,
+    WentBack,
 )
 from titan_elastic.job import events
+from titan_elastic.job.faults import LASTING_KINDS
 from titan_elastic.policy.hangs import Phase, wait_for_laggards
 from titan_elastic.policy.host_health import Stragglers
 
@@ -59,6 +68,8 @@ class ReplicaHandler:
 
     def __post_init__(self) -> None:
         self._stragglers = Stragglers()
+        # The numbers of the lasting faults of a drill that have begun.
+        self._logged_faults: set[int] = set()
         # Whether the checkpoint that was loaded had already finished the job.
         self._was_finished_before = False
         # The traceback or stack dump of the last failure since the last commit.
@@ -85,6 +96,13 @@ class ReplicaHandler:
             case FaultInjected(number, step):
                 incarnation.has_injected_fault = True
                 self._injected(number, step)
+            case Validated(step, loss):
+                recorder.validated(step, loss)
+            case AuditFailed():
+                self._convict(incarnation, message)
+            case WentBack(term, step) if term >= recorder.term:
+                self.ending.saves.step = step or None
+                recorder.go_back_to(step)
             case Waiting(reason):
                 recorder.waiting(reason)
             case Restored():
@@ -147,7 +165,8 @@ class ReplicaHandler:
         replicas, step = self.replicas, commit.step
         incarnation.holds(step, commit.previous_step)
         self._last_detail = ""
-        self.recorder.commit(incarnation.replica, step_event(commit), commit.previous_step)
+        skips = skip_events(commit, replicas.job.run_dir)
+        self.recorder.commit(incarnation.replica, step_event(commit), commit.previous_step, skips)
         replicas.restart_policy.committed(incarnation.replica, step)
         for fault in list(replicas.faults.values()):
             if fault.kind == "lighthouse_kill" and fault.step <= step:
@@ -177,8 +196,41 @@ class ReplicaHandler:
                 self.placement.quarantine(host, f"its replica was {times:.1f} times slower")
 
     def _injected(self, number: int, step: int) -> None:
-        if fault := self.replicas.faults.pop(number, None):
+        if (fault := self.replicas.faults.get(number)) and number not in self._logged_faults:
             self.recorder.write(injected_event(fault, step))
+            if fault.kind in LASTING_KINDS:  # A replacement gets it too.
+                self._logged_faults.add(number)
+            else:
+                del self.replicas.faults[number]
+
+    def _convict(self, incarnation: Incarnation, failure: AuditFailed) -> None:
+        """Has a faulty replica replaced, and holds that against its devices."""
+        replicas, ranges, text = self.replicas, incarnation.device_ranges, failure.text
+        if failure.rank is not None:
+            ranges = [ranges[failure.rank * len(ranges) // replicas.job.ranks]]
+        elif replicas.job.ranks > 1:
+            text += ". It is not known which of its ranks is at fault"
+        kind = FailureKind.WRONG_RESULT
+        cause = ExitCause(rank=failure.rank or 0, kind=kind, summary=text, signature=kind.value)
+        incarnation.conviction = ranges[0].host, cause
+        replicas.remove_from_quorum(incarnation)
+        drills = [
+            fault.number
+            for fault in replicas.faults.values()
+            if (fault.kind, fault.replica) == ("wrong_result", incarnation.replica)
+            if fault.number in self._logged_faults
+        ]
+        for number in drills:
+            del replicas.faults[number]
+        if drills or incarnation.has_injected_fault:
+            return
+        for devices in ranges:
+            self.placement.count_wrong_result(devices)
+        if (
+            not self.is_on_cluster
+            and self.placement.usable_local_ranges < replicas.job.cluster.min_hosts
+        ):
+            self.ending.fail("too many of this machine's devices are quarantined to go on")
 
     def _restored(self, incarnation: Incarnation, restored: Restored) -> None:
         step = restored.step

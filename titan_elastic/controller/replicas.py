@@ -25,7 +25,7 @@ from titan_elastic.ipc.agent_messages import (
 )
 from titan_elastic.ipc.child_messages import RankAssignment
 from titan_elastic.ipc.journal import Journal
-from titan_elastic.ipc.trainer_messages import Admit, InjectFaults, PeerLost, Resize
+from titan_elastic.ipc.trainer_messages import Admit, InjectFaults, PeerLost, Resize, SaveNow
 from titan_elastic.job import events
 from titan_elastic.job.faults import Fault
 from titan_elastic.job.spec import JobSpec, LaunchSpec
@@ -79,6 +79,7 @@ class Replicas:
         self._incarnation_numbers = count(1)
         # The replicas whose next start is a restart.
         self.ever_started: set[int] = set()
+        self._requested_save = 0
         self._pending_restarts: dict[Incarnation, _PendingRestart] = {}
 
     def set_job(self, job: JobSpec) -> None:
@@ -185,7 +186,16 @@ class Replicas:
         self._send_faults(incarnation, self.faults.values())
         if self._services.roster.revision:  # It may have changed since the incarnation's start.
             incarnation.send(Resize(self._services.roster))
+        if self._requested_save:
+            incarnation.send(SaveNow(self._requested_save))
         incarnation.send(Admit())
+
+    def request_save(self, step: int) -> None:
+        """Has the replicas write a checkpoint of this step or a later one, unless they have one."""
+        self._requested_save = step
+        for incarnation in self.incarnations.values():
+            if incarnation.stage is Stage.ADMITTED:
+                incarnation.send(SaveNow(step))
 
     def inject(self, fault: Fault) -> None:
         """Adds a fault to the drill, under the next free number."""
@@ -280,9 +290,10 @@ class Replicas:
     ) -> ExitCause | None:
         """Logs a failure and arranges a restart. Returns `cause` if the job should give up."""
         replica, is_hang = incarnation.replica, cause.kind is FailureKind.HANG
-        if self.is_ending and not is_hang:
+        if self.is_ending and not (is_hang or incarnation.conviction):
             return None
-        self._recorder.process_fault("trainer", replica, cause, host=host.name)
+        log = log_path(Path(self.job.run_dir), replica, cause.rank)
+        self._recorder.process_fault("trainer", replica, cause, log, host.name)
         if replica in self.size.retiring:  # It is not tried again, so it is no reason to give up.
             delay: float | None = 0.0
         elif is_hang:  # In a job that is ending too, so that the next replica's save gets longer.
@@ -304,7 +315,8 @@ class Replicas:
         own = tuple(
             fault
             for fault in faults
-            if fault.replica == incarnation.replica and fault.kind != "lighthouse_kill"
+            if fault.replica == incarnation.replica or fault.kind == "bad_batch"
+            if fault.kind != "lighthouse_kill"
         )
         if own:
             incarnation.send(InjectFaults(own))

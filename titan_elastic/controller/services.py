@@ -77,7 +77,8 @@ class Services:
 
     def restart_after(self, name: str, cause: ExitCause) -> bool:
         """Logs a service's failure, and returns whether it will be started again."""
-        self._recorder.process_fault(name, None, cause)
+        log = "metrics.log" if name == METRICS_WRITER else "lighthouse.log"
+        self._recorder.process_fault(name, None, cause, self._run_dir / "logs" / log)
         if name == METRICS_WRITER and self._recorder.step > 0:
             self.metrics_are_resumed = True
         self._policy.committed(0, self._recorder.step)

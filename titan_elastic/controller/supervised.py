@@ -11,6 +11,7 @@ from pathlib import Path
 
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.agent_client import AgentClient
+from titan_elastic.controller.alerts import Alerts
 from titan_elastic.controller.cluster import make_launcher
 from titan_elastic.controller.event_log import EventLog
 from titan_elastic.controller.held_epoch import HeldEpoch
@@ -175,4 +176,11 @@ def _open_recorder(
                 raise
             host.warn(str(error))  # A frozen controller may have the port, and the job needs one.
         console = stack.enter_context(closing(Console(sys.stdout, job.log_interval)))
-        yield Recorder(log, console, exporter)
+        alerts = None
+        if job.on_event:
+            loop, fields = asyncio.get_running_loop(), {"job": job.title, "run_dir": job.run_dir}
+            alerts = Alerts(
+                job.on_event, fields, lambda text: loop.call_soon_threadsafe(host.warn, text)
+            )
+            stack.callback(alerts.close)
+        yield Recorder(log, console, exporter, alerts)

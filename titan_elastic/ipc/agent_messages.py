@@ -172,6 +172,8 @@ class FailureKind(StrEnum):
     COMMUNICATOR = "communicator"
     HANG = "hang"
     HOST_LOST = "host lost"
+    # It has failed an audit.
+    WRONG_RESULT = "wrong result"
     # It exited before its task had returned.
     EXIT = "exit"
 
@@ -189,6 +191,8 @@ class ExitCause(Struct, frozen=True, kw_only=True):
     signature: str
     # A traceback, a stack dump or the last output. It may be empty.
     detail: str = ""
+    # Where the exception was raised, as FILE:LINE. It is empty if there was none.
+    location: str = ""
     # The rank's exit code, or None for a hang or a lost host.
     code: int | None = None
     # The seconds from the first sign of trouble to this report. Hosts' clocks differ.

@@ -219,6 +219,8 @@ class TaskRaised(Message, frozen=True):
     traceback: str
     # Whether a collective failed, which usually means that another rank failed first.
     is_communicator_error: bool
+    # FILE:LINE of the innermost call that is not inside torch.
+    location: str = ""
 
 
 # What the agent passes on to the controller. It handles the rest of `FromChild` itself.

@@ -83,6 +83,8 @@ class Journal(Struct, frozen=True, kw_only=True):
     # The names of the quarantined hosts, and the instances of the drained workers.
     quarantined: list[str]
     retired_instances: list[str]
+    # The names of the hosts that have failed an audit.
+    convicted: list[str]
     # The launcher's `Launcher.memory`.
     launcher: dict[str, str]
     # The last checkpoint that the launch has loaded or written, and why a later save has failed.

@@ -1,4 +1,4 @@
-"""What `titan-elastic stop`, `drain`, `inject` and `scale` ask of a running job, and its answer.
+"""What commands such as `titan-elastic stop` ask of a running job, and its answer.
 
 A job can run for weeks, so the command may be of a later release than the job. Therefore these
 tags and fields must never change, and a new field needs a default.
@@ -39,7 +39,11 @@ class Scale(Message, frozen=True, tag="scale"):
     hosts: tuple[str, ...] = ()
 
 
-OperatorRequest = Stop | Drain | Inject | Scale
+class Checkpoint(Message, frozen=True, tag="checkpoint"):
+    """Save at the next step boundary, and go on."""
+
+
+OperatorRequest = Stop | Drain | Inject | Scale | Checkpoint
 
 
 class Answer(Struct, frozen=True):

@@ -42,6 +42,40 @@ class Committed(Message, frozen=True, tag="commit"):
     slot_seconds: float
     # How many of the step's work units each of `replicas` has computed.
     units: tuple[int, ...] = ()
+    # As in `OptimizerFigures`.
+    learning_rate: float | None = None
+    grad_norm: float | None = None
+    # The replicas that have passed an audit in this step.
+    audited: tuple[int, ...] = ()
+    # For each unit that was left out: its slot, its index there, and the stream's position.
+    skipped: tuple[tuple[int, int, int], ...] = ()
+
+
+class Validated(Message, frozen=True, tag="validated"):
+    """This replica has run a validation. The rank that TorchTitan logs on sends it."""
+
+    # The step of the weights.
+    step: int
+    # The mean loss. It may be NaN or infinite.
+    loss: float
+
+
+class AuditFailed(Message, frozen=True, tag="audit_failed"):
+    """This replica computes wrong results, and is about to exit."""
+
+    # What was found and what follows, as sentences for the user.
+    text: str
+    # The rank at fault, if that can be told.
+    rank: int | None
+
+
+class WentBack(Message, frozen=True, tag="went_back"):
+    """The latest steps may be spoiled, so their state and their checkpoints are given up."""
+
+    # The term in which that was done.
+    term: int
+    # The step of the newest checkpoint that is left.
+    step: int
 
 
 class Healed(Message, frozen=True, tag="healed"):
@@ -170,6 +204,9 @@ class Warned(Message, frozen=True, tag="warning"):
 FromTrainer = (
     Ready
     | Committed
+    | Validated
+    | AuditFailed
+    | WentBack
     | Healed
     | Restored
     | Corrupt
@@ -211,6 +248,13 @@ class Resize(Message, frozen=True, tag="resize"):
     roster: Roster
 
 
+class SaveNow(Message, frozen=True, tag="save"):
+    """The operator has asked for a checkpoint."""
+
+    # It is to be of this step or a later one.
+    step: int
+
+
 class UseLighthouse(Message, frozen=True, tag="lighthouse"):
     """Meet at this lighthouse from now on. On a cluster, the first comes before `Admit`."""
 
@@ -222,4 +266,4 @@ class UseLighthouse(Message, frozen=True, tag="lighthouse"):
     follows_a_loss: bool
 
 
-ToTrainer = Admit | InjectFaults | PeerLost | Resize | UseLighthouse
+ToTrainer = Admit | InjectFaults | PeerLost | Resize | SaveNow | UseLighthouse

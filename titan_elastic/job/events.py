@@ -112,6 +112,36 @@ class Step(Event, tag="step", frozen=True, kw_only=True):
     """The slots whose data went into it."""
     units: list[int] | UnsetType = UNSET
     """How many of its work units each of `replicas` computed."""
+    learning_rate: float | UnsetType | None = UNSET
+    """That of the first parameter group."""
+    grad_norm: float | UnsetType | None = UNSET
+    """The norm of the whole gradient before clipping. None in a log if it was not finite."""
+    audited: list[int] | UnsetType = UNSET
+    """The replicas that passed an audit in this step."""
+
+
+class Validation(Event, tag="validation", frozen=True, kw_only=True):
+    """The model has been validated."""
+
+    step: int
+    """The step of its weights."""
+    loss: float | None
+    """The validation loss. None in a log if it was not finite."""
+
+
+class BatchSkipped(Event, tag="batch_skipped", frozen=True, kw_only=True):
+    """A committed step has left a work unit out, because it was not finite on two replicas."""
+
+    step: int
+    """The step."""
+    slot: int
+    """The slot whose data stream it came from."""
+    unit: int
+    """Which of the slot's units in that step it was, from 0."""
+    position: int
+    """How many earlier steps had read from that stream."""
+    files: str
+    """A pattern for the files that have its batches, one for each rank."""
 
 
 class Fault(Event, tag="fault", frozen=True, kw_only=True):
@@ -128,14 +158,18 @@ class Fault(Event, tag="fault", frozen=True, kw_only=True):
     step: int
     """The job's last committed step before the fault."""
     kind: str
-    """One of "signal", "exception", "out of memory", "communicator", "hang", "host lost" and
-    "exit"."""
+    """One of "signal", "exception", "out of memory", "communicator", "hang", "host lost",
+    "wrong result" and "exit"."""
     cause: str
     """What happened, in one line."""
     detect_seconds: float | UnsetType | None = UNSET
     """The seconds from the failure until this event."""
     detail: str
     """A traceback or a stack dump. It may be empty."""
+    location: str | UnsetType = UNSET
+    """Where the exception was raised, as FILE:LINE."""
+    log: str | UnsetType = UNSET
+    """The path of the failed process's log."""
 
 
 class NotFinite(Event, tag="not_finite", frozen=True, kw_only=True):

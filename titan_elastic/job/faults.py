@@ -1,11 +1,13 @@
 """Parses the faults of a drill, from `fault_tolerance.inject` or `titan-elastic inject`."""
 
 import random
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from titan_elastic.config import ConfigError
 
-KINDS = (
+# Those that a random schedule draws from, unless it lists others. A seed must keep its schedule.
+RANDOM_KINDS = (
     "kill",
     "segfault",
     "exception",
@@ -18,10 +20,19 @@ KINDS = (
     "slow",
     "lighthouse_kill",
 )
+# Those that change the numbers of a pass, each with the key that lets a job survive it.
+FALSIFYING_KINDS = {
+    "wrong_result": "audit_interval",
+    "spike": "audit_interval",
+    "bad_batch": "max_skipped_batches",
+}
+# Those that do not end with the incarnation that they hit.
+LASTING_KINDS = ("wrong_result", "bad_batch")
+KINDS = (*RANDOM_KINDS, *FALSIFYING_KINDS)
 STEP_PHASES = ("load", "compute", "quorum", "exchange", "apply")
 PHASES = (*STEP_PHASES, "donate", "heal", "checkpoint")
 # These kinds mean something in one phase only.
-_ONLY_PHASE = {"nan": "compute", "abort": "exchange"}
+_ONLY_PHASE = {"nan": "compute", "abort": "exchange"} | dict.fromkeys(FALSIFYING_KINDS, "compute")
 _MAX_FAULTS = 10_000
 
 
@@ -65,6 +76,13 @@ def parse_schedule(
         except ValueError as error:
             raise ConfigError(f'{key}: in "{entry}", {error}') from None
     return faults
+
+
+def check_survivable(faults: Iterable[Fault], keys_in_use: Collection[str]) -> None:
+    """Raises `ConfigError` for a fault that only a key which the job does not set would catch."""
+    for fault in faults:
+        if (key := FALSIFYING_KINDS.get(fault.kind)) and key not in keys_in_use:
+            raise ConfigError(f"a drill of kind {fault.kind} needs fault_tolerance.{key}")
 
 
 def _pop_integer(
@@ -112,13 +130,13 @@ def _draw_random(
         _require_one_of("option", key, ("count", "seed", "every", "kinds"))
     generator = random.Random(_pop_integer(options, "seed", 0, low=0))
     every = _pop_integer(options, "every", 10, low=1)
-    kinds = options["kinds"].split("+") if "kinds" in options else KINDS
+    kinds = options["kinds"].split("+") if "kinds" in options else RANDOM_KINDS
     drawn, step = [], 2
     for _ in range(_pop_integer(options, "count", 1, 1, _MAX_FAULTS)):
         # A gap may be zero, so faults overlap.
         step += generator.randint(0, 2 * every)
         kind = generator.choice(kinds)
-        # A bit that flips in a donor would be copied, and then outvote the truth.
+        # A donor whose bit flips may be the only holder.
         phases = STEP_PHASES * 3 + (() if kind == "bit_flip" else ("donate", "heal"))
         phase = _ONLY_PHASE.get(kind) or generator.choice(phases)
         where = {

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
+SKIPPED_FOLDER = "skipped"
 Warn = Callable[[str], None]
 """A function that shows the user a warning."""
 
@@ -66,3 +67,8 @@ def is_full(folder: Path) -> bool:
     except OSError:
         return False
     return bool(disk.f_blocks and not disk.f_bavail)
+
+
+def skipped_batch_name(step: int, slot: int, unit: int, rank: int | str) -> str:
+    """Returns the name of the file in `SKIPPED_FOLDER` with one rank's part of a skipped unit."""
+    return f"step{step}_slot{slot}_unit{unit}_rank{rank}.pt"

@@ -109,6 +109,10 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     host_traits: str
     # This host's GPUs if each rank needs one to itself, or zero if ranks share one or use the CPU.
     gpus: int = 0
+    # Those of the keys `audit_interval` and `max_skipped_batches` that the job sets.
+    checks: tuple[str, ...] = ()
+    # The shell command that gets the notable events, or empty for none.
+    on_event: str = ""
 
     @property
     def spare_hosts(self) -> int:

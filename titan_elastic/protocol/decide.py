@@ -6,11 +6,12 @@ from msgspec.structs import replace
 
 from titan_elastic.protocol import history, saving
 from titan_elastic.protocol.digest import digest
-from titan_elastic.protocol.messages import Ending, Report, Roster, Round, SharedSettings
+from titan_elastic.protocol.messages import Ending, Report, Rollback, Roster, Round, SharedSettings
 from titan_elastic.protocol.plans import (
     Commit,
     Compare,
     Compute,
+    Convict,
     Discard,
     Donors,
     End,
@@ -18,6 +19,7 @@ from titan_elastic.protocol.plans import (
     Plan,
     Quorum,
     Restore,
+    Save,
     Wait,
 )
 from titan_elastic.protocol.step import plan_step
@@ -26,7 +28,7 @@ from titan_elastic.protocol.step import plan_step
 def decide(settings: SharedSettings, round_: Round) -> Plan:
     """Returns what the replicas of the round do next. The first case that applies wins."""
     reports = round_.reports
-    quorum = _find_holders(reports)
+    quorum = _find_holders(reports, round_.rollback)
     all_are_leaving = all(report.is_leaving for report in reports)
     term_is_complete = history.term_is_complete(reports)
 
@@ -37,11 +39,11 @@ def decide(settings: SharedSettings, round_: Round) -> Plan:
             return saving.save_then_end(settings, quorum, Ending.STOP)
         return _wait_for(settings, quorum, unaccounted)
 
-    committed_term = max(
-        [report.committed_term for report in reports]
-        + [notice.committed_term for notice in round_.death_notices]
-    )
+    committed_term = round_.committed_term
     quorum = _with_term(quorum, round_, committed_term, term_is_complete)
+    rollback = round_.rollback
+    if rollback and rollback.spoils(history.newest_state_version(reports)):
+        return Convict(quorum, verdicts=(), rollback=rollback)
     if quorum.corrupt:
         return Discard(quorum)
     if history.checksums_differ(quorum.holder_reports):  # Only some of them have voted.
@@ -62,17 +64,24 @@ def decide(settings: SharedSettings, round_: Round) -> Plan:
     if all_are_leaving:
         return saving.save_then_end(settings, quorum, Ending.STOP)
     if joiners := [report.replica for report in quorum.joiner_reports]:
+        if history.lacks_a_checksum(quorum.holder_reports):  # A corrupt state must not be copied.
+            return Compare(quorum)
         donors = history.pick_donors(quorum.holders, joiners)
         return _train_beside_heal(settings, round_.roster, quorum, donors) or Heal(quorum, donors)
     if len(quorum.holders) < settings.min_replicas:
+        if saving.is_requested(quorum):
+            plan = plan_step(settings, round_.roster, quorum, donors={})
+            if isinstance(plan, Compare | Save):
+                return replace(plan, units={}) if isinstance(plan, Save) else plan
         count = f"only {len(quorum.holders)} of the {settings.min_replicas} replicas"
         return Wait(quorum, f"{count} that min_replica_size asks for")
     return plan_step(settings, round_.roster, quorum, donors={})
 
 
-def _find_holders(reports: tuple[Report, ...]) -> Quorum:
+def _find_holders(reports: tuple[Report, ...], rollback: Rollback | None) -> Quorum:
     """Returns the quorum of these replicas, as yet without a term."""
-    newest = history.newest_state_version(reports)
+    unspoiled = [each for each in reports if not (rollback and rollback.spoils(each.state_version))]
+    newest = history.newest_state_version(unspoiled)
     claimants = [each for each in reports if history.is_same_state(each.state_version, newest)]
     corrupt = history.outvoted(claimants)
     holders = [report for report in claimants if report.replica not in corrupt]

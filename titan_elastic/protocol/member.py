@@ -8,10 +8,13 @@ from msgspec.structs import replace
 from titan_elastic.protocol import admission, history
 from titan_elastic.protocol.decide import decide
 from titan_elastic.protocol.digest import digest
+from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.messages import (
+    AuditResult,
     Contribution,
     Ending,
     Report,
+    Rollback,
     Roster,
     Round,
     SharedSettings,
@@ -20,7 +23,7 @@ from titan_elastic.protocol.messages import (
     TermRecord,
 )
 from titan_elastic.protocol.pace import Pace
-from titan_elastic.protocol.plans import Commit, Compare, Plan, Quorum, Refuse, Train, Wait
+from titan_elastic.protocol.plans import Commit, Compare, Convict, Plan, Quorum, Refuse, Train, Wait
 
 # How often a transfer among the same members may fail before the first of them exits.
 _TRANSFER_TRIES = 6
@@ -56,6 +59,13 @@ class Member:
     state_version: StateVersion | None = None
     contributions: list[Contribution] = field(default_factory=list)
     non_finite_units: list[int] = field(default_factory=list)
+    bad_units: list[int] = field(default_factory=list)
+    audit_results: list[AuditResult] = field(default_factory=list)
+    has_passed_audit: bool = False
+    rollback: Rollback | None = None
+    # Whether it has yet to hold a state that follows that rollback.
+    is_going_back: bool = False
+    ledger: Ledger = field(default_factory=Ledger)
     is_finished: bool = False
     saved_step: int = 0
     failed_saves: int = 0
@@ -92,6 +102,8 @@ class Member:
         streams: tuple[StreamStatus, ...] = (),
         positions: Sequence[int] = (),
         loadable_step: int | None = None,
+        oldest_checkpoint: int | None = None,
+        requested_save: int = 0,
         saving_step: int = 0,
         is_backing_off: bool = False,
     ) -> Report:
@@ -116,6 +128,14 @@ class Member:
             contributions=tuple(self.contributions),
             non_finite_units=tuple(self.non_finite_units),
             is_finished=self.is_finished,
+            bad_units=tuple(self.bad_units),
+            skipped_batches=self.ledger.skipped_batches,
+            audit_results=tuple(self.audit_results),
+            has_passed_audit=self.has_passed_audit,
+            unaudited_since=self.ledger.unaudited.get(self.replica),
+            oldest_checkpoint=oldest_checkpoint,
+            rollback=self.rollback,
+            requested_save=requested_save if requested_save > self.saved_step else 0,
             streams=streams,
             positions=tuple(positions) if self.settings.shrink and self.is_first_holder else (),
             unit_seconds=self.pace.unit_seconds,
@@ -179,7 +199,25 @@ class Member:
             self._drop_absent_members(round_)
         else:
             self.saw_every_quorum = False
+        self._give_up_what_is_spoiled(round_, plan)
         return plan
+
+    def _give_up_what_is_spoiled(self, round_: Round, plan: Plan) -> None:
+        """Takes on the newest rollback, and drops this replica's state if that spoils it."""
+        if isinstance(plan, Convict):
+            for verdict in plan.verdicts:
+                self.ledger.unaudited.pop(verdict.replica, None)
+        rollback = (plan.rollback if isinstance(plan, Convict) else None) or round_.rollback
+        if rollback and rollback != self.rollback:
+            # All are audited again, because a faulty replica may have missed its verdict.
+            self.rollback, self.has_passed_audit, self.is_going_back = rollback, False, True
+        # The checkpoints are those of the new history once that has begun.
+        if rollback and round_.committed_term > rollback.term:
+            self.is_going_back = False
+        if rollback and rollback.spoils(self.state_version):
+            self.adopt(None)
+            # What follows must be of a later term, or it would count as spoiled too.
+            self.group_name, self.saw_every_quorum, self.saved_step = None, False, 0
 
     def _drop_absent_members(self, round_: Round) -> None:
         """Stops waiting for the absent, unless this is the smaller side of a cluster.
@@ -214,7 +252,10 @@ class Member:
         Pass None while the tensors are half overwritten.
         """
         self.state_version = state_version
-        self.contributions, self.non_finite_units = [], []
+        self.contributions, self.audit_results = [], []
+        self.non_finite_units, self.bad_units = [], []
+        if self.rollback and state_version and state_version.term > self.rollback.term:
+            self.is_going_back = False
         self.is_finished, self.final_save_done = False, None
         self.is_checksum_requested = False
         self._record_training_has_begun(state_version)
@@ -227,12 +268,20 @@ class Member:
         """Records that the tensors hold new weights, or those of a checkpoint."""
         # One group may restore twice, as when a later checkpoint appears, so the round counts too.
         lineage = digest(quorum.group_name, [member.round_number for member in quorum.members])
+        faulty = self.rollback.replicas if self.rollback and self.is_going_back else ()
+        self.ledger.unaudited = {
+            replica: since
+            for replica, since in self.ledger.unaudited.items()
+            if since < step and replica not in faulty
+        }
         self.adopt(StateVersion(quorum.term, step, lineage))
         self.saved_step = step
 
     def commit(self, plan: Commit) -> None:
         """Call once the exchange has succeeded, which shows that all members saw this plan."""
         self.adopt(plan.outcome)
+        self.ledger.add(plan, self.settings, self.roster)
+        self.has_passed_audit |= self.replica in plan.audited
         self.saw_every_quorum = self.was_in_every_term = True
         self.committed_with = frozenset(plan.quorum.holders)
         unit_seconds = [holder.unit_seconds for holder in plan.quorum.holder_reports]
@@ -249,8 +298,10 @@ class Member:
                 loss_sum=old.loss_sum + new.loss_sum,
                 max_loss=max(old.max_loss, new.max_loss),
                 cursor_bytes=max(old.cursor_bytes, new.cursor_bytes),
+                skipped=old.skipped + new.skipped,
             )
         self.contributions.append(new)
+        self.audit_results = []  # They do not vouch for this pass.
 
     def drop_contributions(self) -> None:
         """Forgets the finished units, so that the next plan has them computed again."""

@@ -52,6 +52,10 @@ class SharedSettings(Struct, frozen=True):
     units_per_slot: int = 1
     # Whether gradients are added in one fixed order, so that no result depends on the deal.
     fixed_order: bool = False
+    # Steps between two routine audits, or zero if the job has no audits.
+    audit_interval: int = 0
+    # How many work units the whole job may leave out because they are not finite.
+    max_skipped_batches: int = 0
 
     @property
     def units(self) -> int:
@@ -154,6 +158,37 @@ class Contribution(Struct, frozen=True, array_like=True):
     cursor_bytes: int = 0
     # If not zero, the gradient is already the sum over that many replicas, all of which have it.
     sum_of: int = 0
+    # Those of `units` that were left out, as bad batches.
+    skipped: tuple[int, ...] = ()
+    # Whether its loss or its norm is far above the usual, so that it must be audited.
+    is_spike: bool = False
+
+
+class AuditResult(Struct, frozen=True, array_like=True):
+    """What a replica has got for some units of the next step. Sound replicas get the same."""
+
+    # The units, which are computed in one pass.
+    units: tuple[int, ...]
+    # A digest of their gradient on all ranks.
+    gradient: int
+    # A digest of the loss on each rank.
+    losses: tuple[int, ...]
+    # Whether the replica has computed no gradient since, so that this vouches for all its work.
+    is_latest: bool = True
+
+
+class Rollback(Struct, frozen=True, order=True, array_like=True):
+    """The finding that faulty replicas may have spoiled the job's latest states."""
+
+    # The last term whose states are affected.
+    term: int
+    # The last step that is free of their unaudited work.
+    step: int
+    # The faulty replicas.
+    replicas: tuple[int, ...] = ()
+
+    def spoils(self, version: StateVersion | None) -> bool:
+        return version is not None and version.term <= self.term and version.step > self.step
 
 
 class DeathNotice(Struct, frozen=True):
@@ -212,6 +247,22 @@ class Report(Struct, frozen=True, omit_defaults=True):
     non_finite_units: tuple[int, ...] = ()
     # Whether it can train no further: a data stream has run out, or the user's code said to finish.
     is_finished: bool = False
+    # The units of that step that were not finite here even alone, once for each try. Only a job
+    # that may skip batches looks for them, and they are then not in `non_finite_units`.
+    bad_units: tuple[int, ...] = ()
+    # How many units the commits of its state have left out.
+    skipped_batches: int = 0
+
+    # What it has computed for the audits of the step after that state.
+    audit_results: tuple[AuditResult, ...] = ()
+    # Whether this incarnation has passed an audit, since the last rollback if there was one.
+    has_passed_audit: bool = False
+    # The step before the first one with work of this replica that no audit vouches for, if any.
+    unaudited_since: int | None = None
+    # The step of the oldest checkpoint on disk, if any. It is sent only with `audit_results`.
+    oldest_checkpoint: int | None = None
+    # The newest rollback that it has heard of.
+    rollback: Rollback | None = None
 
     # The data streams that it reads, or of which it holds batches.
     streams: tuple[StreamStatus, ...] = ()
@@ -236,6 +287,8 @@ class Report(Struct, frozen=True, omit_defaults=True):
     loadable_step: int | None = None
     # The step of the last checkpoint of its history that it knows to be published, or zero.
     saved_step: int = 0
+    # The operator has asked for a checkpoint of this step or a later one. Zero if not.
+    requested_save: int = 0
     # The step that it is writing in the background, or zero.
     saving_step: int = 0
     # How often it has failed to save since a checkpoint was last published.
@@ -273,3 +326,13 @@ class Round(Struct, frozen=True):
     def term_record(self) -> TermRecord:
         """The newest record that anybody in the round has seen."""
         return max(report.term_record for report in self.reports)
+
+    @property
+    def committed_term(self) -> int:
+        """The newest term in which anybody in the round, or the controller, has seen a commit."""
+        return max(each.committed_term for each in (*self.reports, *self.death_notices))
+
+    @property
+    def rollback(self) -> Rollback | None:
+        """The newest rollback that anybody in the round has heard of."""
+        return max(filter(None, (report.rollback for report in self.reports)), default=None)

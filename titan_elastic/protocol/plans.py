@@ -5,7 +5,7 @@ A plan holds until the next round. `Session` carries it out.
 
 from msgspec import Struct
 
-from titan_elastic.protocol.messages import Contribution, Ending, Report, StateVersion
+from titan_elastic.protocol.messages import Contribution, Ending, Report, Rollback, StateVersion
 
 # For each joiner, the holders that send it their state.
 Donors = dict[int, tuple[int, ...]]
@@ -96,6 +96,29 @@ class Discard(Plan, frozen=True):
     """The corrupt members drop their state, and are healed in a later round."""
 
 
+class Verdict(Struct, frozen=True):
+    """Names a replica whose result in an audit was wrong."""
+
+    replica: int
+    # The units that were audited.
+    units: tuple[int, ...]
+    # The only rank whose loss differed, if there is one.
+    rank: int | None
+    # As in its `Report`.
+    unaudited_since: int | None
+
+
+class Convict(Plan, frozen=True):
+    """The faulty members exit. With a rollback, all drop their state and the later checkpoints."""
+
+    # It is empty if the plan only repeats a rollback, for a member that has missed it.
+    verdicts: tuple[Verdict, ...]
+    # It is None if no step is spoiled, or if there is no checkpoint to go back to.
+    rollback: Rollback | None
+    # Why it goes back although nobody is known to be faulty.
+    reason: str = ""
+
+
 class Restore(Plan, frozen=True):
     """One member starts the history, because none holds a state as new as the disk's.
 
@@ -131,12 +154,26 @@ class Train(Plan, frozen=True):
 class Compute(Train, frozen=True):
     """Compute the work units that the step still lacks."""
 
+    # The units to leave out of every pass, because they are bad batches.
+    skipped: tuple[int, ...] = ()
+
+
+class Audit(Train, frozen=True):
+    """All units are finished. Some replicas compute one again, to compare the results."""
+
+    # By replica, the units for which it is to report an `AuditResult`.
+    checks: Deal
+    # As in `Compute`.
+    skipped: tuple[int, ...] = ()
+
 
 class Save(Train, frozen=True):
     """One holder starts a checkpoint that is due, and all compute the units that are lacking."""
 
     # The holder that writes it.
     checkpointer: int
+    # As in `Compute`.
+    skipped: tuple[int, ...] = ()
 
 
 class Commit(Train, frozen=True):
@@ -150,6 +187,13 @@ class Commit(Train, frozen=True):
     slots: tuple[int, ...]
     # Whether the next step's exchange begins during its backward pass.
     overlaps: bool = False
+    # The replicas that have passed an audit in this step, which vouches for all their work.
+    audited: tuple[int, ...] = ()
+
+    @property
+    def skipped(self) -> tuple[int, ...]:
+        """Returns the units that the step leaves out."""
+        return tuple(unit for each in self.in_unit_order for unit in each.skipped)
 
     @property
     def in_unit_order(self) -> list[Contribution]:
@@ -195,3 +239,5 @@ class End(Plan, frozen=True):
     reason: str = ""
     # Why the state is unsaved, if its final save was given up.
     save_error: str = ""
+    # If set, the state and the checkpoints after this step may be spoiled, and are given up.
+    spoiled_after: int | None = None

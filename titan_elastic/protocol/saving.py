@@ -18,6 +18,13 @@ def checkpoint_due(settings: SharedSettings, step: int) -> int:
     return max(first, step - step % settings.checkpoint_interval)
 
 
+def is_requested(quorum: Quorum) -> bool:
+    """Returns whether the operator waits for a checkpoint, and the quorum's state would do."""
+    assert quorum.state_version
+    newest = max(quorum.saved_step, *(holder.saving_step for holder in quorum.holder_reports))
+    return any(newest < each.requested_save <= quorum.state_version.step for each in quorum.members)
+
+
 def pick_checkpointer(holders: Sequence[Report]) -> int:
     """Returns the holder that is still writing, or else the one that has failed least often."""
     return min(holders, key=lambda holder: (not holder.saving_step, holder.failed_saves)).replica

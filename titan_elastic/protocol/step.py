@@ -1,12 +1,23 @@
 """Plans the step in hand: which gradients count, and who computes the rest (promises 3 and 4)."""
 
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 
-from titan_elastic.protocol import history, saving
+from titan_elastic.protocol import audits, history, saving
 from titan_elastic.protocol.deal import MAX_BORROWED_UNITS, borrowed_units, deal, passes
-from titan_elastic.protocol.messages import Contribution, Ending, Report, Roster, SharedSettings
-from titan_elastic.protocol.plans import Commit, Compute, Deal, Donors, Plan, Quorum, Save, Supply
+from titan_elastic.protocol.messages import Contribution, Report, Roster, SharedSettings
+from titan_elastic.protocol.not_finite import NotFiniteUnits
+from titan_elastic.protocol.plans import (
+    Commit,
+    Compare,
+    Compute,
+    Deal,
+    Donors,
+    Plan,
+    Quorum,
+    Save,
+    Supply,
+)
 from titan_elastic.protocol.supply import Streams
 
 # Under `shrink`, a stream that was left out gets a turn once it lags by this many batches.
@@ -23,37 +34,37 @@ def plan_step(settings: SharedSettings, roster: Roster, quorum: Quorum, donors: 
     contributions = _accept_contributions(holders)
     done = _units_in(contributions)
 
-    # A unit that was not finite is computed once more, by another replica if there is one.
-    failures = Counter(
-        unit for holder in holders for unit in holder.non_finite_units if unit not in done
-    )
-    if failed_twice := [unit for unit, count in failures.items() if count > 1]:
-        reason = (
-            f"step {state.step + 1}, slot {settings.slot_of(min(failed_twice))}: the loss or the "
-            "gradient is not finite, and was not when computed again"
-        )
-        return saving.save_then_end(settings, quorum, Ending.FAIL, reason)
+    not_finite = NotFiniteUnits(settings, roster, quorum, contributions)
+    if obstacle := not_finite.obstacle():
+        return obstacle
 
-    slots = {settings.slot_of(unit) for unit in (*done, *failures)}
+    slots = {settings.slot_of(unit) for unit in (*done, *not_finite.units)}
     if not (settings.shrink and done):  # Under `shrink`, a step makes do with the slots it began.
         slots.update(wanted_slots(settings, roster, quorum.holders, _positions(holders)))
     lacking = {unit for slot in slots for unit in settings.units_of(slot)} - done
 
     newest_save = max(quorum.saved_step, *(holder.saving_step for holder in holders))
     is_unsaved = saving.checkpoint_due(settings, state.step) > newest_save
+    is_unsaved |= saving.is_requested(quorum)
     save_has_failed = is_unsaved and any(holder.failed_saves for holder in holders)
     # Another try waits for the start of a step, since a save may void the checkpointer's units.
     must_defer = save_has_failed and (done or any(holder.is_backing_off for holder in holders))
     is_save_due = is_unsaved and not must_defer
+    if is_save_due and history.lacks_a_checksum(holders):  # A corrupt state must not be saved.
+        return Compare(quorum)
     if lacking or is_save_due:
-        units, supply = _deal_the_rest(settings, roster, holders, contributions, lacking)
+        deal_the_rest = partial(_deal_the_rest, settings, roster, holders, not_finite)
+        units, supply = deal_the_rest(contributions, lacking)
         if _borrows_too_much(settings, contributions, units):
             contributions = _whole_slots_only(settings, contributions)
             lacking |= done - _units_in(contributions)
-            units, supply = _deal_the_rest(settings, roster, holders, contributions, lacking)
+            units, supply = deal_the_rest(contributions, lacking)
         if is_save_due:
-            return Save(quorum, contributions, units, supply, saving.pick_checkpointer(holders))
-        return Compute(quorum, contributions, units, supply)
+            checkpointer = saving.pick_checkpointer(holders)
+            return Save(quorum, contributions, units, supply, checkpointer, not_finite.skipped)
+        return Compute(quorum, contributions, units, supply, not_finite.skipped)
+    if audit := audits.plan_audit(settings, roster, quorum, contributions):
+        return audit
 
     outcome = history.next_state_version(settings, quorum, slots)
     # The next step starts without another round, unless the outcome must first be saved.
@@ -75,6 +86,7 @@ def plan_step(settings: SharedSettings, roster: Roster, quorum: Quorum, donors: 
         donors,
         slots=tuple(sorted(slots)),
         overlaps=_can_overlap(settings, quorum, units),
+        audited=audits.audited(holders),
     )
 
 
@@ -136,6 +148,7 @@ def _deal_the_rest(
     settings: SharedSettings,
     roster: Roster,
     holders: Sequence[Report],
+    not_finite: NotFiniteUnits,
     contributions: Contributions,
     lacking: Collection[int],
 ) -> tuple[Deal, Supply]:
@@ -144,7 +157,7 @@ def _deal_the_rest(
     slowness = {holder.replica: holder.slowness for holder in holders}
     slots = set(map(settings.slot_of, lacking))
     owners, pinned = _owners(settings, roster, slots, slowness, streams)
-    for slot, replica in _second_opinions(settings, holders, slots).items():
+    for slot, replica in not_finite.second_opinions(slots).items():
         if slot in pinned:  # Its batches cannot be shipped, so that replica reads them itself.
             streams.readers[slot] = replica
         owners[slot] = replica
@@ -192,23 +205,6 @@ def _owners(
         home = roster.home_of(slot)
         owners[slot] = home if home in workers and slot not in pinned else streams.readers[slot]
     return owners, pinned
-
-
-def _second_opinions(
-    settings: SharedSettings, holders: Sequence[Report], slots: Collection[int]
-) -> dict[int, int]:
-    """Returns, for each slot that was not finite, a replica on which it has not failed, if any."""
-    failed_on = {
-        (settings.slot_of(unit), holder.replica)
-        for holder in holders
-        for unit in holder.non_finite_units
-    }
-    chosen = {}
-    for slot in {slot for slot, _ in failed_on if slot in slots and not settings.own_slot_only}:
-        others = [each.replica for each in holders if (slot, each.replica) not in failed_on]
-        if others:
-            chosen[slot] = others[slot % len(others)]
-    return chosen
 
 
 def _borrows_too_much(

@@ -17,6 +17,7 @@ from titan_elastic.ipc.trainer_messages import (
     PeerLost,
     Ready,
     Resize,
+    SaveNow,
     UseLighthouse,
     Warned,
 )
@@ -37,6 +38,8 @@ class AgentLink:
         self.faults: list[Fault] = []
         # The size of the job, once the controller has changed it. Another thread sets it.
         self.roster: Roster | None = None
+        # The operator wants a checkpoint of this step or a later one. Another thread sets it.
+        self.requested_save = 0
         self._channel = channel
 
     @property
@@ -80,6 +83,8 @@ class AgentLink:
                         self.faults += faults
                     case Resize(roster):
                         self.roster = roster
+                    case SaveNow(step):
+                        self.requested_save = step
                     case Admit():
                         admitted.set()
                     case PeerLost(incarnation_id):

@@ -63,6 +63,16 @@ class StepStats:
     replicas: int
 
 
+@dataclass(frozen=True)
+class OptimizerFigures:
+    """What only the engine knows of its last optimizer step. An unknown figure is None."""
+
+    # That of the first parameter group.
+    learning_rate: float | None = None
+    # The norm of the whole gradient, before clipping.
+    grad_norm: float | None = None
+
+
 class Engine(Protocol):
     """One rank's part of a model, with its optimizer and its data loaders."""
 
@@ -118,6 +128,9 @@ class Engine(Protocol):
 
         The tensors are the sums over all slots. The engine may use them in place or copy them.
         """
+
+    def optimizer_figures(self) -> OptimizerFigures:
+        """Returns the figures of the last optimizer step. It must use no collective."""
 
     def clean_up(self) -> None:
         """Frees what an interrupted pass has left, so that the state can be saved."""

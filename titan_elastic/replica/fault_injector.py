@@ -1,18 +1,25 @@
 """Carries out the faults that a drill has scheduled for this rank."""
 
 import ctypes
+import math
 import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
 from titan_elastic.ipc.trainer_messages import FaultInjected
-from titan_elastic.job.faults import Fault
+from titan_elastic.job.faults import FALSIFYING_KINDS, Fault
+from titan_elastic.protocol.messages import SharedSettings
+from titan_elastic.replica.algorithms.base import PassResult
 from titan_elastic.replica.context import RankContext
 from titan_elastic.replica.tensors import OptionalTensors
+
+# What a pass's loss and gradient are multiplied by.
+_ERROR_FACTORS = {"wrong_result": 1.01, "spike": 1000.0, "bad_batch": math.nan}
 
 
 class FaultInjector:
@@ -21,11 +28,15 @@ class FaultInjector:
     def __init__(
         self,
         context: RankContext,
+        settings: SharedSettings,
         abort: Callable[[], None],
         weights: Callable[[], Sequence[torch.Tensor]],
     ) -> None:
         """`abort` closes the group between replicas. `weights` gives the tensors to corrupt."""
         self._context = context
+        self._settings = settings
+        # The numbers of the lasting faults that the controller has been told of.
+        self._reported: set[int] = set()
         self._abort = abort
         self._weights = weights
         # Whether every replica took part in the last step.
@@ -35,12 +46,38 @@ class FaultInjector:
         """Carries out this rank's faults that are scheduled for this phase, up to this step."""
         agent = self._context.agent
         for fault in [each for each in agent.faults if each.phase == phase and each.step <= step]:
+            if fault.kind in FALSIFYING_KINDS:
+                continue
             if fault.rank != self._context.rank or not self._is_survivable(fault, gradients):
                 continue
             agent.faults.remove(fault)
             # The controller hears of it first, so that a replacement does not inherit the fault.
             agent.send(FaultInjected(fault.number, step))
             self._carry_out(fault, gradients or [])
+
+    def falsify(self, step: int, units: Sequence[int], result: PassResult) -> PassResult:
+        """Returns the result of a pass as this rank's due faults of `FALSIFYING_KINDS` make it."""
+        agent, settings = self._context.agent, self._settings
+        for fault in [each for each in agent.faults if each.kind in FALSIFYING_KINDS]:
+            if fault.rank != self._context.rank or fault.step > step:
+                continue
+            if fault.kind == "bad_batch":
+                unit = settings.units_of(fault.replica % settings.group_size)[0]
+                if fault.step < step or unit not in units:
+                    continue
+            elif fault.kind == "spike":
+                agent.faults.remove(fault)
+            if fault.number not in self._reported:
+                self._reported.add(fault.number)
+                agent.send(FaultInjected(fault.number, step))
+            # A different error for each fault: two equal ones would outvote the truth.
+            factor = _ERROR_FACTORS[fault.kind] * (1 + fault.number / 1000)
+            for gradient in result.tensors:
+                if gradient is not None and gradient.is_floating_point():
+                    gradient.mul_(factor)
+            totals = replace(result.totals, loss_sum=factor * result.totals.loss_sum)
+            result = PassResult(result.tensors, totals)
+        return result
 
     def _is_survivable(self, fault: Fault, gradients: OptionalTensors | None) -> bool:
         """Returns False for a fault that no system could survive now. It is then put off.

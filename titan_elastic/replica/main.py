@@ -96,6 +96,7 @@ def open_session(
         overlap=Overlap(context, options, engine, cross_replica) if may_overlap else None,
         validates_after=engine.validates_after,
         count_loading_time=engine.count_loading_time,
+        optimizer_figures=engine.optimizer_figures,
     )
     heartbeat.saving = lambda: storage.saving_step
     storage.before_publishing = session.before_publishing

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from titan_elastic.protocol.messages import SharedSettings
@@ -53,3 +54,7 @@ class ReplicaOptions:
     # When the exchange begins during the backward pass. Unless it is "off", a parameter's gradient
     # must be final when its post-accumulate hook runs.
     overlap: Literal["auto", "on", "off"] = "off"
+    # Where batches that are left out are kept.
+    skipped_folder: Path | None = None
+    # Whether each rank computes its own rows from start to end, so that a wrong loss points at it.
+    has_only_data_ranks: bool = False

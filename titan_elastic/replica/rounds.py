@@ -8,18 +8,16 @@ from typing import NoReturn
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc.trainer_messages import Waiting
 from titan_elastic.policy.hangs import Phase
-from titan_elastic.protocol.digest import digest_number
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import StreamStatus, TermRecord
 from titan_elastic.protocol.plans import Plan, Refuse
 from titan_elastic.protocol.saving import checkpoint_due
+from titan_elastic.replica.checksums import Checksums
 from titan_elastic.replica.context import RankContext
 from titan_elastic.replica.data.streams import SlotStreams
 from titan_elastic.replica.options import ReplicaOptions
 from titan_elastic.replica.quorum_client import Answer, QuorumClient
 from titan_elastic.replica.saves import Saves
-from titan_elastic.replica.state import TrainingState
-from titan_elastic.replica.tensors import checksum
 
 # The seconds for which a replica that is about to exit still tries to reach the lighthouse.
 _EXIT_TIMEOUT = 5.0
@@ -29,7 +27,7 @@ _RECORD_RETRY_INTERVAL = 0.5
 
 @dataclass(eq=False)
 class Rounds:
-    """Call `meet` and `checksum` on all ranks. Only rank 0 talks to the lighthouse."""
+    """Call `meet` on all ranks. Only rank 0 talks to the lighthouse."""
 
     context: RankContext
     member: Member
@@ -38,8 +36,7 @@ class Rounds:
     quorum_client: QuorumClient | None
     saves: Saves
     streams: SlotStreams
-    # The part of the training state that is the same on every replica.
-    shared_state: TrainingState
+    checksums: Checksums
 
     def __post_init__(self) -> None:
         # A signal handler sets this on one rank, and `meet` passes it on to the others.
@@ -61,7 +58,9 @@ class Rounds:
         while True:
             is_leaving, saving_step, streams = self._agree_among_ranks()
             is_exiting = is_leaving or self.is_crashing
-            state_checksum = self.checksum() if self._is_checksum_due(is_exiting) else None
+            state_checksum = (
+                self.checksums.for_vote() if self._is_checksum_due(is_exiting) else None
+            )
             answer = None
             if client := self.quorum_client:
                 # A replica that has missed no quorum holds a state as new as any checkpoint.
@@ -79,6 +78,8 @@ class Rounds:
                     streams=streams,
                     positions=self.streams.positions,
                     loadable_step=None if knows_it_is_current else self.saves.loadable_step(),
+                    oldest_checkpoint=self._oldest_checkpoint(),
+                    requested_save=self.context.agent.requested_save,
                     saving_step=saving_step,
                     is_backing_off=self.saves.is_backing_off,
                 )
@@ -97,16 +98,13 @@ class Rounds:
             if intra_replica.broadcast(is_overdue or self._is_cut_off_and_exiting()):
                 return None
 
-    def checksum(self) -> int:
-        """Returns the checksum of the shared state of all this replica's ranks."""
-        with self.context.heartbeat(Phase.EXCHANGE):
-            [by_rank] = self.context.intra_replica.gather(checksum(self.shared_state.tensors()))
-        return digest_number([int(value) for value in by_rank])
-
     def close(self) -> None:
         """Stops this replica's heartbeats to the lighthouse, so that nobody waits for it."""
         if self.quorum_client:
             self.quorum_client.close()
+
+    def _oldest_checkpoint(self) -> int | None:
+        return self.saves.storage.oldest_step() if self.member.audit_results else None
 
     def _replace_record(self, old: TermRecord, new: TermRecord) -> TermRecord:
         """The member's `ReplaceRecord`. Raises RuntimeError if only this host's disk fails."""
@@ -156,7 +154,7 @@ class Rounds:
             or member.step >= settings.steps
             or is_exiting
             or member.is_checksum_requested
-            or bool(member.non_finite_units)
+            or bool(member.non_finite_units or member.bad_units)
         )
 
     def _is_cut_off_and_exiting(self) -> bool:

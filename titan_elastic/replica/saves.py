@@ -4,9 +4,10 @@ import math
 import time
 from dataclasses import dataclass
 
+from titan_elastic.ipc.trainer_messages import WentBack
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.member import Member
-from titan_elastic.protocol.messages import Ending
+from titan_elastic.protocol.messages import Ending, Rollback
 from titan_elastic.protocol.plans import FinalSave, Heal, Hold, Plan, Quorum
 from titan_elastic.replica.algorithms.base import Algorithm
 from titan_elastic.replica.context import RankContext
@@ -99,6 +100,13 @@ class Saves:
                 time.sleep(_LONGEST_BACKOFF_AT_AN_ENDING)
         return ""
 
+    def abandon(self, rollback: Rollback) -> None:
+        """Sets the checkpoints aside that may be spoiled."""
+        with self.context.heartbeat(Phase.CHECKPOINT):
+            self.storage.abandon(rollback)
+        if self.context.rank == 0:
+            self.context.agent.send(WentBack(self.member.term, self.loadable_step() or 0))
+
     def _timeout_for_last_error(self) -> float:
         """Returns how long to keep trying. An operator can free a disk, but cannot mend a bug."""
         return self.final_save_timeout if self.storage.is_disk_error else 0.0
@@ -110,5 +118,7 @@ class Saves:
         with self.context.heartbeat(Phase.CHECKPOINT):
             if self.algorithm.rewind():
                 self.member.drop_contributions()
+            self.storage.trusted_step = self.member.ledger.trusted_step
+            self.storage.term = state.term
             self.storage.save(state.step, tuple(self.streams.positions), ending, fenced)
         return self.context.intra_replica.broadcast(not self.storage.error)

@@ -23,17 +23,20 @@ from titan_elastic.ipc.trainer_messages import (
     Restored,
     TrainingFailed,
     UseLighthouse,
+    Warned,
 )
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol import plans
 from titan_elastic.protocol.digest import digest
 from titan_elastic.protocol.member import Member
-from titan_elastic.protocol.messages import Ending
+from titan_elastic.protocol.messages import Ending, Rollback
 from titan_elastic.replica.algorithms.base import Algorithm
 from titan_elastic.replica.announcements import Announcements
+from titan_elastic.replica.checksums import Checksums
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 from titan_elastic.replica.context import RankContext
 from titan_elastic.replica.data.streams import SlotStreams
+from titan_elastic.replica.engine import OptimizerFigures
 from titan_elastic.replica.fault_injector import FaultInjector
 from titan_elastic.replica.options import ReplicaOptions
 from titan_elastic.replica.overlap import Overlap
@@ -41,6 +44,7 @@ from titan_elastic.replica.quorum_client import QuorumClient
 from titan_elastic.replica.rounds import Rounds
 from titan_elastic.replica.saves import Saves
 from titan_elastic.replica.seeds import Seeder
+from titan_elastic.replica.skipped_batches import SkippedBatches
 from titan_elastic.replica.storage import Storage
 from titan_elastic.replica.transfers import ExchangedStep, Transfers
 from titan_elastic.replica.work import Work
@@ -77,9 +81,10 @@ class Session:
     seeder: Seeder
     # It is None if the exchange can never begin during the backward pass.
     overlap: Overlap | None
-    # These two are the engine's.
+    # These three are the engine's.
     validates_after: Callable[[int], bool]
     count_loading_time: Callable[[float], None]
+    optimizer_figures: Callable[[], OptimizerFigures]
 
     def __post_init__(self) -> None:
         context, options, algorithm = self.context, self.options, self.algorithm
@@ -90,14 +95,16 @@ class Session:
             context.identity.roster,
             context.identity.committed_term,
             config_digest=digest(sorted(options.config_summary.items())),
+            ledger=algorithm.ledger,
         )
         self._injector = injector = FaultInjector(
-            context, self.cross_replica.close, algorithm.shared_state.tensors
+            context, options.settings, self.cross_replica.close, algorithm.shared_state.tensors
         )
         streams, timeout = self.streams, options.final_save_timeout
         self._saves = Saves(context, member, self.storage, algorithm, streams, timeout)
+        self._checksums = checksums = Checksums(context, member, algorithm.shared_state)
         self._transfers = Transfers(
-            context, member, self.cross_replica, algorithm, streams, injector
+            context, member, self.cross_replica, algorithm, streams, injector, checksums
         )
         self._work = Work(
             context,
@@ -109,17 +116,12 @@ class Session:
             self._transfers,
             self.overlap,
             self.count_loading_time,
+            SkippedBatches(context, options.settings, options.skipped_folder).keep,
         )
         self._rounds = Rounds(
-            context,
-            member,
-            options,
-            self.quorum_client,
-            self._saves,
-            streams,
-            algorithm.shared_state,
+            context, member, options, self.quorum_client, self._saves, streams, checksums
         )
-        self._announcements = Announcements(context, timeout)
+        self._announcements = Announcements(context, options)
         # Set from the end of `agree` until `apply`.
         self._exchanged: ExchangedStep | None = None
         # Set from `apply` until the next `agree`, which computes the units that it deals.
@@ -188,7 +190,8 @@ class Session:
             self._state_bytes = sum(tensor.nbytes for tensor in self.algorithm.state.tensors())
         if self.overlap and not plan.is_summed:
             self.overlap.add_exchange(exchanged.seconds, exchanged.latency)
-        self._announcements.commit(plan, self._work.slot_seconds)
+        figures = self.optimizer_figures()
+        self._announcements.commit(plan, self._work.slot_seconds, figures, self.streams.positions)
         if self._has_announced_exit(plan):
             self._ending = Ending.STOP
 
@@ -256,12 +259,16 @@ class Session:
         match plan:
             case plans.Commit():
                 self._exchange(plan)
-            case plans.Compute() | plans.Save():
+            case plans.Compute() | plans.Save() | plans.Audit():
                 if self._transfers.ship(plan) and replica in plan.quorum.holders:
                     self._follow_supply(plan)
                 if isinstance(plan, plans.Save) and plan.checkpointer == replica:
                     self._saves.save(plan.quorum, ending=None)
+                if isinstance(plan, plans.Audit):
+                    self._work.audit(plan)
                 self._work.compute(plan)
+            case plans.Convict():
+                self._follow_verdicts(plan)
             case plans.Heal():
                 self._begin_heal(plan)
                 self._transfers.end_heal()
@@ -285,8 +292,21 @@ class Session:
                 self._ending = Ending.CRASH
             case plans.End(ending=Ending.FAIL) if not self._has_missed_a_checkpoint(plan):
                 self._ending = Ending.FAIL
+                if plan.spoiled_after is not None:
+                    self._saves.abandon(Rollback(plan.quorum.term, plan.spoiled_after))
                 self.context.send_from_rank_0(TrainingFailed(plan.reason))
                 raise JobFailed(plan.reason)
+
+    def _follow_verdicts(self, plan: plans.Convict) -> None:
+        """`Member` has dropped a spoiled state. Raises RuntimeError if this replica is faulty."""
+        if plan.rollback:
+            self._saves.abandon(plan.rollback)
+        if plan.reason and self.context.replica == plan.quorum.holders[0]:
+            self.context.send_from_rank_0(Warned(plan.reason))
+        for verdict in plan.verdicts:
+            if verdict.replica == self.context.replica:
+                self._ending = Ending.CRASH  # A faulty device must not save.
+                raise RuntimeError(self._announcements.conviction(plan, verdict))
 
     def _exchange(self, plan: plans.Commit) -> None:
         """Takes part in a commit's exchange. A joiner does too, but has nothing to apply it to."""
@@ -317,6 +337,8 @@ class Session:
         if self.context.replica in plan.donors:
             self.storage.wait_for_staging()
             self.storage.saved_step = 0  # That checkpoint may be of a history that was given up.
+            if self._member.settings.audit_interval:
+                self.storage.ignore_past_rollbacks()
         return self._transfers.begin_heal(plan)
 
     def _prefers_background_heal(self) -> bool:
@@ -336,7 +358,10 @@ class Session:
         member, state = self._member, self.algorithm.state
         step, is_final = 0, False
         state.reusable_moments.clear()
+        if member.rollback and member.is_going_back:  # A member may have died before it did this.
+            self._saves.abandon(member.rollback)
         with self.context.heartbeat(Phase.RESTORE):
+            self.storage.ignore_past_rollbacks()
             if plan.checkpoint_step is not None:
                 # If the load raises, the half-loaded tensors must not pass for a sound state.
                 before, member.state_version = member.state_version, None
@@ -369,8 +394,12 @@ class Session:
         return own.is_leaving or own.is_crashing
 
     def _end(self) -> None:
-        checksum = self._rounds.checksum() if self._member.state_version else None
+        checksum = self._checksums.final() if self._member.state_version else None
         is_finished, error = self._ending is Ending.FINISH, self._save_error
+        trusted_step = self._member.ledger.trusted_step
+        if is_finished and trusted_step is not None and self._member.is_first_holder:
+            text = f"the steps after {trusted_step} have work that no audit has checked"
+            self.context.send_from_rank_0(Warned(text))
         self.context.send_from_rank_0(Ended(is_finished, self.step, checksum, error))
         self.close()
         if error and not self.context.agent.has_controller:  # A controller reports it itself.

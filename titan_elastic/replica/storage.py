@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from titan_elastic.protocol.messages import Ending
+from titan_elastic.protocol.messages import Ending, Rollback
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,30 @@ class Storage(Protocol):
     # Rank 0 must call this with the step when a checkpoint is written but not yet published. If it
     # raises OSError, the save has failed.
     before_publishing: Callable[[int], None]
+    # The session sets this before a save. If it is not None, the newest checkpoint up to that step
+    # must be kept, since an audit may find the later ones spoiled.
+    trusted_step: int | None
+    # The session also sets this, to the term of the state that is saved.
+    term: int
 
     def wait_for_staging(self) -> None:
         """Returns once no background save is still reading the live state."""
 
     def loadable_step(self) -> int | None:
         """Returns the step of the checkpoint to go on from, if any. Call it on rank 0."""
+
+    def oldest_step(self) -> int | None:
+        """Returns the step of the oldest checkpoint that could be loaded. Call it on rank 0."""
+
+    def abandon(self, rollback: Rollback) -> None:
+        """Waits for a background save, and keeps all later checkpoints from being loaded.
+
+        From then on no replica can publish a state that the rollback spoils, even if it has not
+        heard of that. Call it on all ranks. Several replicas may call it at once.
+        """
+
+    def ignore_past_rollbacks(self) -> None:
+        """Call when a heal or a load brings a new state, which earlier rollbacks do not spoil."""
 
     def load(self, step: int) -> LoadedCheckpoint | None:
         """Loads a checkpoint into the training state.

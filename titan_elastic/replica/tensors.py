@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import xxhash
 from torch.distributed.tensor import DTensor
 
 from titan_elastic.compat.dtensor import local
@@ -15,6 +16,7 @@ from titan_elastic.protocol.digest import digest_number
 OptionalTensors = list[torch.Tensor | None]
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_WORDS_HASHED_WHOLE = 4096
 
 
 def shaped_like(parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -60,6 +62,12 @@ def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
     return all(map(math.isfinite, _scalars(tensors, torch.sum)))
 
 
+def squared_norm(tensors: Iterable[torch.Tensor]) -> float:
+    """Returns the sum of the squares of all values in the floating-point tensors."""
+    floats = (tensor for tensor in tensors if tensor.is_floating_point())
+    return float(sum(norm * norm for norm in _scalars(floats, torch.linalg.vector_norm)))
+
+
 def word_sum(tensor: torch.Tensor) -> torch.Tensor:
     """Returns the wrapping sum of the tensor's bits, read as integers."""
     word = _INTEGER_OF_SIZE.get(tensor.element_size(), torch.int32)
@@ -69,3 +77,35 @@ def word_sum(tensor: torch.Tensor) -> torch.Tensor:
 def checksum(tensors: Iterable[torch.Tensor]) -> int:
     """Returns a 48-bit digest of each tensor's `word_sum`. Any one flipped bit changes it."""
     return digest_number(_scalars(tensors, word_sum))
+
+
+def positional_digest(tensors: Iterable[torch.Tensor]) -> int:
+    """Returns a 48-bit digest that depends on where each value is, and not on its device.
+
+    Each tensor is read as a table of integers, and the wrapping sum of each row and each column is
+    hashed. Changes can cancel only if there are at least four, at the corners of a rectangle. It
+    reads the tensors twice and copies none.
+    """
+    sums = [piece.view(torch.uint8) for tensor in tensors for piece in _table_sums(tensor)]
+    on_host = {}
+    for device in {piece.device for piece in sums}:  # One wait for each device.
+        own = [piece for piece in sums if piece.device == device]
+        on_host[device] = iter(torch.cat(own).cpu().split([len(piece) for piece in own]))
+    hashed = xxhash.xxh3_64()
+    for piece in sums:
+        hashed.update(next(on_host[piece.device]).numpy().data)
+    return digest_number(hashed.intdigest())
+
+
+def _table_sums(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Returns the sums of the rows, those of the columns, and the words that fill no row."""
+    if not tensor.numel():
+        return []
+    word = _INTEGER_OF_SIZE.get(tensor.element_size(), torch.int32)
+    words = tensor.detach().contiguous().view(-1).view(word)
+    if len(words) <= _WORDS_HASHED_WHOLE:
+        return [words]
+    width = 1 << len(words).bit_length() // 2
+    table = words[: len(words) - len(words) % width].view(-1, width)
+    sums = [table.sum(1, dtype=word), table.sum(0, dtype=word)]
+    return sums if table.numel() == len(words) else [*sums, words[table.numel() :]]

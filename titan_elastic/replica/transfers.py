@@ -11,6 +11,7 @@ from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import StateVersion
 from titan_elastic.protocol.plans import Commit, Heal, Quorum, Train
 from titan_elastic.replica.algorithms.base import Algorithm
+from titan_elastic.replica.checksums import Checksums
 from titan_elastic.replica.comm import heal
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 from titan_elastic.replica.comm.cursors import exchange_cursors
@@ -69,6 +70,7 @@ class Transfers:
     algorithm: Algorithm
     streams: SlotStreams
     injector: FaultInjector
+    checksums: Checksums
 
     def __post_init__(self) -> None:
         self._heal: _HealUnderWay | None = None
@@ -142,21 +144,26 @@ class Transfers:
         version = plan.outcome if isinstance(plan, Commit) else plan.quorum.state_version
         assert version
         replica, state, started = self.context.replica, self.algorithm.state, time.monotonic()
-        own_donors, wait = plan.donors.get(replica), None
+        own_donors, wait, digest = plan.donors.get(replica), None, 0
+        if any(replica in donors for donors in plan.donors.values()):
+            with self.context.heartbeat(Phase.HEAL):
+                digest = self.checksums.for_donation()
 
         def transfer() -> None:
             nonlocal wait
             self._connect(plan.quorum)
             if own_donors:
                 midway = partial(self.injector.inject_due, "heal", version.step + 1)
-                wait = heal.receive(self.cross_replica, state, own_donors, midway)
+                compute_digest = self.checksums.of_this_rank
+                wait = heal.receive(self.cross_replica, state, own_donors, midway, compute_digest)
             for joiner, donors in plan.donors.items():
                 if replica in donors:
                     midway = partial(self.injector.inject_due, "donate", version.step + 1)
-                    wait = heal.donate(self.cross_replica, state, joiner, donors, midway)
+                    wait = heal.donate(self.cross_replica, state, joiner, donors, midway, digest)
 
         if own_donors:
             self._back_up()
+            self.checksums.forget()
             self.member.adopt(None)
         if self._attempt(plan.quorum, Phase.HEAL, transfer) and wait:
             self._heal = _HealUnderWay(plan, wait, started)

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from titan_elastic.job.event_file import read_events
-from titan_elastic.job.events import Step
+from titan_elastic.job.events import Step, Validation
 from titan_elastic.report.formatting import duration
 from titan_elastic.report.goodput import TRAINING
 from titan_elastic.report.history import JobHistory
@@ -25,36 +25,54 @@ from titan_elastic.report.replica_history import ReplicaState
 
 _WIDTH_INCHES = 10
 _MOST_POINTS = 1500
-_BLUE, _ORANGE, _RED, _GREY = "#2a78d6", "#e08a00", "#d03b3b", "#8a8a85"
+_BLUE, _ORANGE, _RED, _GREY, _GREEN = "#2a78d6", "#e08a00", "#d03b3b", "#8a8a85", "#1a8a5a"
 # In the order of drawing, so that what is short and bad ends up on top.
 _STATE_COLOURS = {
     ReplicaState.TRAINING: "#bcd6f5",
     ReplicaState.STARTING: _ORANGE,
-    ReplicaState.HEALING: "#1a8a5a",
+    ReplicaState.HEALING: _GREEN,
     ReplicaState.DOWN: _RED,
 }
 _UNITS = ("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1)
 
 
 @dataclass
-class LossCurve:
-    """The committed steps in rising order, and the loss of each, which may be NaN."""
+class Curve:
+    """Steps in rising order, and a figure for each, which may be NaN."""
 
     steps: np.ndarray
-    losses: np.ndarray
+    values: np.ndarray
 
 
-def read_curve(run_dir: Path) -> LossCurve:
-    """Returns the loss of every step in a run's log, except the steps that were undone."""
-    steps, losses = array("q"), array("d")
+@dataclass
+class Curves:
+    """A run's figures by step. Those of steps that were undone are left out."""
+
+    loss: Curve
+    validation: Curve
+    learning_rate: Curve
+    grad_norm: Curve
+
+
+def read_curves(run_dir: Path) -> Curves:
+    steps, columns = array("q"), (array("d"), array("d"), array("d"))
+    validations: dict[int, float] = {}
     for event in read_events(run_dir):
         if isinstance(event, Step):
             if steps and steps[-1] >= event.step:  # The job has gone back.
                 kept = bisect_left(steps, event.step)
-                del steps[kept:], losses[kept:]
+                for column in steps, *columns:
+                    del column[kept:]
+                validations = {at: loss for at, loss in validations.items() if at < event.step}
             steps.append(event.step)
-            losses.append(np.nan if event.loss is None else event.loss)
-    return LossCurve(np.array(steps), np.array(losses))
+            figures = event.loss, event.learning_rate, event.grad_norm
+            for values, value in zip(columns, figures, strict=True):
+                values.append(value if isinstance(value, float) else np.nan)
+        elif isinstance(event, Validation):
+            validations[event.step] = np.nan if event.loss is None else event.loss
+    loss, rate, norm = (Curve(np.array(steps), np.array(values)) for values in columns)
+    validation = Curve(np.array(list(validations)), np.array(list(validations.values())))
+    return Curves(loss, validation, rate, norm)
 
 
 def _axes(height: float) -> Axes:
@@ -73,22 +91,35 @@ def _svg(axes: Axes) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def _draw(axes: Axes, curve: LossCurve, label: str, colour: str, style: str) -> None:
+def _draw(axes: Axes, curve: Curve, label: str, colour: str, style: str) -> None:
     """Draws a curve. A long one is cut into stretches, each drawn as its mean and its range."""
     if len(curve.steps) <= _MOST_POINTS:
-        axes.plot(curve.steps, curve.losses, style, color=colour, label=label)
+        axes.plot(curve.steps, curve.values, style, color=colour, label=label)
         return
     starts = np.linspace(0, len(curve.steps), _MOST_POINTS, endpoint=False, dtype=int)
-    low, high = np.fmin.reduceat(curve.losses, starts), np.fmax.reduceat(curve.losses, starts)
-    mean = np.add.reduceat(curve.losses, starts) / np.diff([*starts, len(curve.steps)])
+    low, high = np.fmin.reduceat(curve.values, starts), np.fmax.reduceat(curve.values, starts)
+    mean = np.add.reduceat(curve.values, starts) / np.diff([*starts, len(curve.steps)])
     axes.fill_between(curve.steps[starts], low, high, color=colour, alpha=0.2, linewidth=0)
     axes.plot(curve.steps[starts], mean, style, color=colour, label=label)
 
 
-def loss_chart(curve: LossCurve, other: LossCurve | None, fault_steps: list[int]) -> str:
+def figure_chart(curve: Curve, name: str) -> str:
+    """Returns a low chart of one figure by step, or nothing if the log lacks that figure."""
+    if np.isnan(curve.values).all():
+        return ""
+    axes = _axes(1.4)
+    _draw(axes, curve, "", _BLUE, "-")
+    axes.set(ylabel=name)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    return _svg(axes)
+
+
+def loss_chart(curves: Curves, other: Curve | None, fault_steps: list[int]) -> str:
     """Returns the chart of the loss by step, with another run's if given, and the faults."""
     axes = _axes(3)
-    _draw(axes, curve, "this run", _BLUE, "-")
+    _draw(axes, curves.loss, "this run", _BLUE, "-")
+    if len(curves.validation.steps):
+        _draw(axes, curves.validation, "validation", _GREEN, ".-")
     if other:
         _draw(axes, other, "the other run", _ORANGE, "--")
     if fault_steps:

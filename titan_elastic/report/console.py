@@ -12,7 +12,8 @@ from msgspec import UNSET
 from rich.live import Live
 
 from titan_elastic.job import events
-from titan_elastic.report.formatting import duration, newest_checkpoint, plural, printable
+from titan_elastic.report.event_text import describe
+from titan_elastic.report.formatting import duration, figure, newest_checkpoint, plural, printable
 from titan_elastic.report.nonblocking_output import Outlet
 from titan_elastic.report.panel import panel
 from titan_elastic.report.status import Status
@@ -61,7 +62,7 @@ class Console:
             self.close()
             text = self._summary(event, status)
         else:
-            text = _describe(event)
+            text = describe(event)
         if text:
             self._print(event.time, text)
 
@@ -108,6 +109,10 @@ class Console:
             f"step {step:>{len(str(steps))}}/{steps}  loss {loss:7.4f}  "
             f"replicas {len(commit.replicas)}/{len(self._expected.union(commit.replicas))}"
         )
+        if commit.grad_norm is not UNSET:
+            line += f"  grad norm {figure(commit.grad_norm, '.4g')}"
+        if commit.learning_rate is not UNSET:
+            line += f"  lr {figure(commit.learning_rate, '.3g')}"
         if printed and commit.time > printed.time:
             line += f"  {self._tokens_since_printed / (commit.time - printed.time):,.0f} tokens/s"
             if step != steps:  # The summary has the job's goodput, which counts its shutdown.
@@ -129,76 +134,3 @@ class Console:
         if (folder := self._started.checkpoint_dir) and ended.saved_step is not UNSET:
             lines.append(newest_checkpoint(ended.saved_step, folder))
         return "\n".join(filter(None, lines))
-
-
-def _other_than_wanted(event: events.Resized) -> str:
-    """Returns how the job's replicas differ from those numbered below `wanted`."""
-    regular, actual = set(range(event.wanted)), set(event.replicas)
-    parts = [f"{event.wanted} wanted"]
-    for word, numbers in ("with", actual - regular), ("without", regular - actual):
-        if numbers:
-            parts.append(f"{word} replica {' and '.join(map(str, sorted(numbers)))}")
-    return ", ".join(parts)
-
-
-def _describe(event: events.Event) -> str | None:
-    """Returns the text for an event, or None for one that is only logged."""
-    match event:
-        case events.JobStarted():
-            return "\n".join([*event.description, f"logs and events: {event.run_dir}"])
-        case events.Layout():
-            return "\n".join(event.description)
-        case events.Resized(wanted=wanted, replicas=replicas):
-            line = f"resizing to {plural(len(replicas), 'replica')}"
-            return (
-                line if replicas == list(range(wanted)) else f"{line}: {_other_than_wanted(event)}"
-            )
-        case events.Adopted(interim=True):
-            return f"the controller was lost, and an interim one on {event.host} has taken over"
-        case events.Adopted():
-            return f"adopted the running job at step {event.step}"
-        case events.HostJoined():
-            return f"host {event.host} has joined"
-        case events.HostLost():
-            return f"host {event.host} is lost: {event.cause}"
-        case events.HostReleased():
-            return f"host {event.host} is free: {event.reason}"
-        case events.Quarantined():
-            return f"WARNING host {event.host} is quarantined: {event.reason}"
-        case events.Slow(replica=replica):
-            return f"WARNING replica {replica} takes {event.times:.2f} times as long as its peers"
-        case events.Injected():
-            return f"drill: {event.kind} at step {event.step}"
-        case events.Fault(replica=None):
-            return f"FAULT the {event.process}: {event.cause}"
-        case events.Fault():
-            when = f"after step {event.step}" if event.step else "at start-up"
-            return f"FAULT replica {event.replica}, rank {event.rank}, {when}: {event.cause}"
-        case events.NotFinite():
-            slot = f"slot {event.slot} of step {event.step}"
-            return f"FAULT replica {event.replica}: {slot} is not finite and will be computed again"
-        case events.Corrupt():
-            state = f"its state at step {event.step}"
-            return f"FAULT replica {event.replica}: {state} fails the checksum vote"
-        case events.Rejoined():
-            when = f"{event.seconds:.1f} s after it went out"
-            return f"replica {event.replica} is back at step {event.step}, {when}"
-        case events.Restored(finished=True):
-            return f"the checkpoint of step {event.step} already finishes this job"
-        case events.Restored():
-            return f"loaded the checkpoint of step {event.step}"
-        case events.Rewind():
-            return f"going back from step {event.from_step} to step {event.to_step}"
-        case events.Checkpoint():
-            return f"saved the checkpoint of step {event.step}"
-        case events.CheckpointFailed():
-            return f"WARNING no checkpoint of step {event.step}: {event.cause}"
-        case events.Waiting():
-            return f"waiting: {event.reason}"
-        case events.Warning():
-            return f"WARNING {event.text}"
-        case events.Stopping(signal=None):
-            return "stopping after this step, as asked"
-        case events.Stopping():
-            return f"{event.signal}: stopping after this step; once more to stop at once"
-    return None

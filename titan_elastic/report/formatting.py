@@ -56,3 +56,8 @@ def newest_checkpoint(step: int | None, folder: str) -> str:
     if step is None:
         return f"there is no checkpoint in {folder}"
     return f"the newest checkpoint is of step {step}, in {folder}"
+
+
+def figure(value: float | None, layout: str) -> str:
+    """Returns a number in that layout of `format`, or a dash if it is not known."""
+    return "-" if value is None else format(value, layout)

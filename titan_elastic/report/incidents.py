@@ -17,6 +17,10 @@ _BAD_NUMBERS = "bad numbers"
 _COMMUNICATOR = "communicator"
 _CORRUPTION = "corruption"
 _USER_CODE = "user code"
+KINDS = (
+    *(_ABSENT, _BAD_NUMBERS, _COMMUNICATOR, _CORRUPTION, _USER_CODE),
+    *("exit", "hang", "host lost", "out of memory", "signal", "wrong result"),
+)
 # A returning replica's first steps are slow and hold up the others, so they count to the incident.
 _SETTLING_STEPS = 2
 
@@ -41,6 +45,10 @@ class Incident:
     """The host on which it began, if that is known."""
     detail: str = ""
     """A traceback or a stack dump."""
+    location: str | None = None
+    """Where the exception was raised, as FILE:LINE, if there was one."""
+    log: str | None = None
+    """The path of the failed process's log, if that is known."""
     is_drill: bool = False
     """Whether an injected fault caused it."""
     echoes: int = 0
@@ -97,6 +105,7 @@ class Incidents:
             kind, cause, event.time, event.step, replica, is_out=True, detect_seconds=delay
         )
         incident.host, incident.detail = event.host, event.detail
+        incident.location, incident.log = event.location or None, event.log or None
         incident.rank = None if replica is None else event.rank
 
     def on_not_finite(self, event: events.NotFinite) -> None:

@@ -32,6 +32,10 @@ class LaunchHistory:
         """More than 1 only in semi-synchronous training, and 0 before the first commit."""
         self.recent_steps: deque[events.Step] = deque(maxlen=LATEST_STEPS)
         """The latest commits. It is empty only before the first."""
+        self.validations: list[events.Validation] = []
+        """Those of the steps that have not been undone, from old to new."""
+        self.skipped_batches: set[tuple[int, int, int]] = set()
+        """The step, the slot and the unit of each batch that was left out."""
         self.last_event_at = started.time
         self.last_commit_at = started.time
         """The time of the last commit, or of the launch's start before the first."""
@@ -113,6 +117,7 @@ class LaunchHistory:
             case events.Rewind():
                 self.accounts.steps_undone += event.from_step - event.to_step
                 self.step = event.to_step
+                self.validations = [each for each in self.validations if each.step <= self.step]
                 self.recent_steps = deque(list(self.recent_steps)[-1:], LATEST_STEPS)
             case events.Checkpoint():
                 self._saved_since_commit = True
@@ -129,6 +134,10 @@ class LaunchHistory:
                 self._release_host(event.host, time)
             case events.Quarantined():
                 self.quarantined[event.host] = event.reason
+            case events.Validation():
+                self.validations.append(event)
+            case events.BatchSkipped():
+                self.skipped_batches.add((event.step, event.slot, event.unit))
             case events.Adopted():
                 self.adopted = event
             case events.Layout():
@@ -169,7 +178,9 @@ class LaunchHistory:
         self.last_event_at = max(self.last_event_at, event.time)
         time = max(self._clock, event.time)
         # A controller that was paused may log these ahead of steps that it has yet to hear of.
-        if not isinstance(event, events.Warning | events.Stopping | events.Adopted):
+        if not isinstance(
+            event, events.Warning | events.Stopping | events.Adopted | events.Validation
+        ):
             self._clock = time
         return time
 

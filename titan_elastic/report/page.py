@@ -25,11 +25,11 @@ def write_page(run_dir: Path, output: Path, other_dir: Path | None = None) -> No
     """
     if output.name == FILE_NAME:
         raise ConfigError(f"--output {output} would overwrite an event log")
-    history, curve = read_history(run_dir), charts.read_curve(run_dir)
+    history, curves = read_history(run_dir), charts.read_curves(run_dir)
     other_curve = comparison = None
     if other_dir:
-        other, other_curve = read_history(other_dir), charts.read_curve(other_dir)
-        comparison = _compare(history, other, curve, other_curve)
+        other, other_curve = read_history(other_dir), charts.read_curves(other_dir).loss
+        comparison = _compare(history, other, curves.loss, other_curve)
     status, incidents = status_of(history), history.incidents
     listed = incidents[-_LISTED_FAULTS:]
     most_bytes = _DETAIL_BYTES // max(1, sum(bool(incident.detail) for incident, _ in listed))
@@ -53,7 +53,9 @@ def write_page(run_dir: Path, output: Path, other_dir: Path | None = None) -> No
             for incident, cost in listed
         ],
         comparison=comparison,
-        loss_chart=charts.loss_chart(curve, other_curve, [each.step for each, _ in incidents]),
+        loss_chart=charts.loss_chart(curves, other_curve, [each.step for each, _ in incidents]),
+        grad_norm_chart=charts.figure_chart(curves.grad_norm, "gradient norm"),
+        learning_rate_chart=charts.figure_chart(curves.learning_rate, "learning rate"),
         timeline_chart=charts.timeline_chart(history, history.end),
         time_chart=charts.time_chart(
             {"training": status["training_seconds"], **status["lost_seconds"]}
@@ -78,7 +80,7 @@ def _shorten(detail: str, most_bytes: int) -> str:
 
 
 def _compare(
-    history: JobHistory, other: JobHistory, curve: charts.LossCurve, other_curve: charts.LossCurve
+    history: JobHistory, other: JobHistory, curve: charts.Curve, other_curve: charts.Curve
 ) -> dict[str, object]:
     """Returns what the page says of two runs' final weights and losses."""
     endings = history.current.ended, other.current.ended
@@ -92,7 +94,7 @@ def _compare(
     else:
         verdict = "differ"
     _, here, there = np.intersect1d(curve.steps, other_curve.steps, return_indices=True)
-    gaps = np.abs(curve.losses[here] - other_curve.losses[there])
+    gaps = np.abs(curve.values[here] - other_curve.values[there])
     return {
         "run_dir": other.current.started.run_dir,
         "verdict": verdict,

@@ -62,6 +62,8 @@ def _figures(status: Status) -> Iterator[RenderableType]:
     # A bare bar does not end its line.
     yield Padding(ProgressBar(status["steps"], status["step"], complete_style="blue"), 0)
     yield table
+    if watched := _optimizer_figures(status):
+        yield _text(watched)
     if status["reason"]:
         yield _text(status["reason"], "yellow")
     if status["checkpoint_error"]:
@@ -73,6 +75,18 @@ def _figures(status: Status) -> Iterator[RenderableType]:
         yield Text("The log ends without an ending. Launch the same command to resume.", "red")
     if lost := list(status["lost_seconds"].items())[:3]:
         yield _text("lost: " + ", ".join(f"{cause} {duration(s)}" for cause, s in lost), "dim")
+
+
+def _optimizer_figures(status: Status) -> str:
+    names = {
+        "learning_rate": "lr {learning_rate:.3g}",
+        "grad_norm": "grad norm {grad_norm:.4g}",
+        "validation_loss": "validation loss {validation_loss:.4f} at step {validation_step:,}",
+    }
+    parts = [text.format(**status) for key, text in names.items() if status[key] is not None]
+    if skipped := status["skipped_batches"]:
+        parts.append(f"skipped batches {skipped}")
+    return ", ".join(parts)
 
 
 def _replicas(status: Status, in_full: bool) -> Iterator[RenderableType]:
@@ -116,6 +130,8 @@ def _faults(status: Status, in_full: bool) -> Iterator[RenderableType]:
         cause = _text(f"  {fault['cause']}")
         cause.no_wrap, cause.overflow = not in_full, "ellipsis"
         yield cause
+        if in_full and (places := ", ".join(filter(None, [fault["location"], fault["log"]]))):
+            yield _text(f"  {places}", "dim")
 
 
 def panel(status: Status, in_full: bool = False) -> Panel:

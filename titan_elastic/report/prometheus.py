@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from titan_elastic.config import ConfigError
+from titan_elastic.report.incidents import KINDS
 from titan_elastic.report.status import Status
 
 _PREFIX = "titan_elastic_"
@@ -15,6 +16,9 @@ _GAUGES = {
     "step": "The last committed step",
     "steps": "The step at which the job ends",
     "loss": "The loss of the last step",
+    "learning_rate": "That of the last step",
+    "grad_norm": "That of the last step, before clipping",
+    "validation_loss": "That of the last validation",
     "tokens_per_second": "Over the latest steps",
     "goodput": "The part of the wall time that went into training",
     "last_step_time": "When the last step was committed, in Unix seconds",
@@ -22,7 +26,7 @@ _GAUGES = {
     "replicas_alive": "Replicas that are training",
     "replicas_wanted": "Replicas that the user has asked for, without those on spare hosts",
 }
-_COUNTERS = {"faults": "Incidents, echoes not counted", "restarts": "Restarts of replicas"}
+_COUNTERS = {"restarts": "Restarts of replicas", "skipped_batches": "Work units left out"}
 
 
 class Exporter(Collector):
@@ -57,6 +61,14 @@ class Exporter(Collector):
                 yield GaugeMetricFamily(_PREFIX + key, meaning, status[key])
         for key, meaning in _COUNTERS.items():
             yield CounterMetricFamily(_PREFIX + key, meaning, status[key])
+        # The total with no label stays for those who read it. A cause is listed before its first
+        # fault, since `increase` misses the first value of a series.
+        faults = CounterMetricFamily(
+            f"{_PREFIX}faults", "Incidents, echoes not counted", status["faults"]
+        )
+        for cause, count in (dict.fromkeys(KINDS, 0) | status["faults_by_cause"]).items():
+            faults.add_sample(f"{_PREFIX}faults_total", {"cause": cause}, count)
+        yield faults
         for key, name, meaning in (
             ("replicas", "replicas", "Replicas that the job should have"),
             ("spare_hosts", "spare_hosts", "Hosts that wait warm"),

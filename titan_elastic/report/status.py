@@ -1,6 +1,9 @@
 """Sums up how a job stands, for the panel, Prometheus, the report and `status --json`."""
 
+from collections import Counter
 from typing import Any
+
+from msgspec import UNSET, UnsetType
 
 from titan_elastic.report.goodput import TRAINING
 from titan_elastic.report.history import JobHistory
@@ -33,13 +36,19 @@ def status_of(history: JobHistory) -> Status:
     adopted = launch.adopted
     last = launch.recent_steps[-1] if launch.recent_steps else None
     units = dict(zip(last.replicas, last.units or [], strict=False)) if last else {}
+    latest = progressed.recent_steps[-1] if progressed.recent_steps else None
+    validations = [v for each in history.launches for v in each.validations[-1:]]
     return {
         "name": launch.started.name or launch.started.run_dir,
         "state": _job_state(launch, history.is_live),
         "reason": "\n".join(filter(None, [reason, history.folder_problem])),
         "step": progressed.step,
         "steps": steps,
-        "loss": progressed.recent_steps[-1].loss if progressed.recent_steps else None,
+        "loss": latest.loss if latest else None,
+        "learning_rate": _known(latest.learning_rate) if latest else None,
+        "grad_norm": _known(latest.grad_norm) if latest else None,
+        "validation_loss": validations[-1].loss if validations else None,
+        "validation_step": validations[-1].step if validations else None,
         "tokens_per_second": tokens_a_second,
         "eta_seconds": eta if is_running else None,
         "last_step_time": progressed.last_commit_at if progressed.recent_steps else None,
@@ -67,6 +76,8 @@ def status_of(history: JobHistory) -> Status:
         "spare_hosts": launch.spare_hosts if is_running else [],
         "quarantined": launch.quarantined,
         "faults": len(incidents),
+        "faults_by_cause": dict(Counter(incident.kind for incident, _ in incidents)),
+        "skipped_batches": len(set().union(*(each.skipped_batches for each in history.launches))),
         "latest_faults": [describe_incident(*entry) for entry in incidents[-_LATEST_FAULTS:]],
     }
 
@@ -81,6 +92,8 @@ def describe_incident(incident: Incident, lost_seconds: float) -> dict[str, Any]
         "replicas": incident.replicas,
         "rank": incident.rank,
         "host": incident.host,
+        "location": incident.location,
+        "log": incident.log,
         "drill": incident.is_drill,
         "echoes": incident.echoes,
         "detect_seconds": incident.detect_seconds,
@@ -88,6 +101,10 @@ def describe_incident(incident: Incident, lost_seconds: float) -> dict[str, Any]
         "rejoin_seconds": incident.rejoin_seconds,
         "lost_seconds": lost_seconds,
     }
+
+
+def _known(value: float | UnsetType | None) -> float | None:
+    return None if value is UNSET else value
 
 
 def _job_state(launch: LaunchHistory, is_live: bool) -> str:

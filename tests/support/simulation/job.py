@@ -68,6 +68,7 @@ class SimulatedJob:
         self.alive, self.evicted = {}, {}
         # The checkpoints by step, and the replicas that cannot write one.
         self.disk, self.broken_disks = {}, frozenset()
+        self.rollbacks_on_disk = []
         # Whether the final checkpoint of a finished job fails, for a reason other than the disk.
         self.has_broken_export = False
         # How many more times unit 0 gives a loss that is not finite.
@@ -248,7 +249,11 @@ class SimulatedJob:
 
     # What the processes call.
 
-    def is_finite(self, unit):
+    def error_of(self, process):
+        """Returns by how much the loss of the unit that this process computes now is wrong."""
+        return 0
+
+    def is_finite(self, unit, row):
         if unit or not self.non_finite_tries:
             return True
         self.non_finite_tries -= 1
@@ -257,7 +262,9 @@ class SimulatedJob:
     def see_plan(self, process, plan, version_before):
         process.plan = plan
         require(process.member.state_version in (version_before, None), 2, "a round moved a state")
-        is_turned_away = isinstance(plan, plans.Refuse) or "differ" in getattr(plan, "reason", "")
+        is_turned_away = isinstance(plan, plans.Refuse) or "settings differ" in getattr(
+            plan, "reason", ""
+        )
         if self._is_job_in_round:
             require(is_turned_away == process.is_stranger, 8, "the wrong replica is turned away")
         if not is_turned_away:
@@ -323,12 +330,17 @@ class SimulatedJob:
         if not process.is_evicted:
             for other in self.alive.values():
                 # A commit that only some completed is the one step that may be done over.
-                if other is not process and other.history and other.history.parent:
+                if other is not process and self._must_be_kept(other):
                     require(before.includes(other.history.parent), 6, "a later state is dropped")
         # Two attempts at one step may round differently, so each has an outcome of its own.
         attempt = before, plan.quorum.group_name, *(m.round_number for m in plan.quorum.members)
         positions = tuple(at + (slot in slots) for slot, at in enumerate(before.positions))
-        return self._outcomes.setdefault(attempt, History.after(before, before.step + 1, positions))
+        outcome = History.after(before, before.step + 1, positions, gradients)
+        return self._outcomes.setdefault(attempt, outcome)
+
+    def _must_be_kept(self, process):
+        """Returns whether the job has to go on from this process's state, or from a later one."""
+        return process.history and process.history.parent
 
     def _check_deal(self, plan):
         """In a fixed order, only a slot's leading units may have been added up early."""

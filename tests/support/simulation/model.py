@@ -5,6 +5,7 @@ import math
 import pickle
 from dataclasses import dataclass, replace
 
+from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.replica.algorithms.base import PassResult
 from titan_elastic.replica.engine import PassTotals
 
@@ -21,10 +22,16 @@ class History:
     # For each slot, how many steps have trained on its stream.
     positions: tuple[int, ...]
     checksum: int
+    # Whether a wrong gradient has gone into it, and the rows that were left out on the way.
+    is_spoiled: bool = False
+    skipped: frozenset = frozenset()
 
     @classmethod
-    def after(cls, parent, step, positions):
-        return cls(parent, step, positions, next(_serials))
+    def after(cls, parent, step, positions, gradients=()):
+        is_spoiled = bool(parent and parent.is_spoiled) or any(each.is_wrong for each in gradients)
+        skipped = frozenset((each.slot, each.row) for each in gradients if each.is_left_out)
+        skipped |= parent.skipped if parent else frozenset()
+        return cls(parent, step, positions, next(_serials), is_spoiled, skipped)
 
     def includes(self, earlier):
         """Returns whether this state is `earlier`, or was trained on from it."""
@@ -42,6 +49,8 @@ class Gradient:
     row: int
     # The weights that it was computed from. It is None once a sum has overwritten the gradient.
     weights: History | None
+    is_wrong: bool = False
+    is_left_out: bool = False
 
 
 class Model:
@@ -56,7 +65,7 @@ class Model:
         self.state = self.shared_state = self
         # A heal brings the weights before the optimizer's moments. None stands for garbage.
         self.weights = self.moments = History.after(None, 0, (0,) * self._settings.group_size)
-        self.reusable_moments = {}
+        self.reusable_moments, self.ledger = {}, Ledger()
         # The gradient of each unit, and all gradients in the last sum that was overlapped.
         self.gradients, self.early_sum = {}, []
 
@@ -67,10 +76,12 @@ class Model:
 
     def snapshot(self):
         streams = self.process.streams
-        return self.history, tuple(streams.cursors), tuple(streams.positions)
+        ledger = self.ledger.state_dict()["ledger"]
+        return self.history, tuple(streams.cursors), tuple(streams.positions), ledger
 
-    def load(self, history, cursors, positions):
+    def load(self, history, cursors, positions, ledger=None):
         self.weights = self.moments = history
+        self.ledger.load_state_dict({"ledger": ledger} if ledger else Ledger().state_dict())
         self.process.streams.load_state_dict({"cursors": cursors, "positions": positions})
 
     def flip_a_bit(self):
@@ -108,12 +119,17 @@ class Model:
         process.raise_if_due("compute")
         for index, (slot, row) in enumerate(batches):
             before_microbatch(index)
-            self.gradients[process.seeded_unit] = Gradient(
-                process.seeded_unit, slot, row, self.weights
-            )
+            unit, error = process.seeded_unit, process.job.error_of(process)
+            # An audit's gradient does not take the place of one that is finished.
+            if all(unit not in each.units for each in process.member.contributions):
+                self.gradients[unit] = Gradient(unit, slot, row, self.weights, bool(error))
             process.now += process.unit_seconds
-            loss += 0 if process.job.is_finite(process.seeded_unit) else math.nan
+            loss += error if process.job.is_finite(unit, (slot, row)) else math.nan
         return PassResult([], PassTotals(1, 1, loss, loss))
+
+    def leave_out(self, step, unit, batches):
+        [(slot, row)] = batches
+        self.gradients[unit] = Gradient(unit, slot, row, self.weights, is_left_out=True)
 
     def overwrite(self, units):
         """Returns the gradients of these units, and leaves in their place what a sum would."""

@@ -109,17 +109,18 @@ def ship(group, shipments, pack, unpack):
                 unpack(shipment, payload)
 
 
-def donate(group, model, joiner, donors, midway):
+def donate(group, model, joiner, donors, midway, digest):
     group.transfer("weights", (joiner, *donors), model.snapshot())
     return lambda: group.transfer("moments", (joiner, *donors), model.snapshot())
 
 
-def receive(group, model, donors, midway):
+def receive(group, model, donors, midway, compute_digest):
     def from_donors(stage):
         """Each donor sends a stripe, so the result is garbage unless all hold the same."""
         garbage = (None,) * len(model.process.streams.cursors)
-        stripes = set(group.transfer(stage, (group.process.replica, *donors))) - {None}
-        return stripes.pop() if len(stripes) == 1 else (None, garbage, (0,) * len(garbage))
+        stripes = list(filter(None, group.transfer(stage, (group.process.replica, *donors))))
+        are_alike = len({stripe[:-1] for stripe in stripes}) == 1  # Only one sends the ledger.
+        return stripes[0] if are_alike else (None, garbage, (0,) * len(garbage))
 
     def receive_the_rest():
         model.moments, *_ = from_donors("moments")

@@ -16,11 +16,12 @@ from simulation.network import Client, Group, Overlap, donate, exchange_cursors,
 from simulation.storage import Storage
 from titan_elastic.config import ConfigError
 from titan_elastic.protocol.member import Member
-from titan_elastic.replica import rounds, saves, session, transfers, work
+from titan_elastic.replica import checksums, rounds, saves, session, transfers, work
 from titan_elastic.replica.context import RankContext
 from titan_elastic.replica.data import stream
 from titan_elastic.replica.data.loading import DataSource
 from titan_elastic.replica.data.streams import SlotStreams
+from titan_elastic.replica.engine import OptimizerFigures
 from titan_elastic.replica.identity import ReplicaIdentity
 from titan_elastic.replica.options import ReplicaOptions
 
@@ -85,7 +86,7 @@ class Process(greenlet):
             replica, incarnation_id, "", "", job.roster, committed_term=committed_term
         )
         self.agent = agent = SimpleNamespace(
-            faults=[], has_controller=True, send=self._send, roster=None
+            faults=[], has_controller=True, send=self._send, roster=None, requested_save=0
         )
         source = DataSource(lambda slot: Loader(slot, job.rows * settings.units_per_slot), iter)
         read_ahead = None
@@ -118,7 +119,9 @@ class Process(greenlet):
             overlap=Overlap(self) if job.overlaps else None,
             validates_after=lambda step: False,
             count_loading_time=lambda seconds: None,
+            optimizer_figures=OptimizerFigures,
         )
+        self.session._work.keep_skipped = self.model.leave_out
         self.member = self.session._member
 
     @property
@@ -167,7 +170,7 @@ def _raise_if_unexpected(*_):
     except (Injected, ConfigError, session.JobFailed):
         pass
     except RuntimeError as error:
-        expected = "keep failing", "given this replica up", "cannot be recorded"
+        expected = "keep failing", "given this replica up", "cannot be recorded", "failed an audit"
         if not any(text in str(error) for text in expected):
             raise
 
@@ -188,9 +191,8 @@ def install_stand_ins(monkeypatch):
     for module in rounds, saves, session, stream, transfers, work:
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(stream, "Reader", Reader)
-    monkeypatch.setattr(
-        rounds, "checksum", lambda tensors: getattr(tensors[0].weights, "checksum", -1)
-    )
+    for name in "checksum", "positional_digest":
+        monkeypatch.setattr(checksums, name, lambda own: getattr(own[0].weights, "checksum", -1))
     monkeypatch.setattr(transfers, "exchange_cursors", exchange_cursors)
     monkeypatch.setattr(transfers, "ship", ship)
     monkeypatch.setattr(transfers, "heal", SimpleNamespace(donate=donate, receive=receive))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from simulation.model import History
-from titan_elastic.protocol.messages import Ending
+from titan_elastic.protocol.messages import Ending, StateVersion
 from titan_elastic.replica.storage import LoadedCheckpoint
 
 _ROUNDS_FOR_A_BACKGROUND_SAVE = 2
@@ -16,6 +16,7 @@ class Checkpoint:
     positions: tuple[int, ...]
     is_final: bool
     is_fenced: bool
+    ledger: str
 
 
 class Storage:
@@ -23,9 +24,13 @@ class Storage:
 
     def __init__(self, process):
         self.process, self.disk = process, process.job.disk
-        self.saving_step = self.saved_step = self.failures = 0
+        self.saving_step = self.saved_step = self.failures = self.term = 0
         self.error, self.is_disk_error = "", False
-        self.writing, self.rounds_left = None, 0
+        self.writing, self.rounds_left, self.trusted_step = None, 0, None
+        self.ignore_past_rollbacks()
+
+    def ignore_past_rollbacks(self):
+        self._past_rollbacks = len(self.process.job.rollbacks_on_disk)
 
     def wait_for_staging(self):
         pass
@@ -33,16 +38,30 @@ class Storage:
     def loadable_step(self):
         return max(self.disk, default=None)
 
+    def oldest_step(self):
+        return min(self.disk, default=None)
+
+    def abandon(self, rollback):
+        self.conclude()
+        self.saved_step = 0
+        self.process.job.rollbacks_on_disk.append(rollback)
+        for later in [each for each in self.disk if each > rollback.step]:
+            del self.disk[later]
+
     def load(self, step):
         self.conclude()
+        if step not in self.disk:  # It has been abandoned since the report.
+            return None
         checkpoint, self.saved_step = self.disk[step], step
-        self.process.model.load(checkpoint.history, checkpoint.cursors, checkpoint.positions)
+        self.process.model.load(
+            checkpoint.history, checkpoint.cursors, checkpoint.positions, checkpoint.ledger
+        )
         return LoadedCheckpoint(step, checkpoint.positions, checkpoint.is_final)
 
     def save(self, step, positions, ending, fenced):
         self.conclude()
-        history, cursors, _ = self.process.model.snapshot()
-        new = Checkpoint(history, cursors, positions, ending is Ending.FINISH, fenced)
+        history, cursors, _, ledger = self.process.model.snapshot()
+        new = Checkpoint(history, cursors, positions, ending is Ending.FINISH, fenced, ledger)
         self.process.job.check_checkpoint(step, new)
         if step == 0 or self.is_on_disk(step, new):
             self.saved_step, self.error = step, ""
@@ -77,6 +96,10 @@ class Storage:
                 raise OSError("the disk is full")
             if new.is_final and self.process.job.has_broken_export:
                 raise ValueError("the export failed")
+            version = StateVersion(self.term, step, "")
+            rollbacks = self.process.job.rollbacks_on_disk[self._past_rollbacks :]
+            if any(each.spoils(version) for each in rollbacks):
+                raise ValueError("the state may be spoiled")
             try:
                 self.process.session.before_publishing(step)
             except OSError:

@@ -30,6 +30,8 @@ _MINIMUMS = {
     "fault_tolerance.prometheus_port": 0,
     "fault_tolerance.replicas": 0,
     "fault_tolerance.read_ahead_steps": 0,
+    "fault_tolerance.audit_interval": 0,
+    "fault_tolerance.max_skipped_batches": 0,
     "training.steps": 1,
     "training.local_batch_size": 1,
     "training.seq_len": 1,

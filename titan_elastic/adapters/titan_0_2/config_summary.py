@@ -31,6 +31,8 @@ _COMPARED_KEYS = (
     "validation.enable",
     "fault_tolerance.min_replica_size",
     "fault_tolerance.batch_policy",
+    "fault_tolerance.audit_interval",
+    "fault_tolerance.max_skipped_batches",
     "fault_tolerance.semi_sync_method",
     "fault_tolerance.sync_steps",
     "fault_tolerance.num_fragments",

@@ -17,7 +17,13 @@ from titan_elastic.adapters.titan_0_2.train_step import TrainStep
 from titan_elastic.compat.dtensor import OnShards, local
 from titan_elastic.compat.fsdp import force_reshard
 from titan_elastic.config import ConfigError
-from titan_elastic.replica.engine import BackwardResult, Batch, PassTotals, StepStats
+from titan_elastic.replica.engine import (
+    BackwardResult,
+    Batch,
+    OptimizerFigures,
+    PassTotals,
+    StepStats,
+)
 from titan_elastic.replica.state import TrainingState
 from titan_elastic.replica.tensors import OptionalTensors, checksum, shaped_like, take_gradient
 
@@ -149,6 +155,9 @@ class TitanEngine:
         with OnShards():
             self._train_step.optimizer_only(self.any_batch, set_gradients)
         self._trainer.optimizers.zero_grad()
+
+    def optimizer_figures(self) -> OptimizerFigures:
+        return self._train_step.figures
 
     def reshard(self) -> None:
         """Frees the whole weights that a validation or an exception has left gathered."""

@@ -1,5 +1,6 @@
 """Translates TorchTitan's config into the options of a replica."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 from torchtitan.components.ft.diloco import fragment_llm
@@ -11,6 +12,7 @@ from titan_elastic.adapters.titan_0_2.layout import Layout
 from titan_elastic.adapters.titan_0_2.overrides import has_own_batch_generator
 from titan_elastic.adapters.titan_0_2.shared_settings import fragment_count
 from titan_elastic.config import ConfigError
+from titan_elastic.job.run_folder import SKIPPED_FOLDER
 from titan_elastic.replica.options import ReplicaOptions, SemiSyncOptions
 from titan_elastic.replica.seeds import temporary_seed
 
@@ -50,6 +52,9 @@ def replica_options(
         # A generator of the user's may look at the trainer, whose copy in a reader stands still.
         read_ahead_steps=0 if has_own_batch_generator(users_class) else section.read_ahead_steps,
         overlap=_overlap(trainer, layout),
+        skipped_folder=Path(config.job.dump_folder, SKIPPED_FOLDER),
+        has_only_data_ranks=layout.ranks == layout.data_ranks
+        and not trainer.parallel_dims.ep_enabled,
     )
 
 

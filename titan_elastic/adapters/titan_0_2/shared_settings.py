@@ -31,10 +31,13 @@ def shared_settings(config: Any, group_size: int, units_per_slot: int) -> Shared
         steps_per_commit=_steps_per_commit(section) if semi_sync else 1,
         own_slot_only=semi_sync,
         checkpoint_interval=checkpoint.interval if saves else 0,
-        checkpoint_first_step=checkpoint.enable_first_step_checkpoint,
+        # All replicas are audited in step 1, so there is always a checkpoint to go back to.
+        checkpoint_first_step=checkpoint.enable_first_step_checkpoint or section.audit_interval > 0,
         float8=str(float8_dtype(device)) if uses_float8 else "",
         units_per_slot=units_per_slot,
         fixed_order=config.debug.deterministic and not semi_sync,
+        audit_interval=section.audit_interval,
+        max_skipped_batches=section.max_skipped_batches,
     )
 
 
@@ -65,6 +68,8 @@ def why_no_overlap(config: Any, trainer_class: Any, ranks: int, data_ranks: int)
         return _OWN_STEP
     if config.training.enable_cpu_offload:
         return "training.enable_cpu_offload"
+    if config.fault_tolerance.audit_interval:  # An audit looks at a gradient before it is summed.
+        return "fault_tolerance.audit_interval"
     # These two reduce a gradient only after its hook has run.
     if ranks > 1 and not _uses_fsdp(config, data_ranks):
         return "DDP or tensor parallelism, and no FSDP"
@@ -118,6 +123,19 @@ def _check_fits_replicas(config: Any, group_size: int) -> None:
     checkpoint = config.checkpoint
     if group_size > _MAX_SLOTS:
         raise ConfigError(f"fault_tolerance.group_size must be at most {_MAX_SLOTS}")
+    for key in "audit_interval", "max_skipped_batches":
+        if getattr(config.fault_tolerance, key) and config.fault_tolerance.semi_sync_method:
+            raise ConfigError(
+                f"fault_tolerance.{key} does not work with semi_sync_method, since no replica can "
+                "then repeat another's work"
+            )
+    if config.fault_tolerance.audit_interval and (
+        not config.debug.deterministic or config.debug.deterministic_warn_only
+    ):
+        raise ConfigError(
+            "fault_tolerance.audit_interval needs debug.deterministic = true, without "
+            "deterministic_warn_only. Otherwise two sound replicas get different bits"
+        )
     if config.optimizer.early_step_in_backward:
         raise ConfigError(
             "optimizer.early_step_in_backward changes weights before replicas agree on a step. "

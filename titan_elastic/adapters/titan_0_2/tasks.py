@@ -31,7 +31,7 @@ from titan_elastic.ipc.child_messages import (
     StoreAddress,
 )
 from titan_elastic.job import launch_script
-from titan_elastic.job.faults import parse_schedule
+from titan_elastic.job.faults import check_survivable, parse_schedule
 from titan_elastic.job.process_log import log_to
 from titan_elastic.job.spec import ClusterSpec, JobSpec, LaunchSpec
 from titan_elastic.replica.agent_link import AgentLink
@@ -129,6 +129,14 @@ def _check(task: CheckJob) -> JobChecked:
         if section.enable:
             warnings += preflight.check_folder(config, group_size * layout.data_ranks)
     faults = parse_schedule(section.inject, layout.replicas, layout.ranks)
+    checks = tuple(k for k in ("audit_interval", "max_skipped_batches") if getattr(section, k))
+    check_survivable(faults, checks)
+    if section.audit_interval and layout.replicas < 3:
+        warnings.append("audits can name a faulty replica only if the job has at least three")
+    if section.audit_interval and not layout.settings.checkpoint_interval:
+        warnings.append(
+            "without checkpoints, the job cannot undo steps that an audit finds spoiled"
+        )
     description = describe(config, layout)
     if task.dry_run:
         description += describe_work_units(config, layout) + describe_memory(config, layout)
@@ -155,6 +163,8 @@ def _check(task: CheckJob) -> JobChecked:
         warnings=warnings,
         problems=problems,
         host_traits=_host_traits(layout),
+        checks=checks,
+        on_event=section.on_event.strip(),
     )
     return JobChecked(job, gpu_health)
 

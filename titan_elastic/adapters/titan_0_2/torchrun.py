@@ -70,8 +70,9 @@ def _train_as_replica(
     if section.replica_id >= layout.replicas:
         key = "replicas" if section.replicas else "group_size"
         raise ConfigError(f"fault_tolerance.replica_id must be below the {key}, {layout.replicas}")
-    if section.inject:
-        raise ConfigError("fault_tolerance.inject needs the controller: use titan-elastic run")
+    for key in "inject", "on_event":
+        if getattr(section, key):
+            raise ConfigError(f"fault_tolerance.{key} needs the controller: use titan-elastic run")
     for warning in warnings + preflight.check_folder(config, group_size * layout.data_ranks):
         _logger.warning(warning)
     identity = ReplicaIdentity(

@@ -9,6 +9,7 @@ gradients in between. To keep a user's own `train_step` working, it is called tw
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -18,7 +19,7 @@ from torchtitan.distributed import utils as dist_utils
 
 from titan_elastic.compat.dtensor import local
 from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
-from titan_elastic.replica.engine import Batch
+from titan_elastic.replica.engine import Batch, OptimizerFigures
 from titan_elastic.replica.grad_norm import clip_gradients
 
 # Has the signature of TorchTitan's `forward_backward_step`, and returns the microbatch's loss.
@@ -46,6 +47,8 @@ class TrainStep:
         # Our trainer's `forward_backward_step` calls this. It is set for each `train_step`.
         self.microbatch: Microbatch = forward_backward_step
         self._loss_sums: list[torch.Tensor] = []
+        # Those of the last call. There is no norm if a user's own function clips.
+        self.figures = OptimizerFigures()
 
     def whole(self, batches: Sequence[Batch]) -> None:
         """Takes an ordinary optimizer step on this replica's own batches."""
@@ -93,6 +96,8 @@ class TrainStep:
 
     def _run(self, batches: Sequence[Batch], microbatch: Microbatch) -> None:
         self.microbatch = microbatch
+        first_group = next(iter(self._trainer.optimizers)).param_groups[0]
+        self.figures = OptimizerFigures(learning_rate=float(first_group["lr"]))
         clip = dist_utils.clip_grad_norm_
         if clip.__module__ == dist_utils.__name__:  # A user's own replacement stays.
             dist_utils.clip_grad_norm_ = partial(self._clip, clip)
@@ -120,7 +125,10 @@ class TrainStep:
             and (kwargs.get("pp_mesh") is not None) == dims.pp_enabled
         )
         if not is_usual:  # A user's own `train_step` asks for another norm, or that of one stage.
-            return titans_clip(parameters, max_norm, *args, **kwargs)
+            norm = titans_clip(parameters, max_norm, *args, **kwargs)
+            self.figures = replace(self.figures, grad_norm=float(norm))
+            return norm
         listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         norm = clip_gradients(listed, max_norm, self._intra_replica, dims.world_size // dims.pp)
+        self.figures = replace(self.figures, grad_norm=float(norm))
         return norm.to(self._trainer.device)

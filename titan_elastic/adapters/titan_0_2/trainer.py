@@ -26,7 +26,7 @@ from titan_elastic.adapters.titan_0_2.checkpoints.serializer import open_storage
 from titan_elastic.adapters.titan_0_2.data import SlotLoaders
 from titan_elastic.adapters.titan_0_2.engine import TitanEngine
 from titan_elastic.adapters.titan_0_2.layout import Layout
-from titan_elastic.adapters.titan_0_2.metrics import LinkLogger
+from titan_elastic.adapters.titan_0_2.metrics import LinkLogger, report_validations
 from titan_elastic.adapters.titan_0_2.options import replica_options
 from titan_elastic.adapters.titan_0_2.patches.cpu import for_this_machine
 from titan_elastic.adapters.titan_0_2.patches.loaders import make_cursors_exact
@@ -188,8 +188,10 @@ class _ElasticTrainer(Trainer):
         without_writers.metrics.enable_tensorboard = without_writers.metrics.enable_wandb = False
         processor = build(without_writers, parallel_dims, model_args)
         is_wanted = config.metrics.enable_tensorboard or config.metrics.enable_wandb
-        if is_wanted and torch.distributed.get_rank() == _get_metrics_rank(parallel_dims, config):
-            processor.logger = LinkLogger(self.__agent)
+        if torch.distributed.get_rank() == _get_metrics_rank(parallel_dims, config):
+            report_validations(processor, self.__agent)
+            if is_wanted:
+                processor.logger = LinkLogger(self.__agent)
         return processor
 
 

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch.distributed.checkpoint.stateful import Stateful
 
+from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.plans import Commit
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 from titan_elastic.replica.comm.reduce import TensorsByUnits
@@ -35,6 +36,8 @@ class Algorithm(Protocol):
     shared_state: TrainingState
     # State of the algorithm's own that a checkpoint must hold, by its key there.
     extra_checkpoint_state: Mapping[str, Stateful]
+    # It is part of `state` and of the checkpoints, if the job has audits or may skip batches.
+    ledger: Ledger
     # Whether one replica's passes may be added together before they are exchanged.
     merges_passes: bool
     # Whether `exchange` overwrites its input, which is then of no use if the exchange fails.
@@ -46,7 +49,10 @@ class Algorithm(Protocol):
     def compute(
         self, step: int, batches: Sequence[Batch], before_microbatch: Callable[[int], None]
     ) -> PassResult:
-        """Computes one pass from the state after `step`. The callback is as in `Engine`."""
+        """Computes one pass from the state after `step`. The callback is as in `Engine`.
+
+        There are no batches if all units of the pass are left out.
+        """
 
     def exchange(
         self, cross_replica: CrossReplicaGroup, plan: Commit, own: TensorsByUnits

@@ -13,6 +13,7 @@ import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
 from titan_elastic.compat.dtensor import local
+from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.plans import Commit
 from titan_elastic.replica.algorithms.base import PassResult, step_stats
 from titan_elastic.replica.comm import reduce
@@ -98,6 +99,7 @@ class SemiSynchronous:
         self._outer = outer = _OuterState(engine, with_momentum=self._options.is_diloco)
         self._window_start: _WindowStart | None = None
         self.extra_checkpoint_state: Mapping[str, Stateful] = {"outer": outer}
+        self.ledger = Ledger()
         self.shared_state = TrainingState([*outer.weights, *outer.momenta], optimizers=[])
         self.state = replace(
             engine.state,

@@ -7,12 +7,13 @@ import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
 from titan_elastic.compat.dtensor import local
+from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.plans import Commit
 from titan_elastic.replica.algorithms.base import PassResult, step_stats
 from titan_elastic.replica.comm import reduce
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 from titan_elastic.replica.data.streams import SlotStreams
-from titan_elastic.replica.engine import Batch, Engine
+from titan_elastic.replica.engine import Batch, Engine, PassTotals
 from titan_elastic.replica.options import ReplicaOptions
 from titan_elastic.replica.tensors import OptionalTensors
 
@@ -30,9 +31,12 @@ class Synchronous:
     sums_in_place = True
 
     def __init__(self, engine: Engine, options: ReplicaOptions, streams: SlotStreams) -> None:
-        self.state = replace(engine.state, objects={**engine.state.objects, "data": streams})
-        self.shared_state = self.state
-        self.extra_checkpoint_state: Mapping[str, Stateful] = {}
+        self.ledger = Ledger()
+        has_ledger = options.settings.audit_interval or options.settings.max_skipped_batches
+        extras: Mapping[str, Stateful] = {"titan_elastic": self.ledger} if has_ledger else {}
+        objects = {**engine.state.objects, "data": streams, **extras}
+        self.state = self.shared_state = replace(engine.state, objects=objects)
+        self.extra_checkpoint_state = extras
         self.merges_passes = not options.settings.fixed_order
         self._engine = engine
         self._options = options
@@ -44,6 +48,10 @@ class Synchronous:
     def compute(
         self, step: int, batches: Sequence[Batch], before_microbatch: Callable[[int], None]
     ) -> PassResult:
+        if not batches:
+            counts = [torch.zeros_like(local(counter)) for counter in self._engine.counters]
+            no_gradients = [None] * len(self._engine.parameters)
+            return PassResult([*no_gradients, *counts], PassTotals(0, 0, 0.0, 0.0))
         normaliser = self._full_batch_tokens
         result = self._engine.forward_backward(step + 1, batches, normaliser, before_microbatch)
         return PassResult([*result.gradients, *result.counts], result.totals)
@@ -71,8 +79,8 @@ class Synchronous:
             correction = self._full_batch_tokens / stats.valid_tokens
         else:  # A sum needs one only for slots that `shrink` has left out.
             correction = self._options.settings.group_size / len(plan.slots)
-        if correction != 1:
-            torch._foreach_mul_([each for each in gradients if each is not None], correction)
+        if correction != 1 and (present := [each for each in gradients if each is not None]):
+            torch._foreach_mul_(present, correction)
         self._engine.optimizer_step(gradients, counts, stats)
 
     def rewind(self) -> bool:

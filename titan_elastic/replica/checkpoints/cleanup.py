@@ -15,12 +15,14 @@ from titan_elastic.replica.checkpoints.manifests import manifest_or_guess, reada
 _WORKSPACE_NAME = re.compile(rf"{re.escape(WORKSPACE_PREFIX)}-([0-9]+)-")
 
 
-def remove_obsolete(folder: CheckpointFolder, step: int, incarnation_id: str) -> None:
+def remove_obsolete(
+    folder: CheckpointFolder, step: int, incarnation_id: str, trusted_step: int | None = None
+) -> None:
     """Removes obsolete checkpoints and all workspaces, up to `step`, which was just published.
 
-    Exports and damaged checkpoints are never removed.
+    Exports and damaged checkpoints are never removed, nor are the two around `trusted_step`.
     """
-    for number, entry in enumerate(_obsolete(folder, step)):
+    for number, entry in enumerate(_obsolete(folder, step, trusted_step)):
         manifest = readable_manifest(entry)
         if entry.path in folder.known_damaged or (manifest and manifest.weights_only):
             continue
@@ -32,7 +34,7 @@ def remove_obsolete(folder: CheckpointFolder, step: int, incarnation_id: str) ->
             shutil.rmtree(folder.path / name, ignore_errors=True)
 
 
-def _obsolete(folder: CheckpointFolder, step: int) -> list[Entry]:
+def _obsolete(folder: CheckpointFolder, step: int, trusted_step: int | None) -> list[Entry]:
     """Returns the checkpoints up to `step` that the job no longer needs.
 
     Those are the fenced-N and full-N that a full step-N has caught up with, and the step-N beyond
@@ -45,7 +47,13 @@ def _obsolete(folder: CheckpointFolder, step: int) -> list[Entry]:
     obsolete = [e for e in in_use if e.kind != index.PUBLISHED and e.step <= newest_full_step]
     if keep := folder.options.keep_latest:
         obsolete += published[:-keep]
-    return obsolete
+    if trusted_step is None:
+        return obsolete
+    # The next one stays too. Or each would be removed before audits reach it, and the one to go
+    # back to would get ever older.
+    trusted = [entry for entry in in_use if entry.step <= trusted_step]
+    spared = trusted[-1:] + [entry for entry in published if entry.step > trusted_step][:1]
+    return [entry for entry in obsolete if entry not in spared]
 
 
 class BackgroundCleanup:
@@ -58,10 +66,11 @@ class BackgroundCleanup:
         # The step up to which that thread removes things.
         self._step = 0
 
-    def start(self, step: int) -> None:
+    def start(self, step: int, trusted_step: int | None) -> None:
         """Starts a clean-up after `step` was published. Call it on rank 0 only."""
         self.wait()
-        self._step, self._thread = step, threading.Thread(target=self._run, daemon=True)
+        self._step = step
+        self._thread = threading.Thread(target=self._run, args=(trusted_step,), daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
@@ -74,6 +83,6 @@ class BackgroundCleanup:
         if step <= self._step:
             self.wait()
 
-    def _run(self) -> None:
+    def _run(self, trusted_step: int | None) -> None:
         with contextlib.suppress(OSError, ConfigError):  # The next save tries again.
-            remove_obsolete(self._folder, self._step, self._incarnation_id)
+            remove_obsolete(self._folder, self._step, self._incarnation_id, trusted_step)

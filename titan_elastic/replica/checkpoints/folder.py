@@ -3,16 +3,20 @@
 import contextlib
 import itertools
 import os
+import uuid
 from pathlib import Path
 
 from titan_elastic.job import checkpoint_index as index
 from titan_elastic.job.checkpoint_index import CheckpointManifest, Entry
+from titan_elastic.protocol.messages import Rollback
 from titan_elastic.replica.checkpoints.choice import Choice, choose
 from titan_elastic.replica.checkpoints.manifests import manifest_or_guess, readable_manifest
 from titan_elastic.replica.checkpoints.options import CheckpointOptions
 
 # Begins the name of a workspace: a folder whose contents are being written or deleted.
 WORKSPACE_PREFIX = ".partial"
+# Begins the name of an empty file that tells of a rollback, for a replica that is cut off.
+_SPOILED_PREFIX = ".spoiled"
 # Why a checkpoint is set aside, by the kind that it becomes.
 _REASONS = {
     index.ABANDONED: "belongs to training that was abandoned",
@@ -30,6 +34,7 @@ class CheckpointFolder:
         self.path = options.path
         # Checkpoints that failed their verification, and could not be renamed.
         self.known_damaged: set[Path] = set()
+        self._past_rollbacks = self._rollback_files()
 
     def published_path(self, step: int) -> Path:
         """Returns the path of `step-N`."""
@@ -68,6 +73,41 @@ class CheckpointFolder:
             with contextlib.suppress(OSError):  # It is found under its present name too.
                 if not self.published_path(entry.step).exists():
                     entry.path.rename(self.published_path(entry.step))
+        return warnings
+
+    def in_use(self) -> list[Entry]:
+        """Returns the checkpoints that may be loaded, from old to new. Raises OSError."""
+        listed = index.entries(self.path) if self.options.enabled else []
+        return [each for each in listed if each.is_in_use() and each.path not in self.known_damaged]
+
+    def ignore_past_rollbacks(self) -> None:
+        """Call with a new state. Its term proves nothing, since terms repeat after a total loss."""
+        self._past_rollbacks = self._rollback_files()
+
+    def is_spoiled(self, term: int, step: int) -> bool:
+        """Returns whether a rollback since `ignore_past_rollbacks` has given up that state."""
+        names = (each.name for each in self._rollback_files() - self._past_rollbacks)
+        found = (map(int, name.split("-")[1:3]) for name in names)
+        return any(term <= last_term and step > sound_step for last_term, sound_step in found)
+
+    def _rollback_files(self) -> set[Path]:
+        with contextlib.suppress(OSError):
+            return set(self.path.glob(f"{_SPOILED_PREFIX}-[0-9]*-[0-9]*-*"))
+        return set()
+
+    def abandon(self, rollback: Rollback) -> list[str]:
+        """Sets the checkpoints after the rollback's step aside. Returns warnings for the user."""
+        if self.options.load_only:
+            return []
+        with contextlib.suppress(OSError):  # The renames matter more, and need no space.
+            name = f"{_SPOILED_PREFIX}-{rollback.term}-{rollback.step}-{uuid.uuid4().hex[:8]}"
+            (self.path / name).touch()
+        warnings = []
+        for entry in reversed(self.in_use()):
+            if entry.step > rollback.step:
+                with contextlib.suppress(FileNotFoundError):  # Another replica was quicker.
+                    kept = self._set_aside(entry, index.ABANDONED)
+                    warnings.append(f"{entry.path} may be spoiled, and is kept as {kept.name}")
         return warnings
 
     def set_aside_damaged(self, entry: Entry, damage: str) -> list[str]:

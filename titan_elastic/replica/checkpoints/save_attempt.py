@@ -38,6 +38,8 @@ class SaveAttempt:
     is_for_an_ending: bool
     # See `Storage.before_publishing`.
     before_publishing: Callable[[int], None]
+    # The term of the state.
+    term: int
 
     def __post_init__(self) -> None:
         self._incarnation_id = self.context.identity.incarnation_id
@@ -114,6 +116,8 @@ class SaveAttempt:
                 if not self.is_for_an_ending:
                     raise
                 self.fenced = True  # This may be the only copy of the state (promise 7).
+        if self.folder.is_spoiled(self.term, manifest.step):
+            raise ValueError("an audit has found that this state may be spoiled")
         fenced_by = self._incarnation_id if self.fenced else None
         warnings = self.folder.publish(self._workspace, manifest, fenced_by)
         seconds = time.monotonic() - self._started

@@ -10,7 +10,7 @@ import msgspec
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc.trainer_messages import CheckpointFailed, TrainingFailed
 from titan_elastic.job.checkpoint_index import PUBLISHED, CheckpointManifest, Damaged, check_size
-from titan_elastic.protocol.messages import Ending
+from titan_elastic.protocol.messages import Ending, Rollback
 from titan_elastic.replica.checkpoints.cleanup import BackgroundCleanup
 from titan_elastic.replica.checkpoints.errors import SaveFailure
 from titan_elastic.replica.checkpoints.folder import CheckpointFolder
@@ -35,6 +35,8 @@ class FolderStorage:
         self.saving_step = self.saved_step = self.failures = 0
         self.error, self.is_disk_error = "", False
         self.before_publishing: Callable[[int], None] = lambda step: None
+        self.trusted_step: int | None = None
+        self.term = 0
         self._context = context
         self._options = options
         self._serializer = serializer
@@ -54,6 +56,22 @@ class FolderStorage:
 
     def loadable_step(self) -> int | None:
         return self._loader.loadable_step()
+
+    def oldest_step(self) -> int | None:
+        with contextlib.suppress(OSError):
+            return min((entry.step for entry in self._folder.in_use()), default=None)
+        return None
+
+    def ignore_past_rollbacks(self) -> None:
+        if self._context.rank == 0:
+            self._folder.ignore_past_rollbacks()
+
+    def abandon(self, rollback: Rollback) -> None:
+        self.close()
+        self.saved_step = 0
+        if self._context.rank == 0:
+            for warning in self._folder.abandon(rollback):
+                self._context.agent.warn(warning)
 
     def load(self, step: int) -> LoadedCheckpoint | None:
         self._idle.wait()
@@ -87,9 +105,11 @@ class FolderStorage:
         attempt = self._start(manifest, fenced, is_for_an_ending=bool(ending))
         if attempt.is_in_background and not ending:
             self._idle.clear()
-            threading.Thread(target=self._finish, args=(attempt,), daemon=True).start()
+            threading.Thread(
+                target=self._finish, args=(attempt, self.trusted_step), daemon=True
+            ).start()
         else:
-            self._finish(attempt)
+            self._finish(attempt, self.trusted_step)
 
     def close(self) -> None:
         """Waits for any background save and clean-up."""
@@ -136,11 +156,12 @@ class FolderStorage:
             fenced,
             is_for_an_ending,
             self.before_publishing,
+            self.term,
         )
         attempt.start()
         return attempt
 
-    def _finish(self, attempt: SaveAttempt) -> None:
+    def _finish(self, attempt: SaveAttempt, trusted_step: int | None) -> None:
         """Finishes a save and records how it went. It may run on a background thread."""
         manifest = attempt.manifest
         try:
@@ -152,7 +173,7 @@ class FolderStorage:
             else:
                 self.saved_step, self.error = manifest.step, ""
                 if self._group.rank == 0 and not attempt.fenced:
-                    self._cleanup.start(manifest.step)
+                    self._cleanup.start(manifest.step, trusted_step)
         finally:
             self.saving_step = 0
             self._idle.set()

@@ -77,10 +77,12 @@ def donate(
     joiner: int,
     donors: Sequence[int],
     midway: Callable[[], None],
+    digest: int,
 ) -> Callable[[], None]:
     """Starts sending this donor's stripe, and returns a function that waits until it is sent.
 
     The state must not change before that has returned. `midway` is where faults are injected.
+    `digest` is that of the committed state.
     """
     target, device = cross_replica.replicas.index(joiner), cross_replica.device
     stripe = slice(donors.index(cross_replica.replica), None, len(donors))
@@ -98,7 +100,7 @@ def donate(
     contiguous = [tensor.contiguous() for tensor in staged]
     chunks = list(_chunks(contiguous, _chunk_bytes(staged, device)))[stripe]
     chunks += [[piece] for piece in in_place[stripe]]
-    proof = torch.tensor([cross_replica.proof("heal")], device=device)
+    proof = torch.tensor([cross_replica.proof("heal", digest)], device=device)
 
     def send(group: Any) -> Iterator[None]:
         sending: deque[tuple[Any, torch.Tensor, bool]] = deque()
@@ -125,11 +127,12 @@ def receive(
     state: TrainingState,
     donors: Sequence[int],
     midway: Callable[[], None],
+    compute_digest: Callable[[], int],
 ) -> Callable[[], None]:
     """Receives the weights, and returns a function that waits for the rest of the state.
 
     Not even the weights can be trusted before that has returned. Both raise PeersLost on a failure.
-    `midway` is where faults are injected.
+    `midway` is where faults are injected. `compute_digest` must give the digest of each donor.
     """
     sources = [cross_replica.replicas.index(donor) for donor in donors]
 
@@ -168,7 +171,6 @@ def receive(
             tensor.copy_(values)
 
     proofs = [torch.zeros(1, dtype=torch.int64, device=cross_replica.device) for _ in sources]
-    expected = cross_replica.proof("heal")
 
     def receive_the_rest(group: Any) -> Iterator[None]:
         pieces = [(piece, sources[at % len(sources)]) for at, piece in enumerate(in_place)]
@@ -176,7 +178,13 @@ def receive(
         for work in [group.recv([piece], source, 0) for piece, source in pieces]:
             wait_for_work(group, work)
             yield
-        if any(int(proof) != expected for proof in proofs):
-            raise PeersLost("a donor's last message was garbled")
 
-    return cross_replica.in_background(receive_the_rest)
+    wait_for_the_rest = cross_replica.in_background(receive_the_rest)
+
+    def wait_and_verify() -> None:
+        wait_for_the_rest()
+        expected = cross_replica.proof("heal", compute_digest())
+        if any(int(proof) != expected for proof in proofs):
+            raise PeersLost("the state was garbled: it does not have the committed digest")
+
+    return wait_and_verify
