@@ -27,7 +27,8 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
-CONSTRAINTS = ROOT / "constraints.txt"
+# Names the TorchTitan to install if there is none: 0.4, or by default 0.2.2.
+WANTED_TITAN = "TITAN_ELASTIC_TORCHTITAN"
 # A file of this name is in a venv for as long as pip is changing that.
 UNFINISHED = "install.unfinished"
 # This file names the Python that .venv was made from. It goes once an install has finished.
@@ -71,6 +72,15 @@ def installed_version(name: str) -> str | None:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return None
+
+
+def uses_titan_0_4() -> bool:
+    """Returns whether this install is for TorchTitan 0.4. One that is installed decides."""
+    return (installed_version("torchtitan") or os.environ.get(WANTED_TITAN, "")).startswith("0.4")
+
+
+def constraints_file() -> Path:
+    return ROOT / ("constraints-0.4.txt" if uses_titan_0_4() else "constraints.txt")
 
 
 def is_met(requirement: Any) -> bool:
@@ -199,6 +209,8 @@ def forget_broken_packages(packages: Path) -> None:
 def check_torch() -> None:
     """Exits if pip would replace the installed torch, or cannot get the triton that it needs."""
     [wanted] = [each for each in applying(declared("")) if each.name == "torch"]
+    if uses_titan_0_4():
+        wanted.specifier &= ">=2.15.dev0"
     version, path = installed_version("torch"), origin("torch")
     if not version:
         if is_outside_venv("torch"):
@@ -243,8 +255,8 @@ def keep_torch(folder: Path) -> list[str]:
 
 
 def read_pins() -> dict[str, str]:
-    """Returns the lines of constraints.txt, by the normal name of their packages."""
-    lines = (line.partition("#")[0].strip() for line in CONSTRAINTS.read_text().splitlines())
+    """Returns the lines of the constraints, by the normal name of their packages."""
+    lines = (line.partition("#")[0].strip() for line in constraints_file().read_text().splitlines())
     return {normal(line.partition("==")[0]): line for line in lines if line}
 
 
@@ -270,7 +282,7 @@ def fill(extras: str) -> None:
             pip_install("-c", constraints, "-e", project, PYTHONPATH=path)
         # Only a CPU build of torch comes without the triton that TorchTitan imports.
         if not has_triton():
-            pip_install("-c", CONSTRAINTS, "triton")
+            pip_install("-c", constraints_file(), "triton")
     except (SystemExit, KeyboardInterrupt):
         # If pip changed nothing, as when an extra cannot be downloaded, the install still works.
         if packages.stat().st_mtime_ns == before:

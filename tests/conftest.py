@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import warm_server
-from harness import RUN_FOLDER, Job, job_environment
+from harness import HAS_RECIPES, RUN_FOLDER, Job, job_environment
 from namespaces import Network
 
 # Read when torchft is imported. Its lighthouse would log every round among the test results.
 os.environ.setdefault("RUST_LOG", "warn")
 
+collect_ignore = [] if HAS_RECIPES else ["torchtitan_0_4"]
 # These start jobs, daemons, installers or a browser.
 PROCESS_FIXTURES = {"start", "cluster", "fresh", "browser", "run_python"}
 

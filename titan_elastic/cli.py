@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from titan_elastic import adapters
 from titan_elastic.compat.monarch_exit import wait_for_monarch_at_exit
 from titan_elastic.config import ConfigError, FaultTolerance
 from titan_elastic.controller.launchers.base import DEFAULT_PORT
@@ -28,7 +29,8 @@ _RUN_HELP = """\
 Trains a TorchTitan job in replica groups that survive each other's failures.
 
 Any TorchTitan flag overrides the file: --training.steps 100. To list them all, put --help after
-the file. Without a file, CONFIG_FILE names it."""
+the file. Without a file, CONFIG_FILE names it. With TorchTitan 0.4, give a recipe in place of the
+file: --module MODULE --config FUNCTION."""
 
 
 @dataclass
@@ -48,7 +50,13 @@ def split_job(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--job.config_file", "--job.config-file", dest="path")
     known, flags = parser.parse_known_args(arguments)
+    if _names_a_recipe(flags):
+        return known.path, flags
     return known.path or os.environ.get("CONFIG_FILE"), flags
+
+
+def _names_a_recipe(flags: Sequence[str]) -> bool:
+    return any(flag.partition("=")[0] == "--module" for flag in flags)
 
 
 def with_job(arguments: Sequence[str], action: Callable[[JobSource], int]) -> int:
@@ -58,9 +66,13 @@ def with_job(arguments: Sequence[str], action: Callable[[JobSource], int]) -> in
     """
     path, flags = split_job(arguments)
     try:
-        if not path:
-            raise ConfigError("name the job's TOML file, first or in CONFIG_FILE")
-        return action(JobSource.read(path, flags))
+        if not (path or _names_a_recipe(flags)):
+            raise ConfigError(
+                "name the job's TOML file, first or in CONFIG_FILE, or give a recipe's --module "
+                "and --config"
+            )
+        adapters.check_kind_of_job(is_recipe=not path)
+        return action(JobSource.read(path, flags) if path else JobSource("", "", flags))
     except ConfigError as error:
         print(f"titan-elastic: {f'{path}: ' if path else ''}{error}", file=sys.stderr)
         return 2
@@ -71,11 +83,13 @@ def run(
     trainer: str = STOCK_TRAINER,
     afterwards: Callable[[Path], None] = lambda run_dir: None,
     script: str = "",
+    may_restart: bool = False,
 ) -> int:
     """Runs `titan-elastic run` with this process as the controller, and returns the exit code.
 
     `trainer` is "module:Class". `script` is the launch script that trainers import, if any.
-    `afterwards` is called with the run folder once a fault-tolerant job has ended.
+    `afterwards` is called with the run folder once a fault-tolerant job has ended. With
+    `may_restart`, the process's own command may be run again in its place, with more flags.
     """
     dry_run, leave_on_sigterm = (flag in arguments for flag in _OWN_FLAGS)
     arguments = [argument for argument in arguments if argument not in _OWN_FLAGS]
@@ -93,10 +107,19 @@ def run(
 
     def start(job: JobSource) -> int:
         wait_for_monarch_at_exit()
+        from titan_elastic.controller.cluster import FlagsNeeded
         from titan_elastic.controller.main import Options, launch
 
-        return launch(job, trainer, script, Options(dry_run, leave_on_sigterm), afterwards)
+        try:
+            return launch(job, trainer, script, Options(dry_run, leave_on_sigterm), afterwards)
+        except FlagsNeeded as needed:
+            if not may_restart:
+                raise
+            os.execve(
+                sys.executable, [sys.executable, *sys.orig_argv[1:], *needed.flags], environment
+            )
 
+    environment = dict(os.environ)  # Monarch adds to it.
     with outlets():
         return with_job(arguments, start)
 
@@ -107,7 +130,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("run", help="train a TorchTitan TOML; see run --help", add_help=False)
+    commands.add_parser("run", help="train a TorchTitan job; see run --help", add_help=False)
     commands.add_parser("demo", help="train a small Llama, kill a replica and watch it come back")
     commands.add_parser("doctor", help="check versions, devices and network, and try a regroup")
     commands.add_parser("credentials", help="make the TLS credentials and print their folder")
@@ -154,10 +177,10 @@ def main() -> int:
     parser = _parser()
     chosen, rest = parser.parse_known_args()
     if chosen.command == "run":
-        return run(rest)
-    if chosen.command == "demo":
-        return run([str(Path(__file__).with_name("demo.toml")), *rest], afterwards=_report)
+        return run(rest, may_restart=True)
     try:
+        if chosen.command == "demo":
+            return run([*adapters.entry_points().demo, *rest], afterwards=_report)
         return _operate(vars(parser.parse_args()))
     except ConfigError as error:
         print(f"titan-elastic: {error}", file=sys.stderr)

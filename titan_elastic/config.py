@@ -1,7 +1,7 @@
-"""The `[fault_tolerance]` section of a TorchTitan TOML.
+"""The `[fault_tolerance]` section of a TorchTitan TOML, and the same keys of a recipe.
 
-The adapter's `config_checks.py` refuses bad values. Its `config_summary.py` lists what all replicas
-must have in common, so that a joiner can be checked.
+In `adapters/titan`, `config_checks.py` refuses bad values, and `config_summary.py` lists what all
+replicas must have in common, so that a joiner can be checked.
 """
 
 from dataclasses import dataclass, field

@@ -22,7 +22,8 @@ from torchtitan.models import llama3
 from torchtitan.protocols import train_spec
 from torchtitan.train import Trainer
 
-from titan_elastic.adapters.titan_0_2 import tasks, torchrun
+from titan_elastic.adapters.titan import tasks, torchrun
+from titan_elastic.adapters.titan_0_2.job import TomlJob
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc.child_messages import CheckJob, JobChecked
 from titan_elastic.job.checkpoint_index import newest_step
@@ -494,8 +495,8 @@ def test_what_the_first_load_or_the_last_save_lacks_is_refused_at_launch(
 
     monkeypatch.setenv("WORLD_SIZE", "1")
     monkeypatch.setenv("TORCHFT_LIGHTHOUSE", "http://127.0.0.1:1")
-    monkeypatch.setattr(torchrun, "init_logger", lambda: None)
-    monkeypatch.setattr(torchrun.trainer, "train", lambda *_: pytest.fail("it would train"))
+    monkeypatch.setattr(TomlJob, "start_logging", lambda job: None)
+    monkeypatch.setattr(TomlJob, "train", lambda *_: pytest.fail("it would train"))
     with pytest.raises(ConfigError, match=message):
         torchrun.run(job_with(settings), Trainer)
 

@@ -8,11 +8,12 @@ import pytest
 from harness import COMMAND, ROOT, USER_CODE
 from torchtitan.train import Trainer
 
-from titan_elastic import FaultTolerance
-from titan_elastic.adapters.titan_0_2 import config_checks, layout, machine, shared_settings
+from titan_elastic import FaultTolerance, adapters
+from titan_elastic.adapters.titan import layout, machine, shared_settings
+from titan_elastic.adapters.titan.config_summary import summarize_config
+from titan_elastic.adapters.titan.description import describe_work_units
 from titan_elastic.adapters.titan_0_2.config import parse
-from titan_elastic.adapters.titan_0_2.config_summary import summarize_config
-from titan_elastic.adapters.titan_0_2.description import describe_work_units
+from titan_elastic.adapters.titan_0_2.job import TomlJob
 from titan_elastic.config import ConfigError
 from titan_elastic.job.source import JobSource
 
@@ -21,7 +22,7 @@ KEYS = [field.name for field in dataclasses.fields(FaultTolerance)]
 
 def read(text, *flags):
     config = parse(JobSource("job.toml", text, list(flags)))
-    return config, layout.resolve(config)
+    return config, layout.resolve(TomlJob(config))
 
 
 def command(*arguments):
@@ -87,16 +88,28 @@ def test_an_error_names_the_key_and_the_fix(text, message):
         read(text)
 
 
-def test_an_unsupported_torchtitan_is_refused(monkeypatch):
-    monkeypatch.setattr(config_checks, "version", lambda name: "0.3.0")
-    with pytest.raises(ConfigError, match=r"0\.3\.0 is not supported"):
-        read("")
+@pytest.mark.parametrize(
+    ("titan", "torch", "is_recipe", "message"),
+    [
+        ("0.3.0", "2.13.0", False, r"0\.3\.0 is not supported: pip install torchtitan==0\.2\.2"),
+        ("0.4.0", "2.13.0+rocm7.1", True, r"not run on torch 2\.13.*keep that torch, pip install"),
+        ("0.4.0", "2.15.0a0", False, r"reads no TOML.*--module M --config F.*torchtitan==0\.2\.2"),
+        ("0.2.2+rocm", "2.10.0", True, r"recipe needs TorchTitan 0\.4.*torchtitan==0\.4\.0"),
+    ],
+)
+def test_a_torchtitan_that_cannot_run_the_job_is_refused_with_what_to_install(
+    monkeypatch, titan, torch, is_recipe, message
+):
+    versions = {"torchtitan": titan, "torch": torch}
+    monkeypatch.setattr(adapters, "version", versions.get)
+    with pytest.raises(ConfigError, match=message):
+        adapters.check_kind_of_job(is_recipe)
 
 
 def test_a_missing_tokenizer_and_too_few_gpus_are_named(monkeypatch):
     config, _ = read('model.hf_assets_path = "nowhere"')
     monkeypatch.setattr(machine, "gpu_count", lambda: 4)
-    gpus, tokenizer = machine.machine_problems(config, gpus_needed=8)
+    gpus, tokenizer = machine.machine_problems(TomlJob(config), gpus_needed=8)
     assert "needs 8 GPUs and 4 are visible" in gpus
     assert "model.hf_assets_path: there is no tokenizer in 'nowhere'" in tokenizer
 
@@ -131,7 +144,7 @@ def test_ranks_share_a_gpu_only_if_it_is_the_machines_only_one(
     config, _ = read("")
     monkeypatch.setattr(layout, "gpu_count", lambda: gpus)
     monkeypatch.setattr(layout.torch.version, "hip", hip)
-    found = layout.resolve(config, ranks, **options)
+    found = layout.resolve(TomlJob(config), ranks, **options)
     assert found.shares_gpu is shares
     assert any("share one GPU" in warning for warning in found.warnings) is shares
 
@@ -140,7 +153,7 @@ def test_a_joiner_must_have_the_same_fp8_type_but_not_the_same_paths(monkeypatch
     def settings(float8, *flags):
         monkeypatch.setattr(shared_settings, "float8_dtype", lambda device: float8)
         config, found = read('model.converters = ["quantize.linear.float8"]', *flags)
-        return summarize_config(config, found, parameters=[], first_batch=None)
+        return summarize_config(TomlJob(config), found, parameters=[], first_batch=None)
 
     ours, other = settings("e4m3fn"), settings("e4m3fnuz", "--training.dataset_path=/elsewhere")
     assert [key for key in ours if ours[key] != other[key]] == ["the device's FP8 type"]
@@ -218,8 +231,8 @@ class OwnStep(Trainer):
 )
 def test_a_dry_run_gives_the_cost_of_a_missing_replica(trainer_class, units, cost, key):
     text = "fault_tolerance.group_size = 4\ntraining.global_batch_size = 96"
-    config = parse(JobSource("job.toml", text, []))
-    lines = describe_work_units(config, layout.resolve(config, trainer_class=trainer_class))
+    job = TomlJob(parse(JobSource("job.toml", text, [])), trainer_class)
+    lines = describe_work_units(job, layout.resolve(job))
 
     assert f"work units: {units} in a step" in lines[0]
     assert cost in lines[1]
@@ -252,4 +265,4 @@ def test_values_that_plain_torchtitan_trains_with_are_taken(key, text, value, wa
     config = parse(JobSource("job.toml", f"{key} = {text}", []))
     section, name = key.split(".")
     assert repr(getattr(getattr(config, section), name)) == repr(value)
-    assert any(key in warning for warning in layout.resolve(config).warnings) is warns
+    assert any(key in warning for warning in layout.resolve(TomlJob(config)).warnings) is warns

@@ -8,8 +8,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchtitan.hf_datasets import DatasetConfig
 from torchtitan.hf_datasets.text_datasets import DATASETS, HuggingFaceTextDataset
 
+from titan_elastic.adapters.titan.demo import ByteTokenizer
 from titan_elastic.adapters.titan_0_2.data import SlotLoaders
-from titan_elastic.adapters.titan_0_2.demo import ByteTokenizer
 from titan_elastic.adapters.titan_0_2.patches.loaders import make_cursors_exact
 
 

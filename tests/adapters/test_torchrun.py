@@ -5,10 +5,10 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
+from importlib.metadata import files
 
 import pytest
-from harness import DETERMINISTIC, USER_CODE, broken_disk, wait_until
+from harness import DETERMINISTIC, HAS_RECIPES, USER_CODE, broken_disk, wait_until
 
 
 @pytest.fixture
@@ -17,10 +17,10 @@ def lighthouse():
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{holder.getsockname()[1]}"
-        script = Path(sys.executable).with_name("torchft_lighthouse")
+        script = next(
+            each for each in files("torchft") if each.name == "torchft_lighthouse"
+        ).locate()
         options = ["--bind", address, "--min_replicas", "1", "--join_timeout_ms", "10000"]
-        if not script.exists():
-            pytest.skip(f"{script} is not there")
         with subprocess.Popen([script, *options], env={**os.environ, "RUST_LOG": "warn"}) as server:
             yield f"http://{address}"
             server.kill()
@@ -39,7 +39,7 @@ def replica(start, lighthouse, tmp_path):
     }
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    entry = ["-m", "titan_elastic.train", "--job.config_file"]
+    entry = ["-m", "titan_elastic.train", *([] if HAS_RECIPES else ["--job.config_file"])]
     settings = DETERMINISTIC | {"training.steps": 100_000, "probe.step_seconds": 0.05}
     settings |= {"checkpoint.enable": True, "checkpoint.interval": 100_000}
 
@@ -51,6 +51,7 @@ def replica(start, lighthouse, tmp_path):
     return replica
 
 
+@pytest.mark.all_versions
 def test_two_replicas_survive_a_kill_and_a_manual_restart(replica):
     def steps_by_process(number):
         steps = {}

@@ -62,6 +62,7 @@ def test_a_command_that_hangs_is_killed_with_its_children(tmp_path, monkeypatch)
     wait_until(lambda: all(map(is_gone, map(int, (tmp_path / "pid").read_text().split()))), "it")
 
 
+@pytest.mark.all_versions
 def test_a_job_alerts_through_a_hanging_command_saves_on_request_and_shows_its_figures(
     start, tmp_path
 ):
@@ -102,7 +103,7 @@ def test_a_job_alerts_through_a_hanging_command_saves_on_request_and_shows_its_f
     assert not (tmp_path / "hit").exists()
     wait_until(lambda: not job.processes(), "the commands to be gone")
 
-    assert "probe.py:" in fault["location"] and fault["log"].endswith("replica1_rank0.log")
+    assert "probe_parts.py:" in fault["location"] and fault["log"].endswith("replica1_rank0.log")
     assert f"(at {fault['location']}; log: {fault['log']})" in job.console
     assert [event["step"] for event in job.events("validation")] == [1, 5, 10, 15]
     first, status = job.events("step")[0], job.status()

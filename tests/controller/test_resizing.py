@@ -1,11 +1,13 @@
 """`titan-elastic scale` on real processes. The launchers' own tests scale a job on each."""
 
+import pytest
 from harness import DETERMINISTIC, clean_run
 
 # Two slots of two microbatches each, so there is work for four replicas.
 FIXED = DETERMINISTIC | {"training.global_batch_size": 8}
 
 
+@pytest.mark.all_versions
 def test_a_job_that_is_scaled_and_resumed_ends_as_one_of_a_fixed_size(start):
     """Promise 4."""
     settings = FIXED | {"checkpoint.enable": True, "checkpoint.interval": 1000}

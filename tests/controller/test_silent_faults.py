@@ -33,6 +33,7 @@ def check_a_faulty_device_is_found(start, settings, rank):
     assert (job.folder / "checkpoint" / f"abandoned-{rewind['from_step']}").is_dir()
 
 
+@pytest.mark.all_versions
 def test_a_device_that_adds_a_small_error_is_named_and_what_it_spoiled_is_done_again(start):
     check_a_faulty_device_is_found(start, THREE, rank=0)
 

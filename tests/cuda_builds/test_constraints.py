@@ -1,4 +1,4 @@
-"""constraints.txt against PyPI's build of torch, which has requirements that a CPU build lacks."""
+"""The constraints against PyPI's build of torch, which has requirements that a CPU build lacks."""
 
 import subprocess
 import sys
@@ -21,17 +21,20 @@ def uv(tmp_path_factory):
     return folder / "bin" / "uv"
 
 
+@pytest.mark.parametrize(
+    "constraints", [CONSTRAINTS, ROOT / "constraints-0.4.txt"], ids=["0.2", "0.4"]
+)
 @pytest.mark.parametrize("python", ["3.11", "3.12"])
-def test_the_constraints_resolve_with_pypis_build_of_torch(uv, python):
+def test_the_constraints_resolve_with_pypis_build_of_torch(uv, python, constraints):
     target = ["--python-version", python, "--python-platform", "x86_64-manylinux_2_28"]
     options = ["--no-config", "--no-header", "--no-annotate", "--all-extras", *target]
-    command = [uv, "pip", "compile", *options, "--constraint", CONSTRAINTS, ROOT / "pyproject.toml"]
+    command = [uv, "pip", "compile", *options, "--constraint", constraints, ROOT / "pyproject.toml"]
     result = subprocess.run(command, capture_output=True, text=True)
 
     assert result.returncode == 0, result.stderr
     resolved = result.stdout.split()
     pins = [
-        pin for pin in CONSTRAINTS.read_text().split() if pin.startswith(("torch==", "triton=="))
+        pin for pin in constraints.read_text().split() if pin.startswith(("torch==", "triton=="))
     ]
     assert len(pins) == 2
     assert set(pins) <= set(resolved)

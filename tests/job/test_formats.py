@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from titan_elastic.adapters.titan_0_2.checkpoints.options import checkpoint_options
+from titan_elastic.adapters.titan.checkpoints.options import checkpoint_options
 from titan_elastic.adapters.titan_0_2.config import ElasticJobConfig
+from titan_elastic.adapters.titan_0_2.job import TomlJob
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.event_log import EventLog
 from titan_elastic.job import events
@@ -56,7 +57,7 @@ def disk(tmp_path):
             (path / "titan_elastic.json").write_text(json.dumps(fields | manifest))
 
     def folder():
-        return CheckpointFolder(checkpoint_options(config, streams=2, launch_id="new"))
+        return CheckpointFolder(checkpoint_options(TomlJob(config), streams=2, launch_id="new"))
 
     return SimpleNamespace(add=add, config=config, folder=folder)
 

@@ -1,7 +1,7 @@
 """Real jobs whose work units are dealt in many ways, and still end on the same bits."""
 
 import pytest
-from harness import DETERMINISTIC, clean_run, wait_until
+from harness import DETERMINISTIC, HAS_RECIPES, clean_run, wait_until
 
 SHARDED = {"ranks_per_replica": 2, "training.global_batch_size": 24, "probe.dropout": 0.1}
 
@@ -35,6 +35,7 @@ def test_kills_a_slow_replica_and_resizes_change_no_bit_with_fsdp_and_dropout(st
     ],
     ids=["MoE", "mixed precision"],
 )
+@pytest.mark.all_versions
 def test_a_slot_that_is_split_gives_the_bits_of_a_whole_one(start, feature):
     rows = 6 * feature.get("ranks_per_replica", 1)
     fixed = {"group_size": 1, "training.global_batch_size": rows, "training.steps": 6}
@@ -64,8 +65,10 @@ def test_survivors_train_on_through_two_kills_and_returns_while_no_seek_ends(sta
 
 
 @pytest.mark.long
+@pytest.mark.all_versions
 def test_an_exchange_during_the_backward_pass_changes_no_bit_even_through_a_kill(start):
-    fixed = DETERMINISTIC | SHARDED | {"training.steps": 34}
+    # With 0.2.2, it shares its clean run with the first test.
+    fixed = DETERMINISTIC | SHARDED | {"training.steps": 15 if HAS_RECIPES else 34}
     job = start(fixed | {"overlap_exchange": "on", "inject": ["kill:replica=1:step=9"]}).wait()
 
     assert job.events("warning") == []

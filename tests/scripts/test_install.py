@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
@@ -236,6 +237,43 @@ def test_a_torch_that_we_cannot_use_is_refused_and_not_replaced(checkout, torch,
     assert complaint in messages
     assert "Traceback" not in messages
     assert not {"torch", "triton"} & set(os.listdir(site_packages(checkout.venv)))
+
+
+@pytest.mark.parametrize(
+    ("installed", "wanted", "expected"),
+    [
+        (None, "", "0.2.2"),
+        (None, "0.4", "0.4.0"),
+        ("0.4.0", "", "0.4.0"),
+        ("0.2.2", "0.4", "0.2.2"),
+    ],
+)
+def test_either_torchtitan_is_kept_with_its_torch_and_gets_its_own_constraints(
+    fresh, installed, wanted, expected
+):
+    torch, torchft = {"0.2.2": ("2.13.0", "0.2"), "0.4.0": ("2.16.0", "0.3")}[expected]
+    ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"][:2]
+    project = PYPROJECT.replace('"torch>=2.9,<2.14"', ", ".join(map(repr, ours)))
+    (fresh.root / "pyproject.toml").write_text(project)
+    with (fresh.root / "constraints.txt").open("a") as constraints:
+        constraints.write("torchtitan==0.2.2\n")
+    pins = "torch==2.16.0\ntorchtitan==0.4.0\ntorchft==0.3\n"
+    (fresh.root / "constraints-0.4.txt").write_text(pins)
+    fresh.publish("torch", "2.16.0", "triton==3.9.0")
+    for version in "0.2.2", "0.3.0", "0.4.0":
+        fresh.publish("torchtitan", version)
+    if installed:
+        triton = package("triton", "3.6.0")
+        fresh.beside(
+            package("torch", torch := f"{torch}+own"), package("torchtitan", installed), triton
+        )
+    fresh.install(TITAN_ELASTIC_TORCHTITAN=wanted)
+
+    code = (
+        "import torch as a, torchtitan as b, torchft as c; print(a.version, b.version, c.version)"
+    )
+    found = subprocess.check_output([fresh.python, "-c", code], text=True)
+    assert found.split() == [torch, expected, torchft]
 
 
 def test_a_missing_python_and_an_unknown_extra_are_refused_before_anything_is_made(fresh):

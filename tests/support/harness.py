@@ -15,6 +15,7 @@ import sys
 import time
 import uuid
 from collections import defaultdict
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -27,12 +28,16 @@ from titan_elastic.report.status import status_of
 
 ROOT = Path(__file__).parents[2]
 USER_CODE = ROOT / "tests" / "user_code"
+PROBE = USER_CODE / "probe.toml"
 COMMAND = [sys.executable, "-m", "titan_elastic"]
 SHARED = ROOT.parent / "shared" / "torchtitan-0.2.2"
 # The variable that names a folder which all workers of this test run share.
 RUN_FOLDER = "TITAN_ELASTIC_TEST_FOLDER"
 # Seconds. Only a test that has failed waits this long; nothing is asserted about speed.
 TIMEOUT = 480
+
+# Whether the installed TorchTitan takes recipes, and no TOML.
+HAS_RECIPES = version("torchtitan").startswith("0.4")
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"{SHARED} is absent")
 
@@ -63,6 +68,14 @@ def flags(settings):
                 ",".join(value) if type(value) is list else str(value),
             ]
     return result
+
+
+def recipe_flags(settings):
+    """The same for TorchTitan 0.4, whose flags set only our keys. The recipe gets the rest."""
+    ours = {key: value for key, value in settings.items() if "." not in key}
+    rest = {key: value for key, value in settings.items() if "." in key}
+    name = f"probe {json.dumps(rest, default=str)}"
+    return ["--module", "probe_recipe", "--config", name, *flags(ours)]
 
 
 def wait_until(condition, what):
@@ -159,7 +172,7 @@ class Job(Run):
         self,
         folder,
         settings=None,
-        toml=USER_CODE / "probe.toml",
+        toml=PROBE,
         command=None,
         env=None,
         arguments=None,
@@ -190,6 +203,11 @@ class Job(Run):
         self._console = self.folder.parent / f"console-{self._tag}.txt"
         self._events_before = len(self._all_events())
         command = command or [*COMMAND, "run"]
+        if HAS_RECIPES and toml == PROBE:
+            toml, arguments = (
+                None,
+                recipe_flags({"job.dump_folder": self.folder, **(settings or {})}),
+            )
         if arguments is None:
             arguments = flags({"job.dump_folder": self.folder, **(settings or {})})
         environment = {**job_environment(), "PYTHONPATH": str(USER_CODE), **(env or {})}

@@ -169,6 +169,9 @@ class MemoryStorage:
     def wait_for_staging(self):
         """Returns at once, since no save outlasts its call."""
 
+    def ignore_past_rollbacks(self):
+        """Does nothing, since these jobs have no audits."""
+
     def loadable_step(self):
         return max(self._checkpoints, default=None)
 

@@ -12,12 +12,15 @@ from torchtitan.components.lr_scheduler import build_lr_schedulers
 from torchtitan.components.optimizer import OptimizersContainer
 from torchtitan.protocols.state_dict_adapter import StateDictAdapter
 
+from titan_elastic.adapters.titan.checkpoints.options import checkpoint_options
 from titan_elastic.adapters.titan_0_2.checkpoints.cursors import SlotCursors
-from titan_elastic.adapters.titan_0_2.checkpoints.serializer import open_storage
+from titan_elastic.adapters.titan_0_2.checkpoints.serializer import Serializer
 from titan_elastic.adapters.titan_0_2.config import ElasticJobConfig
+from titan_elastic.adapters.titan_0_2.job import TomlJob
 from titan_elastic.protocol.messages import Ending, Roster
 from titan_elastic.protocol.plans import Supply
 from titan_elastic.replica.agent_link import AgentLink
+from titan_elastic.replica.checkpoints.storage import FolderStorage
 from titan_elastic.replica.data.loading import DataSource
 from titan_elastic.replica.data.streams import SlotStreams
 from titan_elastic.replica.heartbeat import HeartbeatSender
@@ -84,13 +87,11 @@ class SmallTrainer:
         channel = SimpleNamespace(send=self.messages.append)
         identity = ReplicaIdentity(0, incarnation_id, "", "", Roster(0, 1, 1), launch_id=launch_id)
         cursors = SlotCursors(self.streams, [0], 1, has_usual_form=True)
-        self.storage = open_storage(
-            config,
-            self.manager,
+        self.storage = FolderStorage(
             connect_ranks(identity, AgentLink(channel), HeartbeatSender(None)),
-            self.state,
-            cursors,
-            {},
+            checkpoint_options(TomlJob(config), streams=1, launch_id=identity.launch_id),
+            Serializer(config.checkpoint, self.manager, self.state, cursors, {}),
+            slots=1,
         )
 
     def state_dict(self):

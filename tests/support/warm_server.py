@@ -38,7 +38,6 @@ MODULES = (
     "torchft",
     "torchtitan.train",
     "torchtitan.models.llama3",
-    "torchtitan.models.llama4",
     "typeguard",
 )
 
@@ -73,10 +72,14 @@ def _import_libraries():
     gc.disable()
     for module in MODULES:
         importlib.import_module(module)
+    if config_class := getattr(sys.modules["torchtitan.config"], "JobConfig", None):  # 0.2.2.
+        importlib.import_module("torchtitan.models.llama4")
+        # tyro keeps the source that it reads for each field's help.
+        sys.modules["tyro"].cli(config_class, args=[])
+    else:
+        importlib.import_module("torchtitan_recipes.tests.models.llama3")
     # The tests under torchrun show that Monarch is not needed by making its import fail.
     assert "monarch" not in sys.modules
-    # tyro keeps the source that it reads for each field's help.
-    sys.modules["tyro"].cli(sys.modules["torchtitan.config"].JobConfig, args=[])
     gc.freeze()
     gc.enable()
 

@@ -4,20 +4,26 @@ It knows nothing of titan-elastic's inner workings, so it audits plain TorchTita
 Rows are numbered, and the flavor "ledger" has a parameter whose gradient counts the rows in it.
 """
 
-import hashlib
 import itertools
-import json
 import os
 import threading
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import gates
 import torch
 from datasets import Dataset
-from torch.distributed.tensor import DTensor
+from probe_parts import (
+    DEAD_WEIGHT,
+    DIGITS,
+    hook_layers,
+    job,
+    misbehave,
+    numbered_texts,
+    record_step,
+    row_numbers,
+)
 from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.hf_datasets import DatasetConfig
 from torchtitan.hf_datasets.text_datasets import DATASETS, build_text_dataloader
@@ -26,25 +32,14 @@ from torchtitan.models.moe import MoEArgs
 from torchtitan.protocols.train_spec import register_train_spec
 from torchtitan.train import Trainer
 
-from titan_elastic.adapters.titan_0_2.demo import ByteTokenizer, paragraphs
-
-DIGITS = 5
-DEAD_WEIGHT = 1 << 24
-job = SimpleNamespace(config=None, schedulers=None)
-
-
-def row_numbers(tokens):
-    return ((tokens[:, :DIGITS] - ord("0")) * 10 ** torch.arange(DIGITS).flip(0).to(tokens)).sum(1)
+from titan_elastic.adapters.titan.demo import ByteTokenizer
 
 
 def numbered_rows(path):
     if path != "numbered":
         raise FileNotFoundError(f"no data at {path}")
-    text = " ".join(" ".join(paragraphs()[:400]).split()).encode("ascii", "ignore").decode()
-    width, probe = job.config.training.seq_len - DIGITS, job.config.probe
-    rows = [f"{n:0{DIGITS}}{text[n * 7 % 9000 :][:width]}" for n in range(probe.rows)]
-    data = Dataset.from_dict({"text": rows})
-    return data.to_iterable_dataset(num_shards=4) if probe.streaming else data
+    data = Dataset.from_dict({"text": numbered_texts(job.config.training.seq_len)})
+    return data.to_iterable_dataset(num_shards=4) if job.config.probe.streaming else data
 
 
 def checked_text(sample):
@@ -119,31 +114,6 @@ def build_loader(dp_world_size, dp_rank, tokenizer, job_config):
     return loader
 
 
-def stick_if_told_to():
-    probe, replica = job.config.probe, str(job.config.fault_tolerance.replica_id)
-    marker = Path(job.config.job.dump_folder, f"stuck-{replica}")
-    if replica in probe.stuck_always or (replica in probe.stuck_once and not marker.exists()):
-        marker.touch()
-        threading.Event().wait()
-
-
-def raise_if_told_to():
-    probe, marker = job.config.probe, Path(job.config.job.dump_folder, "raised")
-    is_due = job.schedulers.schedulers[0].last_epoch + 1 == probe.raises_at_step
-    if is_due and job.config.fault_tolerance.replica_id == 1 and not marker.exists():
-        marker.touch()
-        raise ValueError(probe.exception_text)
-
-
-def add_an_error(module, inputs, output):
-    probe, step = job.config.probe, job.schedulers.schedulers[0].last_epoch + 1
-    marker = Path(job.config.job.dump_folder, "faulty")
-    if step >= probe.wrong_from_step:
-        marker.touch()  # It stays faulty when the job goes back.
-    is_faulty = marker.exists() and torch.distributed.get_rank() == probe.wrong_rank
-    return output + 0.001 if is_faulty else output
-
-
 class CountRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx, logits, ledger, rows):
@@ -169,13 +139,7 @@ class Llama(llama3.Transformer):
         self.unused = torch.nn.Parameter(torch.zeros(4)) if probe.unused_parameter else None
         if probe.ballast:
             self.register_buffer("dead_weight", torch.zeros(DEAD_WEIGHT))
-        if probe.dropout:
-            for layer in self.layers.values():
-                layer.feed_forward.register_forward_hook(
-                    lambda module, _, out: torch.dropout(out, probe.dropout, module.training)
-                )
-        if probe.wrong_from_step and job.config.fault_tolerance.replica_id == 1:
-            self.layers["0"].feed_forward.register_forward_hook(add_an_error)
+        hook_layers(self)
         if probe.tie_and_freeze:
             self.layers["0"].attention_norm.weight.requires_grad_(False)
         if probe.batch_norm:
@@ -196,17 +160,9 @@ class Llama(llama3.Transformer):
             self.running_mean.zero_()
 
     def forward(self, tokens, *args, **kwargs):
-        logits, probe = super().forward(tokens, *args, **kwargs), job.config.probe
-        stick_if_told_to()
-        raise_if_told_to()
-        time.sleep(float(os.environ.get("PROBE_SLOW_HOST", 0)))
-        time.sleep(0.1 * (str(job.config.fault_tolerance.replica_id) in probe.slow_replicas))
-        if not self.training:
-            time.sleep(probe.validation_seconds)
-        if probe.batch_norm:
+        logits = misbehave(self, tokens, super().forward(tokens, *args, **kwargs))
+        if job.config.probe.batch_norm:
             self.running_mean.add_(logits.detach().mean())
-        if probe.poisoned_row >= 0 and probe.poisoned_row in row_numbers(tokens):
-            logits = logits * torch.inf
         if self.ballast is not None:
             logits = logits + self.ballast.view(256, -1).mean(1)
         if self.ledger is None:
@@ -214,43 +170,10 @@ class Llama(llama3.Transformer):
         return CountRows.apply(logits, self.ledger, row_numbers(tokens))
 
 
-def state_digest(parts, optimizers):
-    digest = hashlib.sha256()
-    moments = [o.state[p] for o in optimizers for p in o.param_groups[0]["params"]]
-    tensors = [t for part in parts for t in (*part.parameters(), *part.buffers())]
-    tensors = [tensor for tensor in tensors if tensor.numel() != DEAD_WEIGHT]
-    for tensor in tensors + [value for state in moments for _, value in sorted(state.items())]:
-        tensor = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-        plain = getattr(tensor, "_tensor", tensor).detach().cpu()
-        digest.update(plain.reshape(-1).view(torch.uint8).numpy())
-    digest.update(repr([o.param_groups[0]["lr"] for o in optimizers]).encode())
-    return digest.hexdigest()
-
-
 def audited(build_optimizers):
     def build(parts, *args):
         optimizers = build_optimizers(parts, *args)
-        folder = Path(job.config.job.dump_folder)
-
-        def record(*_):
-            entry = {
-                "step": job.schedulers.schedulers[0].last_epoch + 1,
-                "replica": job.config.fault_tolerance.replica_id,
-                "rank": torch.distributed.get_rank(),
-                "pid": os.getpid(),
-                "digest": state_digest(parts, optimizers),
-            }
-            if (ledger := getattr(parts[0], "ledger", None)) is not None:
-                counts = ledger.grad
-                counts = counts.full_tensor() if isinstance(counts, DTensor) else counts
-                counts = (counts / counts[counts > 0].min()).round().long().cpu()
-                entry["rows"] = torch.arange(len(counts)).repeat_interleave(counts).tolist()
-            (folder / "audit").mkdir(parents=True, exist_ok=True)
-            with open(folder / "audit" / f"{os.getpid()}.jsonl", "a") as file:
-                print(json.dumps(entry), file=file)
-            time.sleep(job.config.probe.step_seconds)
-
-        optimizers.register_step_post_hook(record)
+        optimizers.register_step_post_hook(lambda *_: record_step(parts, optimizers))
         return optimizers
 
     return build

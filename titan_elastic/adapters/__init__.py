@@ -6,29 +6,40 @@ read that table too, so this module must import nothing heavy.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Protocol
 
+from packaging.version import Version
 
-@dataclass(frozen=True)
+from titan_elastic.config import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
 class EntryPoints:
     """The functions of one adapter, each as MODULE:NAME for `pkgutil.resolve_name`."""
 
     # Runs the check of a job. It takes a `Channel` and a `CheckJob`.
-    check: str
+    check: str = "titan_elastic.adapters.titan.tasks:check"
     # Runs a trainer under the controller. It takes a `Channel` and a `PrepareTrainer`.
-    train: str
+    train: str = "titan_elastic.adapters.titan.tasks:train"
     # Runs a trainer under torchrun. It takes a `JobSource` and the trainer class.
-    torchrun: str
+    torchrun: str = "titan_elastic.adapters.titan.torchrun:run"
     # Tells the metrics writer where to write. It takes a `LaunchSpec`, and returns `MetricsSetup`.
-    metrics: str
+    metrics: str = "titan_elastic.adapters.titan.tasks:metrics_setup"
+    # Reads a job for those four. It takes a `JobSource` and the trainer class.
+    load: str
+    # Is `titan_elastic.fault_tolerant`. It is None if a job is a TOML and not a recipe.
+    wrap_recipe: str | None = None
+    # The arguments of `titan-elastic run` that name the demo.
+    demo: tuple[str, ...]
     # The modules that the fork server imports once, so that its children need not.
     preloads: tuple[str, ...]
     # More of them, for a host with no GPU. They query the GPUs at import, and a child that is
     # forked after that cannot use any.
     cpu_preloads: tuple[str, ...]
     # Fills caches in the fork server, after `cpu_preloads`. It takes nothing.
-    cpu_warm_up: str
+    cpu_warm_up: str | None = None
 
 
 class MetricsLogger(Protocol):
@@ -51,22 +62,62 @@ class MetricsSetup:
     open_wandb: Callable[[Path], MetricsLogger] | None
 
 
-_TITAN_0_2 = EntryPoints(
-    check="titan_elastic.adapters.titan_0_2.tasks:check",
-    train="titan_elastic.adapters.titan_0_2.tasks:train",
-    torchrun="titan_elastic.adapters.titan_0_2.torchrun:run",
-    metrics="titan_elastic.adapters.titan_0_2.tasks:metrics_setup",
-    preloads=(
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "datasets",
+_PRELOADS = "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "datasets"
+_CPU_PRELOADS = "titan_elastic.adapters.titan.tasks", "torchtitan.models.llama3"
+# By TorchTitan's version.
+_ADAPTERS = {
+    "0.2.2": EntryPoints(
+        load="titan_elastic.adapters.titan_0_2.job:load",
+        demo=(str(Path(__file__).parents[1] / "demo.toml"),),
+        preloads=_PRELOADS,
+        cpu_preloads=("titan_elastic.adapters.titan_0_2.job", *_CPU_PRELOADS),
+        cpu_warm_up="titan_elastic.adapters.titan_0_2.config:warm_parser",
     ),
-    cpu_preloads=("titan_elastic.adapters.titan_0_2.tasks", "torchtitan.models.llama3"),
-    cpu_warm_up="titan_elastic.adapters.titan_0_2.config:warm_parser",
-)
+    "0.4.0": EntryPoints(
+        load="titan_elastic.adapters.titan_0_4.job:load",
+        wrap_recipe="titan_elastic.adapters.titan_0_4.recipe:fault_tolerant",
+        demo=("--module", "titan_elastic.adapters.titan_0_4.demo", "--config", "demo"),
+        preloads=(*_PRELOADS, "grain.python"),
+        cpu_preloads=("titan_elastic.adapters.titan_0_4.job", *_CPU_PRELOADS),
+    ),
+}
+_INSTALL_0_2 = "pip install torchtitan==0.2.2"
+_INSTALL_0_4 = "pip install torchtitan==0.4.0 'torch>=2.15'"
+_OLDEST_TORCH_FOR_0_4 = 2, 15
+
+
+def _installed(package: str) -> Version:
+    try:
+        return Version(version(package))
+    except PackageNotFoundError:
+        raise ConfigError(f"{package} is not installed: {_INSTALL_0_2}") from None
 
 
 def entry_points() -> EntryPoints:
-    """Returns the adapter for this host's TorchTitan. So far only 0.2 has one."""
-    return _TITAN_0_2
+    """Returns the adapter for this host's TorchTitan. Raises ConfigError if that has none."""
+    found = _installed("torchtitan")
+    if not (adapter := _ADAPTERS.get(found.public)):
+        raise ConfigError(f"TorchTitan {found} is not supported: {_INSTALL_0_2}, or {_INSTALL_0_4}")
+    # TorchTitan does not say which torch it needs, so pip may have paired it with any.
+    if adapter.wrap_recipe and (torch := _installed("torch")).release < _OLDEST_TORCH_FOR_0_4:
+        raise ConfigError(
+            f"TorchTitan {found} does not run on torch {torch}. To keep that torch, "
+            f"{_INSTALL_0_2}. Otherwise {_INSTALL_0_4}"
+        )
+    return adapter
+
+
+def check_kind_of_job(is_recipe: bool) -> None:
+    """Raises ConfigError unless this host's TorchTitan reads that kind of job."""
+    reads_recipes = entry_points().wrap_recipe is not None
+    if is_recipe and not reads_recipes:
+        raise ConfigError(
+            "a recipe needs TorchTitan 0.4, and 0.2.2 is installed. Give it a TOML, as in "
+            f"`titan-elastic run job.toml`, or {_INSTALL_0_4}"
+        )
+    if reads_recipes and not is_recipe:
+        raise ConfigError(
+            "TorchTitan 0.4 is installed, and reads no TOML. Give it a recipe, as in "
+            "`titan-elastic run --module M --config F`, or try `titan-elastic demo`. For a TOML, "
+            f"{_INSTALL_0_2}"
+        )

@@ -127,7 +127,8 @@ def _preload() -> None:
     if has_no_gpu:
         for module in adapter.cpu_preloads:
             importlib.import_module(module)
-        pkgutil.resolve_name(adapter.cpu_warm_up)()
+        if adapter.cpu_warm_up:
+            pkgutil.resolve_name(adapter.cpu_warm_up)()
     gc.freeze()  # Or each child's first collection would copy every page.
     gc.enable()
 

@@ -16,6 +16,28 @@ from titan_elastic.job.source import JobSource
 from titan_elastic.job.spec import JobSpec
 
 
+class FlagsNeeded(ConfigError):
+    """A recipe puts the job on a cluster, which the controller had to know before it started."""
+
+    def __init__(self, job: JobSpec) -> None:
+        self.flags = [f"--fault_tolerance.launcher={job.cluster.launcher}"]
+        if job.cluster.interface:
+            self.flags.append(f"--fault_tolerance.interface={job.cluster.interface}")
+        super().__init__(
+            f"add {' '.join(self.flags)} to the arguments. The controller opens its connections "
+            "before it can read a recipe"
+        )
+
+
+def check_peeked_settings(source: JobSource, job: JobSpec) -> None:
+    """Raises FlagsNeeded if the job has settings that `peek_setting` could not see."""
+    is_seen = runs_on_other_hosts(source) and (
+        peek_setting(source, "interface") == job.cluster.interface.strip()
+    )
+    if source.is_recipe and job.cluster.launcher != "local" and not is_seen:
+        raise FlagsNeeded(job)
+
+
 def peek_setting(source: JobSource, key: str) -> str:
     """Returns the text of a `[fault_tolerance]` key, or "" if it has none.
 

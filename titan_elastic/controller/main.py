@@ -17,7 +17,11 @@ from msgspec.structs import replace
 from titan_elastic.config import ConfigError
 from titan_elastic.controller import held_epoch
 from titan_elastic.controller.agent_client import AgentClient, this_machine, use_tls
-from titan_elastic.controller.cluster import peek_setting, runs_on_other_hosts
+from titan_elastic.controller.cluster import (
+    check_peeked_settings,
+    peek_setting,
+    runs_on_other_hosts,
+)
 from titan_elastic.controller.held_epoch import STEPPED_DOWN, HeldEpoch, SteppedDown
 from titan_elastic.controller.inbox import CannotContinue, SignalReceived
 from titan_elastic.controller.log_tail import following, log_path, ranks_to_show
@@ -70,10 +74,6 @@ def launch(
     """
     spec = LaunchSpec(source=source, trainer=trainer, script=script, ranks=_ngpu())
     environment, interface, certificate = dict(os.environ), LOOPBACK, None
-    if options.leave_on_sigterm and not runs_on_other_hosts(source):
-        raise ConfigError(
-            "--leave-on-sigterm needs a job on a cluster: set fault_tolerance.launcher"
-        )
     with ExitStack() as stack:
         if runs_on_other_hosts(source) and not options.dry_run:
             interface = find_interface(peek_setting(source, "interface"))
@@ -111,6 +111,11 @@ async def _check_and_run(
             for text in *job.warnings, *job.problems:
                 print(f"on this machine: {text}")
             return 0
+        check_peeked_settings(spec.source, job)
+        if options.leave_on_sigterm and not surroundings.certificate:
+            raise ConfigError(
+                "--leave-on-sigterm needs a job on a cluster: set fault_tolerance.launcher"
+            )
         if job.problems and not surroundings.certificate:  # On a cluster, this host does not train.
             raise ConfigError(job.problems[0])
         ranks_to_show(default="")  # A malformed LOG_RANK is refused before the folder is touched.

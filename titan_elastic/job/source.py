@@ -1,4 +1,4 @@
-"""A job as the user gave it: the TOML's text and the flags that override it."""
+"""A job as the user gave it: a TOML's text and the flags that override it, or a recipe's flags."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +14,15 @@ class JobSource:
     """An unparsed job config. It travels as text, so other hosts do not need the file."""
 
     path: str
-    """The TOML's path, as the user gave it."""
+    """The TOML's path, as the user gave it. It is empty for a recipe, which the flags name."""
     text: str
     """The TOML's content."""
     flags: list[str]
     """The command-line arguments that override it, such as `--training.steps 100`."""
+
+    @property
+    def is_recipe(self) -> bool:
+        return not self.path
 
     @classmethod
     def read(cls, path: str, flags: list[str]) -> Self:

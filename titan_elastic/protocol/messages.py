@@ -330,7 +330,8 @@ class Round(Struct, frozen=True):
     @property
     def committed_term(self) -> int:
         """The newest term in which anybody in the round, or the controller, has seen a commit."""
-        return max(each.committed_term for each in (*self.reports, *self.death_notices))
+        of_the_dead = [notice.committed_term for notice in self.death_notices]
+        return max([report.committed_term for report in self.reports] + of_the_dead)
 
     @property
     def rollback(self) -> Rollback | None:

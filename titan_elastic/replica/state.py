@@ -59,6 +59,8 @@ class TrainingState:
     objects: Mapping[str, Stateful] = field(default_factory=dict)
     # Rebuilds what is derived from the weights. It is called after they have been replaced.
     refresh: Callable[[], None] = lambda: None
+    # Returns more tensors that steps change and a forward pass does not need, such as an EMA's.
+    averages: Callable[[], Sequence[torch.Tensor]] = tuple
     # Optimizer tensors left from the warm-up, by parameter. Their values are garbage. The first
     # heal receives into them, which saves an allocation.
     reusable_moments: dict[torch.Tensor, dict[str, Any]] = field(default_factory=dict)
@@ -121,8 +123,8 @@ class TrainingState:
         return restore
 
     def tensors(self) -> list[torch.Tensor]:
-        """Returns this rank's shards of the weights, and then those of the optimizers' state."""
-        return [*map(local, self.weights), *self.optimizer_tensors()]
+        """Returns this rank's shards of the weights, and then those of all the rest."""
+        return [*map(local, self.weights), *self.optimizer_tensors(), *map(local, self.averages())]
 
     def optimizer_tensors(self) -> list[torch.Tensor]:
         return [

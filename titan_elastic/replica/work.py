@@ -235,7 +235,7 @@ class Work:
             return None
         # An audit of a pass that has computed nothing would vouch for any device.
         computed, is_spike = len(units) - len(skipped), False
-        if settings.audit_interval and computed and sum(valid_tokens):
+        if settings.audit_interval and computed and any(valid_tokens):
             mean_loss = sum(loss_sums) / sum(valid_tokens)
             is_spike = self._spikes.add(computed, mean_loss, math.sqrt(sum(squares)))
         return Contribution(

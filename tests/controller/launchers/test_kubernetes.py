@@ -10,8 +10,8 @@ import pytest
 from harness import DETERMINISTIC, ROOT, clean_run, wait_until
 from kube_cluster import MANIFESTS, PROGRAMS, WORKERS, Cluster, Namespace, command_of, free_ports
 
-from titan_elastic.adapters.titan_0_2 import layout
-from titan_elastic.adapters.titan_0_2.config import parse
+from titan_elastic.adapters.titan import layout
+from titan_elastic.adapters.titan_0_2.job import load
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.launchers.base import DEFAULT_PORT, LauncherError, Request
 from titan_elastic.job.source import JobSource
@@ -71,8 +71,8 @@ def names(workers):
 
 
 def test_the_8b_config_is_valid():
-    config = parse(JobSource(str(TOML), TOML.read_text(), []))
-    assert (config.fault_tolerance.launcher, layout.resolve(config).ranks) == ("kubernetes", 8)
+    job = load(JobSource(str(TOML), TOML.read_text(), []))
+    assert (job.fault_tolerance.launcher, layout.resolve(job).ranks) == ("kubernetes", 8)
 
 
 def test_the_manifests_are_accepted_and_fit_the_toml(namespace):

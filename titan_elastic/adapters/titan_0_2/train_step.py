@@ -1,11 +1,4 @@
-"""Runs TorchTitan's `train_step` whole, or only one half of it.
-
-`train_step` runs the microbatches and then steps the optimizer, and the quorum must exchange the
-gradients in between. To keep a user's own `train_step` working, it is called twice and not copied:
-
-- `backward_only` calls it and leaves it by an exception after the last microbatch.
-- `optimizer_only` calls it with microbatches that compute nothing, and only set the gradients.
-"""
+"""Runs the `train_step` of TorchTitan 0.2.2 whole, or only one half of it."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +10,7 @@ from typing import Any
 import torch
 from torchtitan.distributed import utils as dist_utils
 
+from titan_elastic.adapters.titan.train_step import BackwardDone, SplitTrainStep
 from titan_elastic.compat.dtensor import local
 from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
 from titan_elastic.replica.engine import Batch, OptimizerFigures
@@ -26,11 +20,7 @@ from titan_elastic.replica.grad_norm import clip_gradients
 Microbatch = Callable[..., torch.Tensor]
 
 
-class _BackwardDone(BaseException):
-    """Leaves `train_step` before it clips, steps or logs, past a user's `except Exception`."""
-
-
-class TrainStep:
+class TrainStep(SplitTrainStep):
     """Calls the `train_step` and `forward_backward_step` of the trainer class that we extend."""
 
     def __init__(
@@ -40,15 +30,13 @@ class TrainStep:
         forward_backward_step: Microbatch,
         intra_replica: IntraReplicaGroup,
     ) -> None:
+        super().__init__()
         self._trainer = trainer
         self._train_step = train_step
         self._forward_backward_step = forward_backward_step
         self._intra_replica = intra_replica
         # Our trainer's `forward_backward_step` calls this. It is set for each `train_step`.
         self.microbatch: Microbatch = forward_backward_step
-        self._loss_sums: list[torch.Tensor] = []
-        # Those of the last call. There is no norm if a user's own function clips.
-        self.figures = OptimizerFigures()
 
     def whole(self, batches: Sequence[Batch]) -> None:
         """Takes an ordinary optimizer step on this replica's own batches."""
@@ -60,34 +48,24 @@ class TrainStep:
         normaliser: float,
         before_microbatch: Callable[[int], None] = lambda index: None,
     ) -> None:
-        """Leaves on the parameters the gradient of the batches' summed loss over `normaliser`.
-
-        A pipeline does not divide, as in plain TorchTitan.
-        """
+        """A pipeline does not divide, as in plain TorchTitan."""
 
         def microbatch(**arguments: Any) -> torch.Tensor:
             before_microbatch(len(self._loss_sums))
             loss = self._compute_microbatch(**{**arguments, "global_valid_tokens": normaliser})
             if len(self._loss_sums) == len(batches):
-                raise _BackwardDone
+                raise BackwardDone
             return loss
 
-        with contextlib.suppress(_BackwardDone):
+        with contextlib.suppress(BackwardDone):
             self._run(batches, microbatch)
 
     def optimizer_only(self, any_batch: Batch, set_gradients: Callable[[], None]) -> None:
-        """Clips, steps and logs, with the gradients that `set_gradients` puts on the parameters."""
-
         def microbatch(**_: Any) -> torch.Tensor:
             set_gradients()
             return torch.zeros((), device=self._trainer.device)
 
         self._run([any_batch], microbatch)
-
-    def take_loss_sums(self) -> list[torch.Tensor]:
-        """Returns this rank's summed loss of each microbatch since the last call."""
-        loss_sums, self._loss_sums = self._loss_sums, []
-        return loss_sums
 
     def _compute_microbatch(self, **arguments: Any) -> torch.Tensor:
         loss = self._forward_backward_step(**arguments)

@@ -18,6 +18,7 @@ job then saves step-110, whose manifest shows that this command wrote it. From t
 is ignored, so that a job which loses all replicas resumes from step-110.
 """
 
+import re
 from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,8 @@ from titan_elastic.replica.checkpoints.options import (
     CheckpointOptions,
 )
 
+# Begins each key of one data rank's cursor, in TorchTitan's form or in ours.
+_CURSOR_KEY = re.compile(rf"{DATALOADER}\.(?:dp_rank|cursor)_([0-9]+)")
 _ALL_BUT_WEIGHTS = {DATALOADER, LR_SCHEDULER, OPTIMIZER, TRAIN_STATE}
 
 
@@ -107,7 +110,8 @@ def check_initial_stream_count(options: CheckpointOptions) -> None:
 
 
 def _check_cursors(checkpoint: Path, options: CheckpointOptions) -> None:
-    saved = sum(key.startswith(f"{DATALOADER}.dp_rank_") for key in saved_keys(checkpoint))
+    matches = map(_CURSOR_KEY.match, saved_keys(checkpoint))
+    saved = len({match[1] for match in matches if match})
     if saved != options.streams:
         raise ConfigError(
             f"{checkpoint} has cursors for {saved} data streams, but group_size "

@@ -46,7 +46,8 @@ def _obsolete(folder: CheckpointFolder, step: int, trusted_step: int | None) -> 
     newest_full_step = next(full_steps, -1)
     obsolete = [e for e in in_use if e.kind != index.PUBLISHED and e.step <= newest_full_step]
     if keep := folder.options.keep_latest:
-        obsolete += published[:-keep]
+        is_exempt = folder.options.is_exempt
+        obsolete += [e for e in published[:-keep] if not (is_exempt and is_exempt(e.step))]
     if trusted_step is None:
         return obsolete
     # The next one stays too. Or each would be removed before audits reach it, and the one to go

@@ -1,5 +1,6 @@
 """The settings for a job's checkpoints. An adapter fills them in from its framework's config."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +28,8 @@ class CheckpointOptions:
     load_only: bool = False
     # How many published checkpoints to keep. Zero keeps all.
     keep_latest: int = 0
+    # Tells by its step whether a checkpoint is kept beyond that number.
+    is_exempt: Callable[[int], bool] | None = None
     # Whether the checkpoint that finishes the job is an export, with only the weights.
     ends_with_export: bool = False
     # Names this launch of the job. It is None under torchrun, and in the checks before a launch.

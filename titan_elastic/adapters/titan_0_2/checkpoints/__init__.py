@@ -1,1 +1,1 @@
-"""Connects TorchTitan's checkpoint manager and config to `replica/checkpoints`."""
+"""What is particular to the checkpoints of TorchTitan 0.2.2."""

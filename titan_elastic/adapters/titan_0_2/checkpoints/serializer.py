@@ -1,114 +1,39 @@
-"""Writes and reads the training state through TorchTitan's own checkpoint manager."""
+"""What TorchTitan 0.2.2's checkpoint manager needs around a save and a load."""
 
-import copy
-from collections.abc import Mapping, Sequence, Set
-from pathlib import Path
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
 from typing import Any
 
-from torchtitan.components.checkpoint import (
-    DATALOADER,
-    LR_SCHEDULER,
-    OPTIMIZER,
-    TRAIN_STATE,
-    CheckpointManager,
-)
-
-from titan_elastic.adapters.titan_0_2.checkpoints.cursors import SlotCursors
-from titan_elastic.adapters.titan_0_2.checkpoints.optimizer import (
-    ConfiguredSettings,
-    forget_unsaved_moments,
-)
-from titan_elastic.adapters.titan_0_2.checkpoints.options import checkpoint_options
-from titan_elastic.replica.checkpoints.storage import FolderStorage
-from titan_elastic.replica.context import RankContext
-from titan_elastic.replica.state import TrainingState
+from titan_elastic.adapters.titan.checkpoints.serializer import TitanSerializer
+from titan_elastic.replica.checkpoints.options import OPTIMIZER
 
 
-def open_storage(
-    config: Any,
-    manager: CheckpointManager,
-    context: RankContext,
-    state: TrainingState,
-    cursors: SlotCursors,
-    extra_states: Mapping[str, Any],
-) -> FolderStorage:
-    """Returns a storage that takes over `manager`. Call it on all ranks, before any training.
-
-    `extra_states` is what a checkpoint holds besides TorchTitan's own states, by name.
-    """
-    options = checkpoint_options(config, cursors.dp_world_size, context.identity.launch_id)
-    serializer = TitanSerializer(config, manager, state, cursors, extra_states)
-    return FolderStorage(context, options, serializer, slots=len(cursors.dp_ranks))
-
-
-class TitanSerializer:
-    """Implements `Serializer`. `replica/checkpoints/serializer.py` says what each method does."""
-
-    def __init__(
-        self,
-        config: Any,
-        manager: CheckpointManager,
-        state: TrainingState,
-        cursors: SlotCursors,
-        extra_states: Mapping[str, Any],
-    ) -> None:
-        self._section = config.checkpoint
-        self._manager = manager
-        self._state = state
-        self._cursors = cursors
-        self._extra_states = extra_states
-        self._untrained = copy.deepcopy(state.describe())
-        self._configured = ConfiguredSettings(manager.states[LR_SCHEDULER])
-        # The manager saves the cursors of all slots in place of this replica's own loader.
-        self._own_loader, manager.states[DATALOADER] = manager.states[DATALOADER], cursors
-        # The quorum decides when to save, and `FolderStorage` what to keep.
-        manager.interval, manager.keep_latest_k = 1, 0
-
-    def write(self, workspace: Path, step: int, finishes_job: bool) -> None:
-        manager = self._manager
-        manager.states.update(self._extra_states)
-        manager.folder, manager.save_future = str(workspace), None
-        manager.save(step, last_step=finishes_job)
-
-    def is_writing_in_background(self) -> bool:
-        return self._manager.save_future is not None
-
-    def wait_for_staging(self) -> None:
-        self._manager.maybe_wait_for_staging()
-
-    def wait_for_write(self) -> None:
-        try:
-            self._manager.save_future.result()
-        finally:
-            self._manager.staging = False  # Or a failed staging would raise in the next step.
-
-    def read(
-        self,
-        checkpoint: Path,
-        keys: Set[str],
-        excluded: Sequence[str],
-        weights_only: bool,
-        is_initial: bool,
-    ) -> int:
-        manager, section = self._manager, self._section
-        # A seed checkpoint has weights only, and this replica may have trained before.
-        self._state.prepare(copy.deepcopy(self._untrained))
-        # torch refuses a load that asks for anything which the checkpoint lacks.
-        for name, extra in self._extra_states.items():
-            manager.states.pop(name, None)
-            if any(key.startswith(f"{name}.") for key in keys):
-                manager.states[name] = extra
-        if not (weights_only or OPTIMIZER in excluded):
-            forget_unsaved_moments(manager.states[OPTIMIZER], keys)
-        manager.exclude_from_loading = list(excluded)
-        # TorchTitan loads from a path of any name only if its own folder does not exist.
-        manager.folder = str(checkpoint / "no-such-folder")
-        manager.initial_load_path, manager.initial_load_model_only = str(checkpoint), weights_only
-        manager.initial_load_in_hf = is_initial and section.initial_load_in_hf
-        manager.initial_load_in_hf_quantized = is_initial and section.initial_load_in_hf_quantized
-        manager.load()
-        return manager.states[TRAIN_STATE].step
-
+class Serializer(TitanSerializer):
     def reconcile_with_config(self) -> list[str]:
         self._cursors.check_loader_workers(self._own_loader)
-        return self._configured.reapply()
+        return super().reconcile_with_config()
+
+    def _forget_staging(self) -> None:
+        self._manager.staging = False
+
+    @contextmanager
+    def _loading(self, keys: Set[str], has_moments: bool) -> Iterator[None]:
+        if has_moments:
+            _forget_unsaved_moments(self._manager.states[OPTIMIZER], keys)
+        yield
+
+
+def _forget_unsaved_moments(optimizers: Any, keys: Set[str]) -> None:
+    """Drops the optimizer state that a checkpoint with these keys lacks.
+
+    A parameter that never had a gradient has none saved, and torch would fail on the missing keys.
+    """
+    unsaved = {
+        id(value)
+        for key, value in optimizers.state_dict().items()
+        if f"{OPTIMIZER}.{key}" not in keys
+    }
+    for optimizer in optimizers:
+        for parameter, state in list(optimizer.state.items()):
+            if all(id(value) in unsaved for value in state.values()):
+                del optimizer.state[parameter]

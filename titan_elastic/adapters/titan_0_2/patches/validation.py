@@ -6,8 +6,27 @@ from typing import Any
 
 import torch
 from torchtitan.components.loss import IGNORE_INDEX
+from torchtitan.components.validate import Validator
 
 from titan_elastic.config import ConfigError
+
+
+def even_out_ranks(
+    validator: Any, any_batch: Callable[[], Any], on_all_ranks: Callable[[bool], bool]
+) -> None:
+    """Has the validator read through `evened_out`, unless it has a `validate` of the user's."""
+    validate = validator.validate
+
+    def validate_evenly(*args: Any, **kwargs: Any) -> Any:
+        loader = validator.validation_dataloader
+        validator.validation_dataloader = evened_out(loader, any_batch(), on_all_ranks)
+        try:
+            return validate(*args, **kwargs)
+        finally:
+            validator.validation_dataloader = loader
+
+    if getattr(validate, "__func__", None) is Validator.validate:
+        validator.validate = validate_evenly
 
 
 def evened_out(

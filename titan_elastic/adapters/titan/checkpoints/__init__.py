@@ -1,0 +1,1 @@
+"""Connects TorchTitan's checkpoint manager and config to `replica/checkpoints`."""

@@ -1,0 +1,129 @@
+"""Checks at launch what the first load and the last save will need."""
+
+import contextlib
+import errno
+import importlib
+import os
+import tempfile
+from pathlib import Path
+
+from titan_elastic.adapters.titan.checkpoints.options import (
+    NEWEST,
+    checkpoint_options,
+    checkpoint_path,
+)
+from titan_elastic.adapters.titan.job import TitanJob
+from titan_elastic.config import ConfigError
+from titan_elastic.job import checkpoint_index as index
+from titan_elastic.replica.checkpoints.choice import (
+    check_initial_stream_count,
+    check_stream_count,
+    choose,
+    is_from_this_command,
+)
+
+# The errors that will not go away while the job runs, as a full disk may.
+_LASTING_ERRORS = errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOENT
+
+
+def check_settings(job: TitanJob) -> list[str]:
+    """Raises ConfigError for checkpoint settings that cannot be met. Returns warnings."""
+    section = job.checkpoint
+    if not job.has_checkpoints:
+        if section.load_step != NEWEST:
+            raise ConfigError("checkpoint.load_step needs checkpoint.enable = true")
+        keys = [k for k in ("initial_load_path", "initial_load_in_hf") if getattr(section, k)]
+        return [f"checkpoint.{key} has no effect without checkpoint.enable" for key in keys]
+    if section.last_save_in_hf and not section.load_only:
+        _check_hugging_face(job, "last_save_in_hf", "last_save_model_only")
+    return []
+
+
+def check_folder(job: TitanJob, streams: int) -> list[str]:
+    """Raises ConfigError if the job cannot start from what is on disk. Returns warnings.
+
+    `streams` is the number of the job's data streams. The folder is not changed.
+    """
+    if not job.has_checkpoints:
+        return []
+    options = checkpoint_options(job, streams, launch_id=None)
+    try:
+        warnings = [
+            f"{entry.path} was not written to its end, and is passed over"
+            for entry in index.entries(options.path)
+            if entry.kind == index.PUBLISHED and not entry.is_in_use()
+        ]
+        if (choice := choose(options)) is None:
+            if options.initial_path:
+                _check_initial_path(job, options.initial_path)
+                with contextlib.suppress(index.Damaged):  # The load reports that.
+                    check_initial_stream_count(options)
+            return warnings
+        with contextlib.suppress(index.Damaged):  # The load reports that, and takes another.
+            check_stream_count(choice, options)
+    except OSError as error:
+        raise ConfigError(f"checkpoint.folder cannot be read: {error}") from error
+    if is_from_this_command(choice.manifest, options) and not choice.finishes_job:
+        keys = []
+        if options.load_step is not None:
+            keys.append("load_step")
+        if options.excluded:
+            keys.append("exclude_from_loading")
+        warnings += [
+            f"checkpoint.{key} took effect when this command first ran, so it goes on from "
+            f"{choice.entry.path}. To apply it again, move away the checkpoints written since"
+            for key in keys
+        ]
+    return warnings
+
+
+def writing_problems(job: TitanJob) -> list[str]:
+    """Returns what keeps this machine from writing checkpoints."""
+    if not job.has_checkpoints or job.checkpoint.load_only:
+        return []
+    path = checkpoint_path(job).absolute()
+    # The folder is not made, or plain TorchTitan would ignore `initial_load_path`.
+    nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    try:
+        os.rmdir(tempfile.mkdtemp(prefix=".probe-", dir=nearest))
+    except OSError as error:
+        if error.errno in _LASTING_ERRORS:
+            return [f"checkpoint.folder: cannot write in {nearest}: {error.strerror}"]
+    return []
+
+
+def _check_hugging_face(job: TitanJob, key: str, weights_only_key: str) -> None:
+    """Raises ConfigError unless the Hugging Face format, which `key` asks for, can be used."""
+    if not getattr(job.checkpoint, weights_only_key):
+        raise ConfigError(f"checkpoint.{key} needs checkpoint.{weights_only_key} = true")
+    if not job.has_state_dict_adapter():
+        raise ConfigError(
+            f"checkpoint.{key} needs a state dict adapter, and model {job.model_name} has none"
+        )
+    try:
+        importlib.import_module("safetensors.torch")
+    except ImportError as error:
+        raise ConfigError(f"checkpoint.{key} needs safetensors: pip install safetensors") from error
+
+
+def _check_initial_path(job: TitanJob, path: Path) -> None:
+    """Raises ConfigError unless `path` has weights in the format that the config names."""
+    section = job.checkpoint
+    key = "checkpoint.initial_load_path" if section.initial_load_path else "model.hf_assets_path"
+    if not path.is_dir():
+        raise ConfigError(f"{key}: there is no folder at {path}")
+    if section.initial_load_in_hf:
+        _check_hugging_face(job, "initial_load_in_hf", "initial_load_model_only")
+        if not _has_safetensors(path):
+            raise ConfigError(f"{key}: {path} has no .safetensors file")
+    elif section.initial_load_in_hf_quantized:
+        raise ConfigError("checkpoint.initial_load_in_hf_quantized needs initial_load_in_hf = true")
+    elif not any(path.glob(f"*{index.METADATA}")):
+        advice = "Name a step-N folder"
+        if _has_safetensors(path):
+            advice = "For Hugging Face weights, set checkpoint.initial_load_in_hf = true"
+        raise ConfigError(f"{key}: {path} has no {index.METADATA}. {advice}")
+
+
+def _has_safetensors(path: Path) -> bool:
+    return any(path.glob("*.safetensors"))

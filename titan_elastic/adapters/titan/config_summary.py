@@ -1,0 +1,73 @@
+"""Lists what all replicas of a job must have in common, so that a joiner can be checked."""
+
+import hashlib
+from collections.abc import Sequence
+from importlib.metadata import version
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from titan_elastic.adapters.titan.job import TitanJob
+from titan_elastic.adapters.titan.layout import Layout
+from titan_elastic.protocol.digest import digest
+from titan_elastic.version import __version__
+
+# Those of our keys that must be equal in all replicas. The job lists TorchTitan's.
+_COMPARED_KEYS = (
+    "fault_tolerance.min_replica_size",
+    "fault_tolerance.batch_policy",
+    "fault_tolerance.audit_interval",
+    "fault_tolerance.max_skipped_batches",
+    "fault_tolerance.semi_sync_method",
+    "fault_tolerance.sync_steps",
+    "fault_tolerance.num_fragments",
+    "fault_tolerance.module_fqns_per_model_fragment",
+    "fault_tolerance.fragment_sync_delay",
+    "fault_tolerance.fragment_update_alpha",
+    "fault_tolerance.should_quantize",
+)
+
+
+def versions() -> dict[str, str]:
+    """Returns the version of each package that must be the same on all hosts."""
+    libraries = {name: version(name) for name in ("torch", "torchtitan")}
+    return libraries | {"titan-elastic": __version__}
+
+
+def summarize_config(
+    job: TitanJob, layout: Layout, parameters: Sequence[torch.Tensor], first_batch: Any
+) -> dict[str, str]:
+    """Returns each setting as text, by the name that an error should give it.
+
+    `first_batch` is that of slot 0. It is None under a controller, which gives all replicas the
+    same files, and tells them how many they are.
+    """
+    summary = {f"the version of {name}": number for name, number in versions().items()}
+    summary.update(job.compared_settings(has_same_paths=first_batch is None))
+    summary.update((key, repr(attrgetter(key)(job.config))) for key in _COMPARED_KEYS)
+    if first_batch is not None:
+        summary["fault_tolerance.replicas"] = str(layout.replicas)
+    shapes = [(tuple(p.shape), p.dtype, p.requires_grad) for p in parameters]
+    return summary | {
+        "fault_tolerance.group_size": str(layout.settings.group_size),
+        "fault_tolerance.ranks_per_replica": str(layout.ranks),
+        "fault_tolerance.process_group": layout.backend,
+        "fault_tolerance.checksum_interval": str(layout.checksum_interval),
+        "the device's FP8 type": layout.settings.float8,
+        "the digest of the parameters' shapes": digest(shapes),
+        "the digest of the first batch": _batch_digest(first_batch),
+    }
+
+
+def _batch_digest(batch: Any) -> str:
+    """Returns a digest of the batch's integer tensors, such as its tokens.
+
+    Floats are left out, because each process may augment its images differently.
+    """
+    hashed = hashlib.blake2b(digest_size=8)
+    for leaf in tree_leaves(batch):
+        if isinstance(leaf, torch.Tensor) and leaf.dtype in (torch.int32, torch.int64):
+            hashed.update(leaf.cpu().numpy().tobytes())
+    return hashed.hexdigest()

@@ -1,0 +1,212 @@
+"""The `Engine` that is a TorchTitan trainer. `replica/engine.py` says what each method must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
+
+from titan_elastic.adapters.titan.data import TitanLoaders, rank_along
+from titan_elastic.adapters.titan.pipeline import after_shape_inference
+from titan_elastic.adapters.titan.step_metrics import StepMetrics
+from titan_elastic.adapters.titan.train_step import SplitTrainStep
+from titan_elastic.compat.dtensor import OnShards, local
+from titan_elastic.compat.fsdp import force_reshard
+from titan_elastic.config import ConfigError
+from titan_elastic.replica.engine import (
+    BackwardResult,
+    Batch,
+    OptimizerFigures,
+    PassTotals,
+    StepStats,
+)
+from titan_elastic.replica.options import SemiSyncOptions
+from titan_elastic.replica.state import TrainingState
+from titan_elastic.replica.tensors import OptionalTensors, checksum, shaped_like, take_gradient
+
+
+@dataclass(frozen=True)
+class TrainerParts:
+    """What TorchTitan's constructor has built, wherever that version keeps it."""
+
+    device: torch.device
+    # The degrees of parallelism, and their meshes.
+    dims: Any
+    model_parts: Sequence[torch.nn.Module]
+    optimizers: Any
+    schedulers: Any
+    metrics_processor: Any
+    # The object that has the step and `ntokens_seen`.
+    train_state: Any
+    # These two are None if the job has no use for them.
+    validator: Any
+    pipeline_schedule: Any
+    # False on the earlier stages of a pipeline.
+    has_loss: bool
+
+
+def plain_name(name: str) -> str:
+    """Returns a tensor's name without the model part's number and the names of wrappers."""
+    wrappers = ("_orig_mod", "_checkpoint_wrapped_module")
+    return ".".join(part for part in name.split(".")[1:] if part not in wrappers)
+
+
+class TitanEngine(ABC):
+    """Implements `Engine`."""
+
+    # How the names of the buffers end that count in the forward pass, for an optimizer hook.
+    counter_names: tuple[str, ...]
+    # Whether the training step divides a gradient by the `normaliser`.
+    normalises_gradients = True
+
+    def __init__(
+        self,
+        parts: TrainerParts,
+        train_step: SplitTrainStep,
+        loaders: TitanLoaders,
+        token_shares: int,
+    ) -> None:
+        """`token_shares` is as for `StepMetrics`."""
+        self.parts, self.loaders, self.device = parts, loaders, parts.device
+        self._train_step = train_step
+        self._metrics = StepMetrics(parts.metrics_processor, parts.train_state, token_shares)
+        self.any_batch: Batch = None
+        self.open_loader, self.iterate = loaders.open, loaders.iterate
+
+        model = torch.nn.ModuleList(parts.model_parts)
+        self._fsdp_modules = [each for each in model.modules() if isinstance(each, FSDPModule)]
+        # The frozen ones too.
+        self.all_parameters = list(model.parameters())
+        trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        self.parameters: Sequence[torch.Tensor] = list(trained.values())
+        self.parameter_names: Sequence[str] = [plain_name(name) for name in trained]
+        self._buffers = buffers = dict(model.named_buffers())
+        self._counters_by_name = {
+            name: buffers.pop(name) for name in list(buffers) if name.endswith(self.counter_names)
+        }
+        self.counters: Sequence[torch.Tensor] = list(self._counters_by_name.values())
+        if parts.pipeline_schedule and self.counters:
+            after_shape_inference(parts.pipeline_schedule, self._clear_counters)
+        self.state = TrainingState(
+            weights=[*self.all_parameters, *buffers.values()],
+            optimizers=list(parts.optimizers),
+            objects={"trainer": parts.train_state, "schedule": parts.schedulers},
+        )
+
+    def semi_sync_options(self) -> SemiSyncOptions | None:
+        return None
+
+    def seed_key(self, slot: int) -> tuple[int, ...]:
+        # Tensor-parallel ranks have the same key, because they work on the same activations.
+        dims = self.parts.dims
+        return self.loaders.dp_rank(slot), rank_along(dims, "pp"), rank_along(dims, "cp")
+
+    def connect_lazy_groups(self) -> None:
+        """Has NCCL make the communicators that TorchTitan first uses after a step.
+
+        They are for the logged loss and for a barrier. The other replicas would wait for them.
+        """
+        loss_mesh = self.parts.dims.get_optional_mesh("loss")
+        for group in [None, *([loss_mesh.get_group()] if loss_mesh else [])]:
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+
+    def count_loading_time(self, seconds: float) -> None:
+        self.parts.metrics_processor.data_loading_times.append(seconds)
+
+    def warm_up(self, batch: Batch) -> None:
+        """Also raises ConfigError for a model that changes a buffer in its forward pass."""
+        before = {name: checksum([local(buffer)]) for name, buffer in self._buffers.items()}
+        self._train_step.backward_only([batch], normaliser=self._count_tokens(batch)[0])
+        self._train_step.take_loss_sums()
+        self.parts.optimizers.zero_grad()
+        self._clear_counters()
+        for name, buffer in self._buffers.items():
+            if checksum([local(buffer)]) != before[name]:
+                raise ConfigError(
+                    f"the model changes its buffer {plain_name(name)} in the forward pass, "
+                    "so replicas would drift apart. This is not supported"
+                )
+
+    def warm_up_optimizer(self) -> None:
+        # A first step is slow, because DTensor plans each operation and the moments are allocated.
+        for parameter in self.parameters:
+            parameter.grad = shaped_like(parameter, torch.zeros_like(local(parameter)))
+        with OnShards():
+            for optimizer in self.parts.optimizers:  # The container's hooks must not fire.
+                optimizer.step()
+                self.state.reusable_moments.update(optimizer.state)
+                optimizer.state.clear()
+        self.parts.optimizers.zero_grad()
+
+    def forward_backward(
+        self,
+        step: int,
+        batches: Sequence[Batch],
+        normaliser: float,
+        before_microbatch: Callable[[int], None],
+    ) -> BackwardResult:
+        self._clear_counters()
+        self._train_step.backward_only(batches, normaliser, before_microbatch)
+        return BackwardResult(
+            gradients=[take_gradient(parameter) for parameter in self.parameters],
+            counts=[local(counter).clone() for counter in self.counters],
+            totals=self._take_totals(batches),
+        )
+
+    def optimizer_step(
+        self, gradients: OptionalTensors, counts: Sequence[torch.Tensor], stats: StepStats
+    ) -> None:
+        for counter, count in zip(self.counters, counts, strict=True):
+            local(counter).copy_(count)
+
+        def set_gradients() -> None:
+            for parameter, gradient in zip(self.parameters, gradients, strict=True):
+                if gradient is not None and parameter.grad is None:
+                    parameter.grad = shaped_like(parameter, gradient)
+
+        self._metrics.begin_commit(stats)
+        with OnShards():
+            self._train_step.optimizer_only(self.any_batch, set_gradients)
+        self.parts.optimizers.zero_grad()
+
+    def optimizer_figures(self) -> OptimizerFigures:
+        return self._train_step.figures
+
+    def reshard(self) -> None:
+        """Frees the whole weights that a validation or an exception has left gathered."""
+        for module in self._fsdp_modules:
+            force_reshard(module)
+
+    def clean_up(self) -> None:
+        self.reshard()
+        self.parts.optimizers.zero_grad()
+
+    def validates_after(self, step: int) -> bool:
+        return bool(self.parts.validator and self.parts.validator.should_validate(step))
+
+    def _take_totals(self, batches: Sequence[Batch]) -> PassTotals:
+        """Returns the figures of the microbatches since the last call, which had these batches."""
+        dims = self.parts.dims
+        loss_sums = self._train_step.take_loss_sums()
+        # In float64, which rounds nothing, so that the loss does not depend on the deal.
+        loss_sum = sum(torch.stack(loss_sums).tolist()) if self.parts.has_loss else 0.0
+        tokens, valid_tokens = map(sum, zip(*map(self._count_tokens, batches), strict=True))
+        self.parts.metrics_processor.ntokens_since_last_log += tokens
+        # Ranks that have the same rows, or the same loss, each count their part of it.
+        return PassTotals(
+            tokens=tokens / dims.non_data_parallel_size,
+            valid_tokens=valid_tokens / dims.non_data_parallel_size,
+            loss_sum=loss_sum / dims.tp,
+            mean_loss=loss_sum / max(valid_tokens, 1),
+        )
+
+    def _clear_counters(self) -> None:
+        for counter in self.counters:
+            counter.zero_()
+
+    @abstractmethod
+    def _count_tokens(self, batch: Batch) -> tuple[int, int]:
+        """Returns the tokens of a batch, and those of them that count in the loss."""

@@ -1,0 +1,132 @@
+"""A job's config and trainer class, under names that are the same for each TorchTitan."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from titan_elastic.adapters import MetricsLogger
+from titan_elastic.config import ConfigError, FaultTolerance
+
+if TYPE_CHECKING:
+    from titan_elastic.adapters.titan.loop import Rank
+
+
+class TitanJob(ABC):
+    """Each version's adapter has a subclass, which sets the attributes in its constructor."""
+
+    # TorchTitan's own config, with our section added. All versions have the sections `training`,
+    # `parallelism`, `debug`, `metrics` and `comm`.
+    config: Any
+    trainer_class: Any
+    fault_tolerance: FaultTolerance
+    # Whether the user has asked for fault tolerance, and not only left `enable` at its default.
+    asks_for_replicas: bool
+    title: str
+    dump_folder: str
+    hf_assets_path: str
+    # The checkpoint section. It has the defaults if `has_checkpoints` is false.
+    checkpoint: Any
+    has_checkpoints: bool
+    creates_seed_checkpoint: bool
+    # The tokens that a data rank computes before the next unit can begin.
+    microbatch_tokens: int
+    uses_float8: bool
+    # Names the user's methods that may count microbatches or change gradients. It may be empty.
+    own_step: str
+    # Whether the user's trainer class replaces the method that reads from the loader.
+    has_own_batch_generator: bool
+    # Names what makes FSDP add to one gradient twice in a microbatch. It may be empty.
+    adds_twice = ""
+    # How to get more work units from the same global batch.
+    smaller_units_advice: str
+
+    @property
+    @abstractmethod
+    def model_name(self) -> str: ...
+
+    @abstractmethod
+    def check(self) -> list[str]:
+        """Raises ConfigError for what no layout can train. Returns warnings. It may edit names."""
+
+    @abstractmethod
+    def fit_to_replicas(self) -> list[str]:
+        """Turns off or refuses what replicas cannot do. Returns warnings, or raises ConfigError."""
+
+    @abstractmethod
+    def accumulation(self, data_ranks: int) -> int:
+        """Returns the microbatches that fill the global batch. `data_ranks` counts all slots'."""
+
+    @abstractmethod
+    def uses_fsdp(self, data_ranks: int) -> bool:
+        """Returns whether a replica with that many data ranks reduces its gradients with FSDP."""
+
+    @abstractmethod
+    def describe_microbatches(self, count: int) -> str:
+        """Returns the size of one microbatch, and after an equals sign that of `count`."""
+
+    @abstractmethod
+    def build_model(self) -> torch.nn.Module:
+        """Builds the whole model, on the default device."""
+
+    @abstractmethod
+    def needs_tokenizer_files(self) -> bool: ...
+
+    @abstractmethod
+    def has_state_dict_adapter(self) -> bool:
+        """Returns whether the model's weights can be converted to and from Hugging Face's."""
+
+    @abstractmethod
+    def compared_settings(self, has_same_paths: bool) -> Iterator[tuple[str, str]]:
+        """Yields the name and the text of each of TorchTitan's keys that replicas must share."""
+
+    @abstractmethod
+    def what_is_trained(self) -> str:
+        """Returns the settings of the model and its training. The text must never change."""
+
+    @abstractmethod
+    def start_logging(self) -> None: ...
+
+    @abstractmethod
+    def open_wandb(self, folder: Path) -> MetricsLogger: ...
+
+    @abstractmethod
+    def train(self, rank: "Rank") -> None:
+        """Runs one rank of a replica until the replica leaves the job."""
+
+    @abstractmethod
+    def train_plainly(self) -> None:
+        """Runs one rank without fault tolerance, as TorchTitan's own `main` would."""
+
+    def gpu_only_settings(self) -> list[str]:
+        """Returns the settings of this version that cannot run on a CPU."""
+        return []
+
+    def ema_copies(self) -> int:
+        """Returns how many moving averages of the weights the job keeps."""
+        return 0
+
+    def retention_exemption(self) -> Callable[[int], bool] | None:
+        """Returns a function that tells by its step whether a checkpoint must be kept, if any."""
+        return None
+
+    def with_own_key_names(self, message: str) -> str:
+        """Returns a message, which names keys as 0.2.2 does, with this version's names."""
+        return message
+
+
+def replaced_methods(users_class: Any, titans_class: Any, *methods: str) -> list[str]:
+    """Returns those of the methods that `users_class` does not take from TorchTitan's class."""
+    return [m for m in methods if getattr(users_class, m).__module__ != titans_class.__module__]
+
+
+@contextmanager
+def own_key_names(job: TitanJob) -> Iterator[None]:
+    """Gives a ConfigError that is raised meanwhile the key names of the job's TorchTitan."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(job.with_own_key_names(str(error))) from error.__cause__

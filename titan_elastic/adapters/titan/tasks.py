@@ -1,0 +1,205 @@
+"""The entry points for an agent's children: the job's check, a trainer and the metrics setup."""
+
+import os
+import pkgutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from titan_elastic.adapters import MetricsSetup, entry_points
+from titan_elastic.adapters.titan.checkpoints import preflight
+from titan_elastic.adapters.titan.checkpoints.options import checkpoint_path
+from titan_elastic.adapters.titan.config_summary import versions
+from titan_elastic.adapters.titan.description import describe, describe_work_units
+from titan_elastic.adapters.titan.job import TitanJob, own_key_names
+from titan_elastic.adapters.titan.layout import Layout, resolve
+from titan_elastic.adapters.titan.loop import Rank
+from titan_elastic.adapters.titan.machine import machine_problems
+from titan_elastic.adapters.titan.memory import describe_memory
+from titan_elastic.config import ConfigError
+from titan_elastic.devices import health, masks, sharing
+from titan_elastic.devices.detect import gpu_count
+from titan_elastic.ipc.channel import Channel
+from titan_elastic.ipc.child_messages import (
+    CheckJob,
+    JobChecked,
+    JobRefused,
+    PrepareTrainer,
+    RankAssignment,
+    StoreAddress,
+)
+from titan_elastic.job import launch_script
+from titan_elastic.job.faults import check_survivable, parse_schedule
+from titan_elastic.job.process_log import log_to
+from titan_elastic.job.spec import ClusterSpec, JobSpec, LaunchSpec
+from titan_elastic.replica.agent_link import AgentLink
+from titan_elastic.replica.comm.store import open_store
+from titan_elastic.replica.heartbeat import HeartbeatSender, starting_up
+from titan_elastic.replica.identity import ReplicaIdentity
+
+
+def check(channel: Channel, task: CheckJob) -> None:
+    """Tells the controller, which has no torch, what it needs to know of the job."""
+    try:
+        job = _load(task.launch)
+        with own_key_names(job):
+            channel.send(_check(job, task))
+    except ConfigError as error:
+        channel.send(JobRefused(str(error)))
+
+
+def train(channel: Channel, task: PrepareTrainer) -> None:
+    """Gets ready, waits to be told which rank of which replica it is, and then trains."""
+    launch = task.launch
+    with starting_up(channel):
+        job = _load(launch)
+        layout = resolve(job, launch.ranks, launch.group_size)
+    if layout.shares_gpu:
+        sharing.pose_as_own_host()
+
+    assignment = channel.receive(RankAssignment)
+    log_to(Path(assignment.log), channel.warn)
+    job.start_logging()
+    heartbeat = HeartbeatSender(channel)
+    if assignment.rank == 0:
+        store = open_store(assignment.host)  # It serves until this variable is dropped.
+        channel.send(StoreAddress(assignment.host, store.port))
+    _set_rank_environment(assignment, channel.receive(StoreAddress), layout)
+    if "OMP_NUM_THREADS" not in os.environ:
+        # By the slots and not the replicas, since the number of threads changes a CPU's rounding.
+        ranks = _ranks_on_a_host(job, layout, layout.settings.group_size)
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
+    if not job.fault_tolerance.enable:
+        job.train_plainly()
+        return
+    job.fault_tolerance.replica_id = assignment.replica
+    identity = ReplicaIdentity(
+        replica=assignment.replica,
+        incarnation_id=assignment.incarnation_id,
+        lighthouse=f"http://{launch.lighthouse}",
+        host=assignment.host,
+        roster=assignment.roster,
+        secret=launch.secret,
+        launch_id=launch.launch_id,
+        journal_dir=launch.journal_dir,
+        committed_term=assignment.committed_term,
+        cold_slot_seconds=assignment.cold_slot_seconds,
+    )
+    job.train(Rank(layout, identity, AgentLink(channel), heartbeat))
+
+
+def metrics_setup(launch: LaunchSpec) -> MetricsSetup:
+    """Returns where the job's config wants its metrics."""
+    job = _load(launch)
+    config = job.config
+    return MetricsSetup(
+        folder=Path(job.dump_folder, config.metrics.save_tb_folder),
+        tensorboard=config.metrics.enable_tensorboard,
+        open_wandb=job.open_wandb if config.metrics.enable_wandb else None,
+    )
+
+
+def _load(launch: LaunchSpec) -> TitanJob:
+    """Imports the launch script first, since that may register parts of the job."""
+    trainer_class = launch_script.load(launch.script, launch.trainer)
+    job: TitanJob = pkgutil.resolve_name(entry_points().load)(launch.source, trainer_class)
+    return job
+
+
+def _check(job: TitanJob, task: CheckJob) -> JobChecked:
+    config, section = job.config, job.fault_tolerance
+    ranks = 1 if job.creates_seed_checkpoint else section.ranks_per_replica or task.launch.ranks
+    layout = resolve(job, ranks, task.launch.group_size)
+    group_size = layout.settings.group_size
+    gpus_needed = 1 if layout.shares_gpu else _ranks_on_a_host(job, layout, layout.replicas)
+    problems = machine_problems(job, gpus_needed)
+    warnings = [*layout.warnings, *preflight.check_settings(job)]
+    gpu_health = None
+    if section.launcher == "local" or task.on_worker:
+        gpu_health = health.check(masks.vendor())
+        problems += filter(None, [gpu_health.problem()])
+        warnings += gpu_health.warnings()
+        problems += preflight.writing_problems(job)
+        if section.enable:
+            warnings += preflight.check_folder(job, group_size * layout.data_ranks)
+    faults = parse_schedule(section.inject, layout.replicas, layout.ranks)
+    checks = tuple(k for k in ("audit_interval", "max_skipped_batches") if getattr(section, k))
+    check_survivable(faults, checks)
+    if section.audit_interval and layout.replicas < 3:
+        warnings.append("audits can name a faulty replica only if the job has at least three")
+    if section.audit_interval and not layout.settings.checkpoint_interval:
+        warnings.append(
+            "without checkpoints, the job cannot undo steps that an audit finds spoiled"
+        )
+    description = describe(job, layout)
+    if task.dry_run:
+        description += describe_work_units(job, layout) + describe_memory(job, layout)
+    spec = JobSpec(
+        title=job.title,
+        is_fault_tolerant=section.enable,
+        run_dir=os.path.abspath(job.dump_folder),
+        checkpoint_dir=os.path.abspath(checkpoint_path(job)),
+        saves_checkpoints=layout.settings.checkpoint_interval > 0,
+        group_size=group_size,
+        replicas=layout.replicas,
+        units=layout.settings.units,
+        is_resizable=not layout.settings.own_slot_only,
+        ranks=layout.ranks,
+        steps=layout.settings.steps,
+        shrink=layout.settings.shrink,
+        hang_timeout=section.hang_timeout_seconds,
+        log_interval=config.metrics.log_freq,
+        prometheus_port=section.prometheus_port,
+        writes_metrics=config.metrics.enable_tensorboard or config.metrics.enable_wandb,
+        faults=faults,
+        cluster=_cluster_spec(section, layout.replicas),
+        description=description,
+        warnings=[job.with_own_key_names(text) for text in warnings],
+        problems=[job.with_own_key_names(text) for text in problems],
+        host_traits=_host_traits(layout),
+        checks=checks,
+        on_event=section.on_event.strip(),
+    )
+    return JobChecked(spec, gpu_health)
+
+
+def _cluster_spec(section: Any, replicas: int) -> ClusterSpec:
+    return ClusterSpec(
+        launcher=section.launcher,
+        hosts=section.hosts,
+        hosts_per_replica=section.hosts_per_replica,
+        wanted_hosts=replicas * section.hosts_per_replica + section.spare_hosts,
+        min_hosts=section.min_replica_size * section.hosts_per_replica,
+        host_timeout=section.host_timeout_seconds,
+        controller_timeout=section.controller_timeout_seconds,
+        interface=section.interface,
+        slurm_options=section.slurm_options,
+        kubernetes_selector=section.kubernetes_selector,
+    )
+
+
+def _host_traits(layout: Layout) -> str:
+    backend = f"{layout.backend} {layout.settings.float8}".strip()
+    packages = (f"{name} {number}" for name, number in versions().items())
+    return ", ".join([f"{layout.ranks} ranks a replica", backend, *packages])
+
+
+def _ranks_on_a_host(job: TitanJob, layout: Layout, replicas: int) -> int:
+    section = job.fault_tolerance
+    if section.launcher == "local":
+        return replicas * layout.ranks
+    return int(layout.ranks // section.hosts_per_replica)
+
+
+def _set_rank_environment(assignment: RankAssignment, store: StoreAddress, layout: Layout) -> None:
+    """Sets the variables that torchrun would have set for this rank."""
+    os.environ.update(
+        RANK=str(assignment.rank),
+        WORLD_SIZE=str(layout.ranks),
+        # An index among the GPUs that the user made visible, so no mask has to be rewritten.
+        LOCAL_RANK=str(assignment.device if gpu_count() and not layout.shares_gpu else 0),
+        MASTER_ADDR=store.address,
+        MASTER_PORT=str(store.port),
+        TORCHELASTIC_USE_AGENT_STORE="True",  # Makes every rank a client of rank 0's store.
+    )

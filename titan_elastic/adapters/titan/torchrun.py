@@ -1,0 +1,90 @@
+"""Runs a trainer that torchrun has started, with no controller and no agent."""
+
+import logging
+import os
+import pkgutil
+import socket
+import uuid
+from urllib.parse import urlsplit
+
+import torch.distributed as dist
+
+from titan_elastic.adapters import entry_points
+from titan_elastic.adapters.titan.checkpoints import preflight
+from titan_elastic.adapters.titan.job import TitanJob, own_key_names
+from titan_elastic.adapters.titan.layout import Layout, resolve
+from titan_elastic.adapters.titan.loop import Rank
+from titan_elastic.adapters.titan.machine import machine_problems
+from titan_elastic.config import ConfigError
+from titan_elastic.job.source import JobSource
+from titan_elastic.protocol.messages import Roster
+from titan_elastic.replica.agent_link import AgentLink
+from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.replica.identity import ReplicaIdentity
+
+_logger = logging.getLogger(__name__)
+
+
+def run(source: JobSource, trainer_class: type) -> None:
+    """Checks the job, and trains as one rank of one replica. Raises ConfigError for a bad job."""
+    job = pkgutil.resolve_name(entry_points().load)(source, trainer_class)
+    job.start_logging()
+    with own_key_names(job):
+        _check_and_train(job)
+    dist.destroy_process_group()
+
+
+def _check_and_train(job: TitanJob) -> None:
+    section = job.fault_tolerance
+    section.launcher, section.hosts = "local", []  # torchrun has placed this rank already.
+    section.hosts_per_replica, section.spare_hosts = 1, 0
+    # As with TorchTitan's own trainer, a job that neither asks nor has a lighthouse trains plainly.
+    section.enable &= job.asks_for_replicas or "TORCHFT_LIGHTHOUSE" in os.environ
+    ranks = int(os.environ["WORLD_SIZE"])
+    layout = resolve(job, ranks, is_placed=True)
+    warnings = [*layout.warnings, *preflight.check_settings(job)]
+    problems = machine_problems(job, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    problems += preflight.writing_problems(job)
+    if problems:
+        raise ConfigError(problems[0])
+    if section.enable:
+        _train_as_replica(job, layout, warnings)
+    else:
+        job.train_plainly()
+
+
+def _train_as_replica(job: TitanJob, layout: Layout, warnings: list[str]) -> None:
+    section, group_size = job.fault_tolerance, layout.settings.group_size
+    lighthouse = os.environ.get("TORCHFT_LIGHTHOUSE", "")
+    if not lighthouse.startswith("http://"):
+        raise ConfigError("set TORCHFT_LIGHTHOUSE to the lighthouse's address, http://HOST:PORT")
+    if section.replica_id >= layout.replicas:
+        key = "replicas" if section.replicas else "group_size"
+        raise ConfigError(f"fault_tolerance.replica_id must be below the {key}, {layout.replicas}")
+    for key in "inject", "on_event":
+        if getattr(section, key):
+            raise ConfigError(f"fault_tolerance.{key} needs the controller: use titan-elastic run")
+    for warning in warnings + preflight.check_folder(job, group_size * layout.data_ranks):
+        _logger.warning(job.with_own_key_names(warning))
+    identity = ReplicaIdentity(
+        replica=section.replica_id,
+        incarnation_id=uuid.uuid4().hex[:12],
+        lighthouse=lighthouse,
+        host=_address_towards(lighthouse),
+        roster=Roster(revision=0, wanted=layout.replicas, numbers=layout.replicas),
+        secret=os.environ.get("TITAN_ELASTIC_SECRET", ""),
+    )
+    job.train(Rank(layout, identity, AgentLink(), HeartbeatSender(None)))
+
+
+def _address_towards(lighthouse: str) -> str:
+    """Returns this host's address on the interface that reaches the lighthouse.
+
+    The host's name may resolve to another interface, or to none.
+    """
+    url = urlsplit(lighthouse)
+    addresses = socket.getaddrinfo(url.hostname, url.port, type=socket.SOCK_DGRAM)
+    family, kind, _, _, target = addresses[0]
+    with socket.socket(family, kind) as udp:
+        udp.connect(target)  # This picks a route, and sends nothing.
+        return str(udp.getsockname()[0])
