@@ -44,12 +44,12 @@ def test_a_kill_a_freeze_and_a_resize_change_no_bit_of_the_weights_or_their_ema(
     start, replicas, ranks
 ):
     fixed = LLAMA | {"group_size": replicas, "ranks_per_replica": ranks, "optim.ema": [0.9]}
-    fixed |= {"training.steps": 16, "hang_timeout_seconds": 10}
+    fixed |= {"training.steps": 23, "hang_timeout_seconds": 10}
     job = start(
-        fixed | {"inject": ["kill:step=2:replica=0", "freeze:step=8:replica=1"]}, hold_after=14
+        fixed | {"inject": ["kill:step=2:replica=0", "freeze:step=7:replica=1"]}, hold_after=17
     )
-    job.wait_for_step(14)
-    job.scale(replicas - 1)
+    assert len(job.wait_for_step(17)["replicas"]) == replicas
+    job.scale(replicas - 1)  # A surplus replica still takes the steps that are planned already.
     job.release().wait()
     clean = start(fixed, name="clean").wait()
 
