@@ -102,6 +102,7 @@ def test_a_torchtitan_that_cannot_run_the_job_is_refused_with_what_to_install(
 ):
     versions = {"torchtitan": titan, "torch": torch}
     monkeypatch.setattr(adapters, "version", versions.get)
+    monkeypatch.setattr(adapters, "entry_points", adapters.entry_points.__wrapped__)  # No cache.
     with pytest.raises(ConfigError, match=message):
         adapters.check_kind_of_job(is_recipe)
 

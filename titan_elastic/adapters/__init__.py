@@ -6,6 +6,7 @@ read that table too, so this module must import nothing heavy.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Protocol
@@ -93,6 +94,7 @@ def _installed(package: str) -> Version:
         raise ConfigError(f"{package} is not installed: {_INSTALL_0_2}") from None
 
 
+@cache  # The agent asks for each child that it forks, and a look-up searches all of sys.path.
 def entry_points() -> EntryPoints:
     """Returns the adapter for this host's TorchTitan. Raises ConfigError if that has none."""
     found = _installed("torchtitan")
