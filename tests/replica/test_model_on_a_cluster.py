@@ -1,18 +1,14 @@
 """As `test_model.py`, with controllers that follow each other, each with its own lighthouse."""
 
-import random
-
 import pytest
+from simulation import schedules
 from simulation.cluster import SimulatedCluster
 from simulation.job import BrokenPromise
 from simulation.process import install_stand_ins
 from simulation.schedules import (
     FAULTS,
-    FAULTS_IN_A_SCHEDULE,
     RandomFaults,
-    check_that_only_time_was_lost,
     explore,
-    random_job,
 )
 
 from titan_elastic.protocol import history
@@ -75,17 +71,8 @@ class ClusterFaults(RandomFaults):
 
 
 def run_random_schedule(seed):
-    dice = random.Random(seed)
     names = FAULTS + ["lose_the_controller", "lose_the_run_folder"] * 2 + ["split_in_two"] * 6
-    with random_job(dice, SimulatedCluster) as job:
-        faults = ClusterFaults(job, dice)
-        job.train_to(dice.randrange(3))
-        for _ in range(FAULTS_IN_A_SCHEDULE):
-            if job.has_lost_its_state:
-                break
-            getattr(faults, dice.choice(names))()
-        check_that_only_time_was_lost(job)
-    return job.reached
+    return schedules.run_random_schedule(seed, SimulatedCluster, ClusterFaults, names)
 
 
 def test_the_promises_hold_with_two_controllers_and_two_lighthouses():

@@ -158,16 +158,16 @@ def check_that_only_time_was_lost(job):
     require(job.meet_until(lambda: not job.alive, 40), 5, "a replica cannot leave")
 
 
-def run_random_schedule(seed):
+def run_random_schedule(seed, job_class=SimulatedJob, faults_class=RandomFaults, names=FAULTS):
     """Returns how often the schedule has reached each case."""
     dice = random.Random(seed)
-    with random_job(dice) as job:
-        faults = RandomFaults(job, dice)
+    with random_job(dice, job_class) as job:
+        faults = faults_class(job, dice)
         job.train_to(dice.randrange(3))
         for _ in range(FAULTS_IN_A_SCHEDULE):
             if job.has_lost_its_state:
                 break
-            getattr(faults, dice.choice(FAULTS))()
+            getattr(faults, dice.choice(names))()
         check_that_only_time_was_lost(job)
     return job.reached
 
