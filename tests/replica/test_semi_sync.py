@@ -47,6 +47,15 @@ def test_without_faults_the_result_is_that_of_torchfts_own_algorithm(start, meth
 
 
 @pytest.mark.long
+def test_a_joiner_whose_donor_is_in_the_last_window_does_not_end_the_job_early(start):
+    settings = {"semi_sync_method": "local_sgd", "sync_steps": 2, "training.steps": 4}
+    job = start(settings | {"min_replica_size": 2, "inject": ["kill:step=3:replica=1"]}).wait()
+
+    assert [event["step"] for event in job.events("healed")] == [0, 2]
+    assert job.events("job_ended")[0]["step"] == 4
+
+
+@pytest.mark.long
 def test_rejoining_in_mid_window_and_resuming_keep_one_outer_state(start):
     faults = [
         "kill:step=4:replica=1",

@@ -112,6 +112,8 @@ class QuorumLoop:
         if self._changes:
             self._changes.begin()
         self.session.join()
+        # A semi-synchronous donor has counted local steps that are not committed.
+        self._engine.set_step(self.session.step)
         if self._changes and self._changes.were_all_loaded and self._has_loop_run():
             assert self._engine.scope
             self._healed = TrainerSnapshot(self._engine.scope)
