@@ -47,7 +47,7 @@ def measure(repeats):
     parts = {
         "the weights' checksum": (digest, 2),
         "the optimizer's checksum": (2 * digest, 1 / CHECKSUM_INTERVAL),
-        "the gradient's norm": (time_alone(squared_norm), 1),
+        "the gradient's norm": (time_alone(lambda each: squared_norm(each).value()), 1),
         "an audit": (audit, 1 / FaultTolerance.audit_interval),
         "a safety checkpoint": (save, step / 60 / FaultTolerance.max_unsaved_minutes),
     }

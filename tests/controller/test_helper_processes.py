@@ -98,12 +98,16 @@ def test_a_fork_server_that_is_killed_or_stopped_costs_nothing(start):
 def test_stopped_helpers_cost_no_replica_and_trainers_save_with_no_helper_left(start):
     saving = {"checkpoint.enable": True, "checkpoint.interval": 100_000}
     job = start(ENDLESS | saving | {"metrics.enable_tensorboard": True})
-    job.wait_for_replicas([0, 1])
+    job.wait_for_step(3)
     [agent] = psutil.Process(job.process.pid).children()
     agent.suspend()
     for service in "lighthouse", "metrics writer":
         os.kill(pid_of(job, service), signal.SIGSTOP)
+    step = job.events("step")[-1]["step"]
     wait_until(lambda: len(job.events("process_started")) == 4, "both services to be replaced")
+    # Steps have gone on while the lighthouse was frozen, which was for the whole hang timeout.
+    woken = min(each["time"] for each in job.events("fault") if each["process"] == "lighthouse")
+    assert max(each["step"] for each in job.events("step") if each["time"] < woken) >= step + 10
     job.wait_for_replicas([0, 1])
     assert job.faults() == [(None, "hang")] * 2
 

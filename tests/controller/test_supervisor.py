@@ -46,6 +46,7 @@ from titan_elastic.ipc.trainer_messages import (
     InjectFaults,
     Metrics,
     NotFinite,
+    PeerAdmitted,
     PeerLost,
     Ready,
     Restored,
@@ -155,7 +156,7 @@ def test_a_step_is_logged_once_and_without_what_is_only_for_the_controller(train
 def test_a_fault_of_a_drill_goes_to_its_replica_until_it_is_carried_out(training):
     [fault] = parse_schedule(["kill:step=2:replica=1"], 2, 1)
     job = training(faults=[fault])
-    assert job.local.forwarded(FIRST) == [Admit()]
+    assert job.local.forwarded(FIRST) == [Admit(), PeerAdmitted()]
     assert job.local.forwarded(SECOND) == [InjectFaults((fault,)), Admit()]
 
     job.deliver(SECOND, FaultInjected(0, step=3), Exited(KILLED))

@@ -90,7 +90,7 @@ def use_every_collective(store):
     survivor.regroup()
     peers, communicators = survivor.peers, standin.open_communicators()
     # Two communicators that run from two threads can deadlock.
-    assert not peers.can_overlap
+    assert not peers.can_run_in_background
     own, rows = torch.tensor([5.0, 6.0]).to(DEVICE), torch.empty(2, 2, device=DEVICE)
     echo = torch.empty(2, device=DEVICE)
 

@@ -189,7 +189,12 @@ def test_disputes_are_counted_across_the_lesser_divergences_on_the_way_back_to_t
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_a_vanished_gradient_may_have_hidden_in_overlapped_sums(overlaps):
     results = [AuditResult((0,), n, (float(n),), (1.0,), 2.0 - 1.5 * n) for n in (0, 1, 1)]
-    past = {"noise": 0.0, "unaudited_since": 4, "oldest_checkpoint": 1, "prefers_overlap": overlaps}
+    past = {
+        "noise": 0.0,
+        "unaudited_since": 4,
+        "oldest_checkpoint": 1,
+        "overlap_patience": overlaps,
+    }
     reports = [holder(r, audit_results=(each,), **past) for r, each in enumerate(results)]
     plan = plan_for(*reports, shared=replace(SETTINGS, has_audits=True))
     assert bool(plan.rollback) == overlaps

@@ -54,6 +54,6 @@ def test_two_sketches_are_about_as_far_apart_as_their_tensors(seed):
     everywhere = [one[0] + 0.01, None, one[2]]
     in_one_place = [one[0], None, one[2] + torch.eye(7)[3]]
     for other in everywhere, in_one_place:
-        expected = math.sqrt(squared_norm([one[0] - other[0], one[2] - other[2]]))
+        expected = math.sqrt(squared_norm([one[0] - other[0], one[2] - other[2]]).value())
         found = math.dist(sketch(one, seed), sketch(other, seed)) / math.sqrt(16)
         assert 0.3 < found / expected < 3

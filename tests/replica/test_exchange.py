@@ -50,7 +50,7 @@ def added_in_order(slots):
 def sum_in_slot_order(peers, slots_by_replica):
     contributions = {r: [(slot,) for slot in own] for r, own in enumerate(slots_by_replica)}
     own = {(slot,): gradient(slot) for slot in slots_by_replica[peers.index]}
-    return reduce.sum_in_unit_order(reduce.Sum(peers, TEMPLATES, own), contributions, 1)
+    return reduce.sum_in_unit_order(reduce.Sum(peers, TEMPLATES, own), contributions, 1).finish()
 
 
 def sum_in_any_order(peers, slots_by_replica):
@@ -59,7 +59,7 @@ def sum_in_any_order(peers, slots_by_replica):
     for count, slot in enumerate(slots, 1):
         finished.move_to_host()
         finished.add(Contribution(tuple(slots[:count])), [slot], gradient(slot))
-    return reduce.sum_in_any_order(reduce.Sum(peers, TEMPLATES, finished.tensors))
+    return reduce.sum_in_any_order(reduce.Sum(peers, TEMPLATES, finished.tensors)).finish()
 
 
 DEALS = [[[0], [1], [2, 3]], [[3, 0, 2], [], [1]], [[2, 1], [3, 0]], [[1, 3, 0, 2]]]
@@ -105,7 +105,9 @@ def accumulated(units):
 def test_a_slot_that_is_split_has_the_bits_of_one_that_is_accumulated(connect, deal):
     def add_up(peers):
         own = {units: accumulated(units) for units in deal[peers.index]}
-        return reduce.sum_in_unit_order(reduce.Sum(peers, TEMPLATES, own), dict(enumerate(deal)), 3)
+        return reduce.sum_in_unit_order(
+            reduce.Sum(peers, TEMPLATES, own), dict(enumerate(deal)), 3
+        ).finish()
 
     expected = [
         a if b is None else (a.float() + b.float()).to(a.dtype)
@@ -119,7 +121,7 @@ def test_a_slot_that_is_split_has_the_bits_of_one_that_is_accumulated(connect, d
 def test_the_sum_takes_the_memory_of_the_newest_contribution(connect):
     [peers], _ = connect(1)
     own = {(0,): gradient(0), (1,): gradient(1)}
-    sums = reduce.sum_in_unit_order(reduce.Sum(peers, TEMPLATES, own), {0: list(own)}, 1)
+    sums = reduce.sum_in_unit_order(reduce.Sum(peers, TEMPLATES, own), {0: list(own)}, 1).finish()
     assert [id(tensor) for tensor in sums] == [id(tensor) for tensor in own[1,]]
 
 

@@ -18,7 +18,7 @@ from simulation.schedules import explore
 
 from titan_elastic.policy.restarts import RestartPolicy
 from titan_elastic.protocol import divergence, history, plans, saving
-from titan_elastic.protocol.member import Member
+from titan_elastic.protocol.member import MOST_ROUNDS_IN_THE_GROUP, Member
 from titan_elastic.protocol.messages import Ending
 from titan_elastic.replica.checksums import Checksums
 from titan_elastic.replica.saves import Saves
@@ -33,10 +33,12 @@ CASES = [
     *(f"exception in {place}" for place in ("compute", "apply", "user code")),
     *("left", "heal in the background", "outvoted", "no majority", "NotFinite", "never finite"),
     *("end of the job", "end of the data", "Restored", "final checkpoint loaded", "state lost"),
-    *("save", "fenced save", "failed save", "final save given up", "heal in order to save"),
+    *("save", "fenced save", "failed save", "final save given up"),
     *("round after a false death notice", "shut out"),
     *("borrowed unit", "overlapped sum", "slow replica", "more replicas than slots"),
     *("stream on the move", "wait for a seek"),
+    *("round in the group", "commit with no lighthouse"),
+    *("overlapped sum of several passes", "garbled sum"),
     *("failure on one rank", "controller gives up"),
 ]
 
@@ -155,6 +157,59 @@ def a_donor_dies_in_a_heal():
         job.train_to(4)
 
 
+def a_group_meets_by_itself_while_a_joiner_waits(announces_joiners):
+    """Returns how many steps it commits before it comes to the lighthouse."""
+    with SimulatedJob(3) as job:
+        job.announces_joiners = announces_joiners
+        job.train_to(1)
+        job.kill([2])
+        job.train_to(3)
+        job.restart_the_dead()
+        for _ in range(2 * MOST_ROUNDS_IN_THE_GROUP):
+            job.meet_in_groups()
+        steps = job.committed_step - 3
+        job.train_to(job.committed_step + 2)
+        return steps
+
+
+def test_a_group_comes_to_the_lighthouse_for_a_joiner_and_else_after_a_while():
+    assert a_group_meets_by_itself_while_a_joiner_waits(announces_joiners=True) == 1
+    unannounced = a_group_meets_by_itself_while_a_joiner_waits(announces_joiners=False)
+    assert MOST_ROUNDS_IN_THE_GROUP - 2 <= unannounced <= MOST_ROUNDS_IN_THE_GROUP
+
+
+def test_a_group_stays_at_the_lighthouse_while_an_absent_replica_may_come_unannounced():
+    with SimulatedJob(3) as job:
+        job.train_to(2)
+        assert job.in_groups == {0, 1, 2}
+        job.train_to(5, absent=[2])
+        assert job.in_groups == {2}
+
+
+def test_commits_in_the_group_do_not_hide_a_quorum_that_it_has_missed():
+    with SimulatedJob(3) as job:
+        job.train_to(1)
+        job.kill([2])
+        job.train_to(3)
+        job.meet(absent=[0, 1])
+        job.meet_in_groups()
+        for _ in range(4):
+            job.meet(absent=[1])
+        assert job.committed_step == 4 and "no word from replica 1" in job.alive[0].plan.reason
+
+
+def an_overlapped_sum_leaves_garbage_on_one_replica():
+    with SimulatedJob(2, overlaps=True) as job:
+        job.train_to(2)
+        job.garbled = {1}
+        job.train_to(5)
+
+
+def no_digest_of_the_sum(monkeypatch):
+    record = Member.record_early_sum
+    monkeypatch.setattr(Member, "record_early_sum", lambda own, count, _: record(own, count, 0))
+
+
 def same_step(held, wanted):
     return bool(held and wanted) and held.step == wanted.step
 
@@ -183,6 +238,7 @@ MUTATIONS = [
     (a_bit_flips, without(divergence, "corrupt"), 1),
     (a_sum_fails_half_way, without(Member, "drop_contributions"), 1),
     (a_donor_dies_in_a_heal, without(Transfers, "_back_up"), 5),
+    (an_overlapped_sum_leaves_garbage_on_one_replica, no_digest_of_the_sum, 4),
 ]
 
 
@@ -441,6 +497,17 @@ def test_a_job_that_fails_compares_checksums_before_its_last_save():
         job.report_again(job.replicas)
         assert job.meet_until(lambda: job.disk or job.reached["outvoted"], 4)
         assert (job.reached["outvoted"], job.disk) == (1, {})
+
+
+def test_a_joiner_is_healed_at_the_end_if_no_holder_can_save():
+    with SimulatedJob(2, steps=3, checkpoint_interval=50) as job:
+        job.broken_disks = {0}
+        job.train_to(1)
+        job.kill([1])
+        assert job.meet_until(lambda: job.reached["failed save"], 8)
+        job.restart_the_dead()
+        assert job.meet_until(lambda: job.is_finished, 10)
+        assert job.reached["heal in order to save"] and list(job.disk) == [3]
 
 
 def test_a_background_save_that_ends_late_does_not_hide_a_failed_final_save():

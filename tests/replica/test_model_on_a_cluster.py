@@ -18,6 +18,7 @@ CASES = [
     "commit at the new lighthouse during a partition",
     "term refused: the other side was first",
     "run folder out of reach",
+    "commit in the group while there are two lighthouses",
 ]
 
 
@@ -55,7 +56,10 @@ class ClusterFaults(RandomFaults):
         for _ in range(dice.randint(2, 14)):
             commits = job.reached["Committed"]
             options = dice.choice([{}, {}, {}, {"deaf": self._few()}, {"unlucky": self._few()}])
-            if dice.random() < 0.5:
+            if dice.random() < 0.25:
+                job.meet_in_groups(**options)
+                job.reached[CASES[4]] += job.reached["Committed"] - commits
+            elif dice.random() < 0.5:
                 job.meet(**options)
                 job.reached[CASES[1]] += job.reached["Committed"] - commits
             else:
@@ -149,6 +153,19 @@ def test_a_schedule_passes_with_its_check_and_breaks_a_promise_without(
     remove_the_check(monkeypatch)
     with pytest.raises(BrokenPromise, match=f"promise {promise}"):
         schedule()
+
+
+def test_a_replica_that_has_moved_to_a_new_lighthouse_meets_its_old_group_no_more():
+    with SimulatedCluster(3) as job:
+        job.train_to(2)
+        job.succeed()
+        job.meet_in_groups()
+        assert steps(job) == [3, 3, 3]
+        job.move([1])
+        for _ in range(4):
+            job.meet_in_groups()
+            job.meet()
+        assert steps(job)[0] == steps(job)[2] == 3 < steps(job)[1]
 
 
 def test_a_minority_that_is_cut_off_with_the_lighthouse_leaves_the_training_to_the_rest():

@@ -1,6 +1,7 @@
 """Whole replicas of `PlainEngine` on a simulated GPU each, and checks of that simulation."""
 
 import itertools
+from collections import Counter
 
 import pytest
 import torch
@@ -15,11 +16,15 @@ from torch.distributed.fsdp import fully_shard
 from titan_elastic.compat.dtensor import local
 from titan_elastic.ipc.trainer_messages import Committed, Healed, TransferFailed, Warned
 from titan_elastic.protocol.messages import SharedSettings
-from titan_elastic.replica import tensors, work
+from titan_elastic.replica import overlap, tensors, work
 from titan_elastic.replica.comm import reduce
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
+from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
+from titan_elastic.replica.comm.payloads import CursorTable
+from titan_elastic.replica.group_rounds import GroupRounds
 from titan_elastic.replica.options import SemiSyncOptions
 from titan_elastic.replica.overlap import EarlySum
+from titan_elastic.replica.quorum_client import QuorumClient
 
 pytestmark = pytest.mark.long
 
@@ -63,7 +68,7 @@ class OnGpu(Replica):
             return super().start(*arguments)
 
     def steps(self):
-        """Returns the log of each step but the first, which also connects."""
+        """Returns the log of each step but the first, which also connects and is not overlapped."""
         parts = itertools.groupby(self.gpu.log, lambda entry: entry == "step")
         return [list(entries) for is_step, entries in parts if not is_step][1:-1]
 
@@ -103,24 +108,86 @@ def test_gpus_end_on_the_bits_of_cpus(fixed_order, overlap, backend):
     assert replicas[0].messages(Committed)[0].audited == (0, 1)
 
 
+@pytest.fixture
+def small_buckets(monkeypatch):
+    """The last layer fills two. The cursors get no room, being larger than the whole model."""
+
+    def with_no_room(cross_replica, settings, room):
+        return CursorTable(cross_replica, settings, [(*each[:2], 0) for each in room])
+
+    monkeypatch.setattr(reduce, "FEWEST_OVERLAPPED_BUCKETS", 48)
+    monkeypatch.setattr(overlap, "CursorTable", with_no_room)
+
+
+def last_backward_pass(step):
+    last_microbatch = step[len(step) - step[::-1].index("microbatch") :]
+    return last_microbatch[: last_microbatch.index("wait")]
+
+
 @pytest.mark.parametrize("kind", [OnGpu, UnderFsdp])
 @pytest.mark.parametrize("fixed_order", [False, True])
 def test_by_default_buckets_are_launched_in_the_backward_pass_in_one_order(
-    fixed_order, kind, monkeypatch
+    fixed_order, kind, small_buckets
 ):
-    monkeypatch.setattr(reduce, "FEWEST_OVERLAPPED_BUCKETS", 24)  # The last layer fills two.
     settings = SharedSettings(2, steps=4, units_per_slot=MICROBATCHES, fixed_order=fixed_order)
     first, second = train_on_gpus(settings, kind=kind, overlap="auto")
 
-    [step] = {tuple(each) for replica in (first, second) for each in replica.steps()}
-    last_microbatch = step[len(step) - step[::-1].index("microbatch") :]
-    backward = last_microbatch[: last_microbatch.index("wait")]
-    assert COLLECTIVES & set(backward[: min(map(backward.index, ("0.weight", "0.bias")))])
-    left = [each for each in last_microbatch[len(backward) :] if each in COLLECTIVES]
-    assert sum(each in COLLECTIVES for each in backward) > 2 * len(left)
+    for step, others in zip(first.steps(), second.steps(), strict=True):
+        assert step == others
+        backward = last_backward_pass(step)
+        assert COLLECTIVES & set(backward[: min(map(backward.index, ("0.weight", "0.bias")))])
+        left = sum(each in COLLECTIVES for each in step)
+        assert sum(each in COLLECTIVES for each in backward) > 0.8 * left
     assert_sound([first, second], train(options_for(settings))[0].weights())
     rates = [each.exchange_gb_per_second for each in first.messages(Committed)]
     assert rates[0] > 0 and rates[1:] == [None] * 3
+
+
+@pytest.mark.parametrize("kind", [OnGpu, UnderFsdp])
+@pytest.mark.parametrize("fixed_order", [False, True])
+def test_a_steady_step_adds_little_to_the_passes_and_the_sum(fixed_order, kind, monkeypatch):
+    def log_calls(owner, name, entry):
+        def logged(*arguments, real=getattr(owner, name)):  # noqa: B008
+            if gpu := streams.current_gpu():
+                gpu.log.append(entry)
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, logged)
+
+    for name in "gather", "broadcast":
+        log_calls(IntraReplicaGroup, name, name)
+    log_calls(GroupRounds, "meet", "round in the group")
+    log_calls(QuorumClient, "meet", "round at the lighthouse")
+    log_calls(reduce.Sum, "write", "bucket")
+    settings = SharedSettings(2, steps=4, units_per_slot=MICROBATCHES, fixed_order=fixed_order)
+    first, _ = train_on_gpus(settings, kind=kind, overlap="auto")
+
+    for step in first.steps():
+        counts = Counter(step)
+        assert sum(counts[each] for each in COLLECTIVES) == (1 + fixed_order) * counts["bucket"]
+        assert (counts["round in the group"], counts["round at the lighthouse"]) == (1, 0)
+        # The first gather is where TorchTitan would count the tokens.
+        inside = [each for each in step if each in ("gather", "broadcast", "microbatch")]
+        assert inside == ["gather", *["microbatch"] * MICROBATCHES, "gather", "broadcast"]
+        # The engine itself reads the loss of each microbatch.
+        assert counts["wait"] == MICROBATCHES + 2
+
+
+@pytest.mark.parametrize("fixed_order", [False, True])
+def test_the_sum_is_overlapped_while_a_replica_is_out(fixed_order, small_buckets):
+    settings = SharedSettings(3, steps=3, units_per_slot=MICROBATCHES, fixed_order=fixed_order)
+    options = options_for(settings, "nccl", overlap="auto", read_ahead_steps=4)
+    replicas = train(options, size=2, kind=OnGpu)
+
+    for replica in replicas:
+        assert replica.messages(Committed)[-1].units == (3, 3)
+        step = replica.steps()[-1]
+        backward = last_backward_pass(step)
+        assert COLLECTIVES & set(backward) and not COLLECTIVES & set(step[: step.index("0.bias")])
+        assert replica.gpu.races == replica.messages(TransferFailed) == []
+    exactly = {"atol": 0, "rtol": 0} if fixed_order else {}
+    expected = train(options_for(settings))[0].weights()
+    torch.testing.assert_close(replicas[0].weights(), expected, **exactly)
 
 
 @pytest.mark.parametrize("backend", ["nccl", "gloo"])
@@ -145,7 +212,7 @@ def test_diloco_ends_on_the_bits_of_cpus(quantize):
     assert_sound(train_on_gpus(settings, semi_sync=semi_sync), expected)
 
 
-def test_a_loss_in_the_overlapped_sum_and_a_heal_change_no_bit():
+def test_a_loss_in_the_overlapped_sum_and_a_heal_change_no_bit(small_buckets):
     settings = SharedSettings(3, steps=10**6, units_per_slot=MICROBATCHES, fixed_order=True)
     options = options_for(settings, "nccl", overlap="auto", seed=1)
 
@@ -177,17 +244,27 @@ def test_a_loss_in_the_overlapped_sum_and_a_heal_change_no_bit():
     assert_sound([first, replacement, last], clean[0].weights())
 
 
+LATE_USES = {
+    "an edit": lambda first, last, kept: last.grad.mul_(0.5),
+    "an edit of the data": lambda first, last, kept: local(last.grad).data.mul_(0.5),
+    "an edit of a kept tensor": lambda first, last, kept: kept[-1].mul_(0.5),
+    "a read": lambda first, last, kept: local(first.grad).add_(local(last.grad)),
+}
+
+
+@pytest.mark.parametrize("use", LATE_USES)
 @pytest.mark.parametrize("kind", [OnGpu, UnderFsdp])
-def test_a_gradient_that_the_model_edits_late_counts_with_that_edit(kind):
+def test_a_model_that_uses_a_gradient_late_gets_its_own_and_no_sum(kind, use):
     class Editing(kind):
         def make_engine(self, seed):
-            engine = super().make_engine(seed)
+            engine, kept = super().make_engine(seed), []
             first, *_, last = engine.parameters
-            first.register_post_accumulate_grad_hook(lambda _: halve(last.grad))
+            last.register_post_accumulate_grad_hook(lambda own: kept.append(own.grad))
+            first.register_post_accumulate_grad_hook(lambda _: use_late(first, last, kept))
             return engine
 
-    def halve(gradient):
-        gradient.mul_(0.5)
+    def use_late(*arguments):
+        LATE_USES[use](*arguments)
 
     settings = SharedSettings(2, steps=5)
     first, _ = train_on_gpus(settings, kind=Editing, overlap="auto")
@@ -195,6 +272,7 @@ def test_a_gradient_that_the_model_edits_late_counts_with_that_edit(kind):
 
     assert all(map(torch.equal, map(local, first.weights()), map(local, expected.weights())))
     assert "no longer overlaps" in first.messages(Warned)[0].text
+    assert not any(vars(type(each)).get("grad") for each in first.engine.parameters)
 
 
 def test_a_norm_is_taken_of_an_aligned_copy(monkeypatch):
@@ -205,11 +283,12 @@ def test_a_norm_is_taken_of_an_aligned_copy(monkeypatch):
     with Gpu().in_use() as gpu:
         shards = [*torch.ones(18, device=DEVICE).split([1, 4, 0, 3, 9, 1])]
         found = tensors.norms([*shards, torch.ones(4, dtype=torch.bfloat16, device=DEVICE)])
+        found = found.value()
 
     assert found == pytest.approx([1, 2, 0, 3**0.5, 3, 1, 2])
     assert all(each.numel() and each.data_ptr() % 16 == 0 for own in seen for each in own)
     assert all(len({each.dtype for each in own}) == 1 for own in seen)
-    assert gpu.log == ["wait", "wait"]
+    assert gpu.log == ["wait"]
 
 
 @pytest.mark.parametrize(

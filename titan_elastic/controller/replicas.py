@@ -16,7 +16,14 @@ from titan_elastic.controller.services import Services
 from titan_elastic.ipc.agent_messages import Kill, PrepareTrainers, SendSignal, StartRanks
 from titan_elastic.ipc.child_messages import RankAssignment
 from titan_elastic.ipc.journal import DeviceRange, Incarnation, JobState, Stage
-from titan_elastic.ipc.trainer_messages import Admit, InjectFaults, PeerLost, Resize, SaveNow
+from titan_elastic.ipc.trainer_messages import (
+    Admit,
+    InjectFaults,
+    PeerAdmitted,
+    PeerLost,
+    Resize,
+    SaveNow,
+)
 from titan_elastic.job import events
 from titan_elastic.job.faults import ScheduledFault
 from titan_elastic.job.spec import JobSpec, LaunchSpec
@@ -198,6 +205,9 @@ class Replicas:
             self._cluster.forward(incarnation, Resize(self._state.roster))
         if self._requested_save:
             self._cluster.forward(incarnation, SaveNow(self._requested_save))
+        for peer in self._state.admitted:
+            if peer is not incarnation:
+                self._cluster.forward(peer, PeerAdmitted())
         self._cluster.forward(incarnation, Admit())
 
     def ask_to_leave(self, incarnation: Incarnation) -> None:

@@ -109,7 +109,7 @@ class ProbeServer:
     def _sum(self) -> Any:
         """Returns the sum over the group, in the way that replicas add up their gradients."""
         own = self._values * 2**self._replica
-        return sum_in_any_order(Sum(self._group, [own], {(self._replica,): [own]}))[0]
+        return sum_in_any_order(Sum(self._group, [own], {(self._replica,): [own]})).finish()[0]
 
 
 if __name__ == "__main__":

@@ -248,6 +248,10 @@ class PeerLost(Message, frozen=True, tag="lost"):
     incarnation_id: str
 
 
+class PeerAdmitted(Message, frozen=True, tag="peer"):
+    """A joiner is on its way to the lighthouse, so the next rounds are to be there."""
+
+
 class Resize(Message, frozen=True, tag="resize"):
     """The job's size has changed."""
 
@@ -273,4 +277,4 @@ class UseLighthouse(Message, frozen=True, tag="lighthouse"):
     follows_a_loss: bool
 
 
-ToTrainer = Admit | InjectFaults | PeerLost | Resize | SaveNow | UseLighthouse
+ToTrainer = Admit | InjectFaults | PeerAdmitted | PeerLost | Resize | SaveNow | UseLighthouse

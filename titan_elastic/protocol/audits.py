@@ -331,7 +331,7 @@ class StepAudit:
         ]
         is_new = verdicts.is_gross(wrong, sound) and replica not in self._suspects
         # An overlapped step is judged by its sum, in which the others' gradients hide much.
-        if any(holder.prefers_overlap for holder in self._holders.values()):
+        if any(holder.overlap_patience for holder in self._holders.values()):
             is_new &= (wrong.height or 0.0) > 2 * len(self._holders)
         since = None if is_new else self._holders[replica].unaudited_since
         return Conviction(replica, units, ranks[0] if len(ranks) == 1 else None, since, is_new)

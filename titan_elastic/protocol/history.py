@@ -15,7 +15,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from titan_elastic.protocol.digest import digest
 from titan_elastic.protocol.messages import Members, Report, Round, SharedSettings, StateVersion
-from titan_elastic.protocol.plans import Donors, Quorum
+from titan_elastic.protocol.plans import Commit, Donors, Plan, Quorum
 
 _MAX_DONORS = 4
 
@@ -100,6 +100,31 @@ def unaccounted_replicas(round_: Round) -> list[int]:
     epoch = round_.term_record.epoch
     known.update(notice.replica for notice in round_.death_notices if notice.epoch >= epoch)
     return [replica for replica in range(round_.roster.numbers) if replica not in known]
+
+
+def is_steady(round_: Round, plan: Plan) -> bool:
+    """Returns whether the next round can do without the lighthouse.
+
+    Nobody may be about to leave or to come. An absent replica with no death notice may come at any
+    time, while the controller announces one that has had a notice.
+    """
+    if plan.quorum.joiner_reports or any(report.is_leaving for report in round_.reports):
+        return False
+    if not isinstance(plan, Commit):  # At the lighthouse, nothing shows that all have got it.
+        return round_.quorum_id is None
+    return bool(plan.units) and (round_.quorum_id is None or not unaccounted_replicas(round_))
+
+
+def may_meet_in_group(last: Quorum, report: Report) -> bool:
+    """Returns whether a member of a steady round may take its next report to the group.
+
+    One that has moved to a new lighthouse must not, since `may_succeed` counts on that.
+    """
+    return (
+        report.group_name == last.group_name
+        and report.epoch == report.term_record.epoch
+        and not (report.is_leaving or report.is_crashing)
+    )
 
 
 def newest_state_version(reports: Sequence[Report]) -> StateVersion | None:

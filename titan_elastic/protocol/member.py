@@ -29,6 +29,7 @@ from titan_elastic.protocol.plans import (
     Compare,
     Convict,
     Discard,
+    InTheGroup,
     Plan,
     Probe,
     Quorum,
@@ -40,6 +41,9 @@ from titan_elastic.protocol.plans import (
 # Tries to replace the run folder's first record with the second. It returns the record that is
 # there afterwards.
 ReplaceRecord = Callable[[TermRecord, TermRecord], TermRecord]
+# After this many rounds in the group, one is at the lighthouse. That bounds the work of a group
+# that has been given up and cannot hear of it, and the wait of a joiner that nobody announces.
+MOST_ROUNDS_IN_THE_GROUP = 100
 
 
 @dataclass
@@ -96,6 +100,10 @@ class Member:
     saw_every_quorum: bool = False
     # The id of the last quorum that it was in.
     quorum_id: int = 0
+    # How many rounds it has had in the group since that quorum.
+    rounds_in_group: int = 0
+    # The members of its last round, if their next one is to be in the group.
+    group_to_meet: Quorum | None = None
     failed_transfers: int = 0
     # A digest of the members among which the last of those has failed.
     failed_transfer_members: str = ""
@@ -104,7 +112,7 @@ class Member:
     unreachable_hosts: set[str] = field(default_factory=set)
     # In how many steps in a row a unit was not finite here, and finite on another replica.
     steps_not_finite: int = 0
-    # How many passes it has finished.
+    # How many passes it has run.
     passes: int = 0
 
     @property
@@ -123,7 +131,7 @@ class Member:
         is_leaving: bool = False,
         is_crashing: bool = False,
         prefers_background_heal: bool = False,
-        prefers_overlap: bool = False,
+        overlap_patience: float = 0.0,
         streams: tuple[StreamStatus, ...] = (),
         positions: Sequence[int] = (),
         loadable_step: int | None = None,
@@ -183,7 +191,7 @@ class Member:
             is_leaving=is_leaving,
             is_crashing=is_crashing,
             prefers_background_heal=prefers_background_heal,
-            prefers_overlap=prefers_overlap,
+            overlap_patience=overlap_patience,
             loadable_step=loadable_step,
             saved_step=self.saved_step,
             unsaved_seconds=unsaved_seconds,
@@ -199,8 +207,8 @@ class Member:
     ) -> Plan | None:
         """Returns the plan for a round that holds this replica's latest report.
 
-        It returns None if the plan has a new term that could not be recorded. The replica must then
-        report again.
+        It returns None if the plan has a new term that could not be recorded, or is one that only
+        the lighthouse may give. The replica must then report again, at the lighthouse.
 
         A replica that has seen every quorum since its last commit knows that the absent have not
         trained without it. It drops them from its `term_members`, and the next round may train.
@@ -209,6 +217,7 @@ class Member:
         A has seen every quorum, so it drops B and trains on. If B reaches the lighthouse later, its
         quorum is 9 or more. B sees that it missed 8, so it waits for A and is healed from A.
         """
+        self.group_to_meet = None
         members = history.admitted(round_.reports)
         if all(member.incarnation_id != self.incarnation_id for member in members):
             if history.is_settled(round_, members):
@@ -224,10 +233,16 @@ class Member:
             due = [unit for slot in plan.slots for unit in self.settings.units_of(slot)]
             assert counted == due, "a unit does not count exactly once"
         quorum = plan.quorum
+        if round_.quorum_id is None:
+            # It has needed every member of the term, so no other side can do the same.
+            if not (isinstance(plan, InTheGroup) and quorum.term == self.term):
+                return None
+            self.rounds_in_group += 1
+        else:
+            if not is_same_lighthouse or round_.quorum_id - self.quorum_id not in (0, 1):
+                self.saw_every_quorum = False
+            self.quorum_id, self.rounds_in_group = round_.quorum_id, 0
         self.is_first_holder = quorum.holders[:1] == (self.replica,)
-        if not is_same_lighthouse or round_.quorum_id - self.quorum_id not in (0, 1):
-            self.saw_every_quorum = False
-        self.quorum_id = round_.quorum_id
         self.term_record = round_.term_record
         if round_.epoch and quorum.term > self.term_record.term:
             wanted = TermRecord(quorum.term, round_.epoch, quorum.group_name or "")
@@ -247,7 +262,13 @@ class Member:
         else:
             self.saw_every_quorum = False
         self._give_up_what_is_spoiled(round_, plan)
+        if self.rounds_in_group < MOST_ROUNDS_IN_THE_GROUP and history.is_steady(round_, plan):
+            self.group_to_meet = quorum
         return plan
+
+    def forget_group_round(self) -> None:
+        """Has the next round be at the lighthouse."""
+        self.group_to_meet = None
 
     def _holds(self, quorum: Quorum) -> bool:
         return history.is_same_state(self.state_version, quorum.state_version)
@@ -345,7 +366,11 @@ class Member:
         self.saved_step = step
 
     def commit(self, plan: Commit) -> None:
-        """Call once the exchange has succeeded, which shows that all members saw this plan."""
+        """Call once the exchange has succeeded.
+
+        After a round at the lighthouse, that shows that all members saw this plan. One in the group
+        shows nothing of who else has met there.
+        """
         assert self._holds(plan.quorum), "the step starts from another state"
         steps = plan.outcome.step - self.step
         assert 0 < steps <= self.settings.steps_per_commit, "the step does not follow"
@@ -358,7 +383,8 @@ class Member:
         self.adopt(plan.outcome)
         self.ledger.add(plan, self.settings, self.roster)
         self.has_passed_audit |= self.replica in plan.audit.passed
-        self.saw_every_quorum = self.was_in_every_term = True
+        if not self.rounds_in_group:
+            self.saw_every_quorum = self.was_in_every_term = True
         self.committed_with = frozenset(plan.quorum.holders)
         unit_seconds = [holder.unit_seconds for holder in plan.quorum.holder_reports]
         self.pace.end_step(unit_seconds, self.settings.units)
@@ -397,8 +423,13 @@ class Member:
                 size=largest_size([old.size, new.size]),
             )
         self.contributions += (new,)
-        self.passes += 1
         self.audit_results = tuple(replace(each, is_latest=False) for each in self.audit_results)
+
+    def record_early_sum(self, replicas: int, sum_digest: int) -> None:
+        """Call if all its contributions have gone into a sum over that many replicas."""
+        self.contributions = tuple(
+            replace(each, sum_of=replicas, sum_digest=sum_digest) for each in self.contributions
+        )
 
     def drop_contributions(self) -> None:
         """Forgets the finished units, so that the next plan has them computed again."""
@@ -410,7 +441,8 @@ class Member:
     def add_token_counts(self, by_slot: Iterable[tuple[int, tuple[int, ...]]]) -> None:
         self.token_counts.update(by_slot)
 
-    def record_pass_time(self, seconds: float, units: int) -> None:
+    def record_pass(self, seconds: float, units: int) -> None:
+        self.passes += 1
         self.pace.add_pass(seconds, units)
 
     def record_non_finite(self, units: Iterable[int]) -> None:

@@ -1,7 +1,8 @@
-"""What replicas bring to a round, and what the lighthouse hands back to them.
+"""What replicas bring to a round, and what they get back.
 
-Training is a series of rounds. In each, every replica sends the lighthouse a `Report` and gets back
-a `Round` with the reports of all. From that, `decide` derives the same plan on every replica.
+Training is a series of rounds. In each, every replica sends a `Report` and gets back a `Round` with
+the reports of all. From that, `decide` derives the same plan on every replica. They meet at the
+lighthouse, or among themselves while nothing changes.
 
 Every replica gets every report, so a report must not grow with the number of replicas.
 """
@@ -186,6 +187,8 @@ class Contribution(Struct, frozen=True, array_like=True):
     skipped: tuple[int, ...] = ()
     # That of the largest of its passes.
     size: PassSize = PassSize()
+    # The digest of that sum on all ranks. An aborted kernel can leave garbage and no error.
+    sum_digest: int = 0
 
 
 class AuditResult(Struct, frozen=True, array_like=True):
@@ -355,8 +358,9 @@ class Report(Struct, frozen=True, omit_defaults=True):
     is_crashing: bool = False
     # Whether it would rather heal a joiner while it computes the next step than pause for that.
     prefers_background_heal: bool = False
-    # Whether it would like to begin the exchange during the backward pass.
-    prefers_overlap: bool = False
+    # For how many seconds it could wait for a peer in an exchange that begins during the backward
+    # pass. It is zero if it wants no such exchange.
+    overlap_patience: float = 0.0
 
     # The step of the checkpoint that it would load. None if there is none, or it did not look.
     loadable_step: int | None = None
@@ -383,10 +387,11 @@ class Report(Struct, frozen=True, omit_defaults=True):
 
 
 class Round(Struct, frozen=True):
-    """The lighthouse's answer. Every replica that is in it gets the same."""
+    """What comes of a meeting. Every replica that is in it gets the same."""
 
     # Goes up by one whenever the members change. It starts again if the lighthouse restarts.
-    quorum_id: int
+    # It is None for a round in the group, of which no lighthouse knows.
+    quorum_id: int | None
     # The reports of the replicas that are present, in the order of their numbers.
     reports: tuple[Report, ...]
     # A notice for each absent replica that is known to be dead.

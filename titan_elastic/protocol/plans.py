@@ -276,6 +276,8 @@ class End(_Plan, frozen=True):
     spoiled_after: int | None = None
 
 
+# The plans that a round in the group may give. All others need the lighthouse.
+InTheGroup = Compute | Audit | Compare | Commit
 # What the replicas do before the next round.
 Plan = (
     Wait

@@ -91,7 +91,7 @@ def plan_step(settings: SharedSettings, roster: Roster, quorum: Quorum, donors: 
         outcome,
         donors,
         slots=tuple(sorted(slots)),
-        overlaps=_can_overlap(settings, quorum, units),
+        overlaps=_can_overlap(quorum, units),
         audit=audit.outcome(),
     )
 
@@ -201,14 +201,15 @@ def _accept_contributions(holders: Sequence[Report]) -> Contributions:
     """Returns the contributions that count. No unit is in two of them.
 
     A sum over several replicas counts only if all of them bring it, since only together do they
-    have its figures and cursors.
+    have its figures and cursors. They must also have got the same result.
     """
     sums = {
         holder.replica: holder.contributions
         for holder in holders
         if any(each.sum_of for each in holder.contributions)
     }
-    if sums and all(own[0].sum_of == len(sums) for own in sums.values()):
+    kinds = {(each.sum_of, each.sum_digest) for own in sums.values() for each in own}
+    if [count for count, _ in kinds] == [len(sums)]:
         return sums
     taken: set[int] = set()
     accepted: Contributions = {}
@@ -311,10 +312,16 @@ def _whole_slots_only(settings: SharedSettings, contributions: Contributions) ->
     return {replica: own for replica, own in whole.items() if own}
 
 
-def _can_overlap(settings: SharedSettings, quorum: Quorum, units: Deal) -> bool:
-    """Returns whether all members will have their whole gradient after one pass each."""
-    return (
-        len(quorum.members) == len(quorum.holders) == len(units) > 1
-        and all(member.prefers_overlap for member in quorum.members)
-        and all(len(passes(settings, own)) == 1 for own in units.values())
-    )
+def _can_overlap(quorum: Quorum, units: Deal) -> bool:
+    """Returns whether all members have work, and will end it at about the same time.
+
+    Those that end early wait in the sum, where a late peer looks like a broken link.
+    """
+    members = quorum.members
+    patience = min(member.overlap_patience for member in members)
+    if not (patience and len(members) == len(quorum.holders) == len(units) > 1):
+        return False
+    if not (slowest := max(member.unit_seconds for member in members)):
+        return len(set(map(len, units.values()))) == 1
+    ends = [len(units[each.replica]) * (each.unit_seconds or slowest) for each in members]
+    return max(ends) - min(ends) < patience

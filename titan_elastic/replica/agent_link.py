@@ -14,6 +14,7 @@ from titan_elastic.ipc.trainer_messages import (
     FromTrainer,
     InjectFaults,
     Metrics,
+    PeerAdmitted,
     PeerLost,
     Ready,
     Resize,
@@ -40,6 +41,8 @@ class AgentLink:
         self.roster: Roster | None = None
         # The operator wants a checkpoint of this step or a later one. Another thread sets it.
         self.requested_save = 0
+        # How many joiners the controller has announced. Another thread counts them.
+        self.admitted_peers = 0
         self._channel = channel
 
     @property
@@ -87,6 +90,8 @@ class AgentLink:
                         self.requested_save = step
                     case Admit():
                         admitted.set()
+                    case PeerAdmitted():
+                        self.admitted_peers += 1
                     case PeerLost(incarnation_id):
                         on_peer_lost(incarnation_id)
                     case UseLighthouse():

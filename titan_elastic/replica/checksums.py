@@ -1,6 +1,6 @@
 """The digests by which replicas compare their states, and by which a heal is verified."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,8 @@ from titan_elastic.protocol.messages import StateVersion
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup, all_gather
 from titan_elastic.replica.context import SessionParts
 from titan_elastic.replica.state import TrainingState
-from titan_elastic.replica.tensors import Digest
+from titan_elastic.replica.surveys import Survey, run_surveys
+from titan_elastic.replica.tensors import Digest, Pending
 
 # However many hold the weights, they are noted after one commit in this many.
 _COMMITS_BETWEEN_NOTES = 16
@@ -27,7 +28,7 @@ class Vote(NamedTuple):
 
 
 class Checksums:
-    """Call `for_vote`, `after_commit` and `final` on all ranks."""
+    """Call `survey`, `for_vote`, `after_commit` and `final` on all ranks."""
 
     def __init__(self, parts: SessionParts) -> None:
         self.context, self.member = parts.context, parts.member
@@ -41,13 +42,43 @@ class Checksums:
         self._last: tuple[StateVersion | None, int] = (None, 0)
         self._is_donated = False
         # Its first digest of the weights of a version.
-        self._first: tuple[StateVersion, Digest] | None = None
+        self._first: tuple[StateVersion, Pending[int]] | None = None
         # The version and the amount of work at the time of `_vote`.
         self._voted_at: object = None
+        # Whether any rank has found then that its state had changed since it was donated.
+        self._was_misdonated = False
 
     def of_this_rank(self) -> int:
         """Returns the digest of the whole state."""
-        return self._of_the_whole(self._of_the_weights().value())
+        return digest_number(self._of_the_weights().value(), self._of_the_rest().value())
+
+    def survey(self, is_whole_due: bool) -> Survey:
+        """Returns the survey that takes the checksums for `for_vote`."""
+        version, passes = self.member.state_version, self.member.passes
+        assert version
+        with self.context.heartbeat(Phase.EXCHANGE):
+            weights = self._of_the_weights()
+            rest = [self._of_the_rest()] if is_whole_due else []
+        if not self._first or self._first[0] != version:
+            self._first = version, weights
+        _, first = self._first
+
+        def figures() -> Sequence[float]:
+            whole = digest_number(weights.value(), rest[0].value()) if rest else 0
+            if rest:
+                if self._is_donated and self._last[0] == version and self._last[1] != whole:
+                    self._misdonated = version
+                self._last, self._is_donated = (version, whole), False
+            was_misdonated = not self.weights_move and self._misdonated == version
+            has_changed = not self.weights_move and first.value() != weights.value()
+            return weights.value(), whole, has_changed or was_misdonated, was_misdonated
+
+        def conclude(*by_rank: Sequence[float]) -> None:
+            of_weights, whole = (digest_number([int(each) for each in own]) for own in by_rank[:2])
+            self._vote = Vote(of_weights, any(by_rank[2]), whole if rest else None)
+            self._voted_at, self._was_misdonated = (version, passes), any(by_rank[3])
+
+        return Survey(figures, conclude, [weights, first, *rest])
 
     def for_vote(self, is_whole_due: bool) -> Vote:
         """Returns the checksums for a report. That of the weights follows the last pass.
@@ -58,31 +89,14 @@ class Checksums:
         member, version = self.member, self.member.state_version
         if version is None:
             return Vote()
-        moment = version, member.passes, len(member.audit_results)
-        if moment == self._voted_at and not is_whole_due:
-            return self._vote._replace(whole=None)
-        with self.context.heartbeat(Phase.EXCHANGE):
-            digest = self._of_the_weights()
-            weights = digest.value()
-            whole = self._of_the_whole(weights) if is_whole_due else 0
-        if not self._first or self._first[0] != version:
-            self._first = version, digest
-        if is_whole_due:
-            if self._is_donated and self._last[0] == version and self._last[1] != whole:
-                self._misdonated = version
-            self._last, self._is_donated = (version, whole), False
-        was_misdonated = not self.weights_move and self._misdonated == version
-        has_changed = not self.weights_move and self._first[1].value() != weights
-        has_changed |= was_misdonated
-        by_rank = self.context.intra_replica.gather(weights, whole, has_changed, was_misdonated)
-        if any(by_rank[3]) and not member.saved_step:
+        if self._voted_at != (version, member.passes) or (is_whole_due and not self._vote.whole):
+            run_surveys(self.context, self.survey(is_whole_due))
+        if self._was_misdonated and not member.saved_step:
             self.context.send_from_rank_0(Corrupt(member.step, majority=True))
             member.adopt(None)
             return Vote()
-        weights, whole = (digest_number([int(each) for each in own]) for own in by_rank[:2])
-        self._vote = Vote(weights, any(by_rank[2]), whole if is_whole_due else None)
-        self._voted_at = moment
-        return self._vote
+        vote, self._vote = self._vote, self._vote._replace(whole=None)
+        return vote
 
     def after_commit(self, holders: int) -> None:
         """Notes the new weights if too few hold them for a vote to tell whose have changed.
@@ -113,11 +127,11 @@ class Checksums:
             [by_rank] = self.context.intra_replica.gather(self.of_this_rank())
         return digest_number([int(value) for value in by_rank])
 
-    def _of_the_weights(self) -> Digest:
-        return Digest(self.shared_state.weight_tensors())
+    def _of_the_weights(self) -> Pending[int]:
+        return Digest(self.shared_state.weight_tensors()).pending()
 
-    def _of_the_whole(self, weights: int) -> int:
-        return digest_number(weights, Digest(self.shared_state.other_tensors()).value())
+    def _of_the_rest(self) -> Pending[int]:
+        return Digest(self.shared_state.other_tensors()).pending()
 
 
 def differing_tensors(

@@ -42,7 +42,7 @@ def clip_gradients(
     [squares] = intra_replica.gather(
         sum(
             norm * norm * _shard_count(gradient) / stage_ranks
-            for norm, gradient in zip(norms(shards), gradients, strict=True)
+            for norm, gradient in zip(norms(shards).value(), gradients, strict=True)
         )
     )
     total = math.sqrt(sum(squares))

@@ -1,4 +1,4 @@
-"""A replica's connection to torchft's lighthouse, which holds the rounds. Only rank 0 has one.
+"""A replica's connections to its rounds, at torchft's lighthouse and in the group. Only on rank 0.
 
 The protocol rests on three behaviours of the lighthouse, which tests/services/test_lighthouse.py
 checks because torchft does not document them:
@@ -17,7 +17,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence, Set
-from concurrent.futures import Future, wait
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -35,8 +34,11 @@ from titan_elastic.ipc.quorum_entries import QuorumEntry
 from titan_elastic.ipc.signing import sign, verify
 from titan_elastic.job.epochs import TermRecordFile
 from titan_elastic.protocol.messages import Report, Round, TermRecord
+from titan_elastic.protocol.plans import Quorum
 from titan_elastic.replica.comm.cross_replica import open_store
 from titan_elastic.replica.context import ReplicaIdentity
+from titan_elastic.replica.group_rounds import GroupRounds
+from titan_elastic.replica.requests import Request
 
 # It is short because a lighthouse that is yet to listen does not refuse a client with a key.
 _CONNECT_TIMEOUT = timedelta(seconds=0.5)
@@ -46,6 +48,8 @@ _ROUND_TIMEOUT = timedelta(seconds=300)
 _PLAIN_TIMEOUT = 5.0
 _HEARTBEAT_INTERVAL = 0.1
 _RETRY_INTERVAL = 0.02
+# The seconds for which a round in the group waits for a peer, before the lighthouse is asked.
+_PATIENCE = 1.0
 # The seconds for which `confirm_contact` waits for a lighthouse that may be restarting.
 _CONTACT_TIMEOUT = 30.0
 _RECORD_TIMEOUT = 5.0
@@ -109,24 +113,7 @@ class ReceivedRound(Struct, frozen=True):
 
     round: Round
     # Whether the lighthouse is the same process as for this replica's previous answer.
-    is_same_lighthouse: bool
-
-
-def _call_unless_given_up(request: Callable[[], Any], should_give_up: Callable[[], bool]) -> Any:
-    """Makes the request on a thread, because nothing can wake it if the other end is cut off."""
-    answer: Future[Any] = Future()
-
-    def ask() -> None:
-        try:
-            answer.set_result(request())
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=ask, name="round", daemon=True).start()
-    while not wait([answer], _HEARTBEAT_INTERVAL).done:
-        if should_give_up():
-            raise TimeoutError("there was no answer in time")
-    return answer.result()
+    is_same_lighthouse: bool = True
 
 
 class QuorumClient:
@@ -140,6 +127,7 @@ class QuorumClient:
         self._secret = identity.secret
         self._lost_peers = lost_peers
         self._last_members: list[str] = []
+        self.group_rounds = GroupRounds(identity.secret, lost_peers)
         self._store = open_store(identity.host)
         self.store_address = f"{identity.host}:{self._store.port}"
         self.offer_config_summary(config_summary)
@@ -155,6 +143,8 @@ class QuorumClient:
         self._has_met_stranger = False
         # When the lighthouse last answered a heartbeat.
         self.last_contact = time.monotonic()
+        # Whether it is back after a silence, in which it may have restarted or met without us.
+        self._is_visit_due = False
 
     @property
     def epoch(self) -> int:
@@ -167,14 +157,32 @@ class QuorumClient:
         self.last_contact = time.monotonic()
         if self._has_met:
             self._start_heartbeats()
+        self.group_rounds.wake()
 
     def replace_record(self, old: TermRecord, new: TermRecord) -> TermRecord:
         """See `TermRecordFile.replace`. It raises OSError if the file system hangs, too."""
         deadline = time.monotonic() + _RECORD_TIMEOUT
-        record: TermRecord = _call_unless_given_up(
-            partial(self._record.replace, old, new), lambda: time.monotonic() > deadline
-        )
+        request = Request(partial(self._record.replace, old, new))
+        record: TermRecord = request.result(lambda: time.monotonic() > deadline)
         return record
+
+    def meet_in_group(
+        self, last: Quorum, report: Report, should_give_up: Callable[[], bool]
+    ) -> ReceivedRound | None:
+        """Waits for the round after that of `last`. Returns None if it is to be at the lighthouse.
+
+        A slow peer is awaited here for as long as the lighthouse would not answer either.
+        """
+        deadline = time.monotonic() + _PATIENCE
+
+        def is_overdue() -> bool:
+            return self.last_contact > deadline or self.epoch != report.epoch or should_give_up()
+
+        if self._is_visit_due:
+            self.group_rounds.call_off(last)
+        elif round_ := self.group_rounds.meet(last, report, is_overdue):
+            return ReceivedRound(round_)
+        return None
 
     def meet(self, report: Report, should_give_up: Callable[[], bool]) -> ReceivedRound | None:
         """Waits for the round that holds `report`. Returns None if the caller must report again.
@@ -186,6 +194,7 @@ class QuorumClient:
             self._start_heartbeats()
         if (quorum := self._request_quorum(report, should_give_up)) is None:
             return None
+        self._is_visit_due = False
         entries = [quorum_entries.unpack(self._secret, each.data) for each in quorum.participants]
         self._warn_of_strangers(quorum.participants, entries)
         members = zip(quorum.participants, entries, strict=True)
@@ -238,9 +247,8 @@ class QuorumClient:
         if (lighthouse := self._lighthouse).epoch != report.epoch:
             return None
         try:
-            quorum, is_same = _call_unless_given_up(
-                partial(lighthouse.quorum, self._name, step, data),
-                lambda: lighthouse is not self._lighthouse or should_give_up(),
+            quorum, is_same = Request(partial(lighthouse.quorum, self._name, step, data)).result(
+                lambda: lighthouse is not self._lighthouse or should_give_up()
             )
         except (OSError, RuntimeError) as error:
             if self._was_reachable:
@@ -283,10 +291,16 @@ class QuorumClient:
         lighthouse = self._lighthouse
 
         def send() -> None:
+            has_failed = False
             while not self._closed.wait(_HEARTBEAT_INTERVAL) and lighthouse is self._lighthouse:
-                with contextlib.suppress(TimeoutError, RuntimeError):
+                try:
                     lighthouse.heartbeat(self._name)
-                    self.last_contact = time.monotonic()
+                except (TimeoutError, RuntimeError):
+                    has_failed = True
+                    continue
+                if has_failed or time.monotonic() - self.last_contact > _PATIENCE:
+                    self._is_visit_due, has_failed = True, False
+                self.last_contact = time.monotonic()
 
         thread = threading.Thread(target=send, name="heartbeat", daemon=True)
         thread.start()

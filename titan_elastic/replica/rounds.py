@@ -2,19 +2,22 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc.trainer_messages import Waiting
 from titan_elastic.job.code import digests
 from titan_elastic.policy.hangs import Phase
-from titan_elastic.protocol.messages import StreamStatus, TermRecord
+from titan_elastic.protocol import history
+from titan_elastic.protocol.messages import Report, StreamStatus, TermRecord
 from titan_elastic.protocol.plans import Hold, Plan, Refuse, Wait
 from titan_elastic.protocol.saving import checkpoint_due
 from titan_elastic.replica.checksums import Checksums
 from titan_elastic.replica.context import SessionParts
 from titan_elastic.replica.quorum_client import QuorumClient, ReceivedRound
 from titan_elastic.replica.saves import Saves
+from titan_elastic.replica.surveys import Survey, run_surveys
 
 # The seconds for which a replica that is about to exit still tries to reach the lighthouse.
 _EXIT_TIMEOUT = 5.0
@@ -22,10 +25,23 @@ _EXIT_TIMEOUT = 5.0
 _RECORD_RETRY_INTERVAL = 0.5
 # A wait is reported to the user once it has lasted this many rounds.
 _ROUNDS_BEFORE_REPORTING_A_WAIT = 50
+# The first round after a joiner's admission may still have its death notice.
+_ROUNDS_AFTER_AN_ADMISSION = 2
+
+
+class _Status(NamedTuple):
+    """What the ranks have agreed on for a report."""
+
+    # How many passes had been run by then.
+    passes: int
+    # Whether any rank was asked to leave.
+    is_leaving: bool
+    saving_step: int
+    streams: tuple[StreamStatus, ...]
 
 
 class Rounds:
-    """Call `meet` on all ranks. Only rank 0 talks to the lighthouse."""
+    """Call `meet` and `surveys` on all ranks. Only rank 0 goes to the rounds."""
 
     def __init__(
         self,
@@ -45,9 +61,16 @@ class Rounds:
         self.is_refused = False
         # The record that this replica has last failed to replace, while that keeps failing.
         self._failed_to_replace: TermRecord | None = None
+        self._status: _Status | None = None
+        # How many joiners it has heard of, and how many more rounds must be at the lighthouse.
+        self._admitted_peers = self._visits_due = 0
 
-    def meet(self, prefers_background_heal: bool, prefers_overlap: bool) -> Plan | None:
-        """Reports until the lighthouse answers, and returns the plan.
+    def surveys(self) -> list[Survey]:
+        """Returns those that the next report needs, so that they can share the last pass's."""
+        return [self._status_survey(), self.checksums.survey(self._is_checksum_due(False))]
+
+    def meet(self, prefers_background_heal: bool, overlap_patience: float) -> Plan | None:
+        """Reports until a round gives a plan, and returns that.
 
         Returns None if this replica is about to exit and cannot reach the lighthouse. Raises
         ConfigError if its config is not the job's.
@@ -55,7 +78,7 @@ class Rounds:
         intra_replica = self.context.intra_replica
         unanswered_since = math.inf
         while True:
-            is_leaving, saving_step, streams = self._agree_among_ranks()
+            _, is_leaving, saving_step, streams = self._take_status()
             is_exiting = is_leaving or self.is_crashing
             vote = self.checksums.for_vote(self._is_checksum_due(is_exiting))
             answer = None
@@ -73,7 +96,7 @@ class Rounds:
                     is_leaving=is_leaving,
                     is_crashing=self.is_crashing,
                     prefers_background_heal=prefers_background_heal,
-                    prefers_overlap=prefers_overlap,
+                    overlap_patience=overlap_patience,
                     streams=streams,
                     positions=self.streams.positions,
                     loadable_step=None if knows_it_is_current else self.saves.loadable_step(),
@@ -84,7 +107,7 @@ class Rounds:
                     is_backing_off=self.saves.is_backing_off,
                 )
                 with self.context.heartbeat(Phase.WAITING):
-                    answer = client.meet(report, should_give_up=self._is_cut_off_and_exiting)
+                    answer = self._attend(client, report)
             if answer := intra_replica.broadcast(answer, ReceivedRound | None):
                 plan = self.member.observe(
                     answer.round, answer.is_same_lighthouse, self._replace_record
@@ -104,6 +127,21 @@ class Rounds:
         """Stops this replica's heartbeats to the lighthouse, so that nobody waits for it."""
         if self.quorum_client:
             self.quorum_client.close()
+
+    def _attend(self, client: QuorumClient, report: Report) -> ReceivedRound | None:
+        """Meets in the group if the last plan allows that and nothing has changed since."""
+        member, should_give_up = self.member, self._is_cut_off_and_exiting
+        if self._admitted_peers != (admitted := self.context.agent.admitted_peers):
+            self._admitted_peers, self._visits_due = admitted, _ROUNDS_AFTER_AN_ADMISSION
+        if last := member.group_to_meet:
+            member.forget_group_round()
+            if self._visits_due or not history.may_meet_in_group(last, report):
+                client.group_rounds.call_off(last)
+            elif answer := client.meet_in_group(last, report, should_give_up):
+                return answer
+        if answer := client.meet(report, should_give_up):
+            self._visits_due = max(self._visits_due - 1, 0)
+        return answer
 
     def _announce_wait(self, plan: Plan) -> None:
         """Tells the user, once, why training stands still."""
@@ -138,20 +176,31 @@ class Rounds:
             raise RuntimeError(error)
         return record
 
-    def _agree_among_ranks(self) -> tuple[bool, int, tuple[StreamStatus, ...]]:
-        """Returns whether any rank was asked to leave, the step being saved, and the streams.
+    def _take_status(self) -> _Status:
+        if self.is_crashing or not (self._status and self._status.passes == self.member.passes):
+            run_surveys(self.context, self._status_survey())
+        status, self._status = self._status, None
+        assert status
+        return status
 
-        It also tells the member how its saves went. All ranks go by rank 0's view of those, or they
-        would disagree on whether a checksum is due.
+    def _status_survey(self) -> Survey:
+        """It also tells the member how its saves went.
+
+        All ranks go by rank 0's view of those, or they would disagree on whether a checksum is due.
         """
-        # An exception may have left the ranks with different streams.
-        own_streams = [] if self.is_crashing else self.streams.own_figures()
-        asked_to_leave, saving_steps, saved_steps, *figures = self.context.intra_replica.gather(
-            self.is_asked_to_leave, *self.saves.poll(), *own_streams
-        )
-        streams = () if self.is_crashing else self.streams.statuses(figures)
-        self.member.record_saved(min(int(saved_steps[0]), self.member.step))
-        return any(asked_to_leave), int(saving_steps[0]), streams
+
+        def figures() -> Sequence[float]:
+            # An exception may have left the ranks with different streams.
+            own_streams = [] if self.is_crashing else self.streams.own_figures()
+            return self.is_asked_to_leave, *self.saves.poll(), *own_streams
+
+        def conclude(*by_rank: Sequence[float]) -> None:
+            member, (asked, saving_steps, saved_steps, *of_streams) = self.member, by_rank
+            streams = () if self.is_crashing else self.streams.statuses(of_streams)
+            member.record_saved(min(int(saved_steps[0]), member.step))
+            self._status = _Status(member.passes, any(asked), int(saving_steps[0]), streams)
+
+        return Survey(figures, conclude)
 
     def _is_checksum_due(self, is_exiting: bool) -> bool:
         """Returns whether the whole state's checksum is due, and not only that of the weights.

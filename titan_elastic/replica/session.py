@@ -4,7 +4,7 @@ A step without faults takes one round:
 
 1. `agree` computes this replica's work units, as the last commit's plan said.
 2. It reports that in a round. All units are there, so the plan is a `Commit`.
-3. It exchanges the gradients with the other replicas, and returns.
+3. It exchanges the gradients with the other replicas, unless it has done so in 1, and returns.
 4. `apply` takes the optimizer step.
 
 If a replica has died, its units are missing in 2. The plan is then a `Compute` of those, and the
@@ -111,7 +111,13 @@ class Session:
         self._rounds = Rounds(parts, self.quorum_client, self._saves, self._checksums)
         self._transfers = Transfers(parts, self.cross_replica, injector, self._checksums)
         self._work = Work(
-            parts, self._transfers, injector, self.seeder, self.overlap, self.has_divisors
+            parts,
+            self._transfers,
+            injector,
+            self.seeder,
+            self.overlap,
+            self.has_divisors,
+            self._rounds.surveys,
         )
         # Set from the end of `agree` until `apply`.
         self._exchanged: ExchangedStep | None = None
@@ -141,7 +147,7 @@ class Session:
         heartbeat = self.context.heartbeat
         heartbeat.switch(Phase.WAITING)
         self.context.agent.wait_for_admission(
-            self.cross_replica.lose_peer, self._use_lighthouse, heartbeat.first_guess
+            self._lose_peer, self._use_lighthouse, heartbeat.first_guess
         )
         heartbeat.switch(Phase.BETWEEN_STEPS)
 
@@ -281,6 +287,12 @@ class Session:
         self._injector.inject_due("checkpoint", step)
         self.quorum_client.confirm_contact()
 
+    def _lose_peer(self, incarnation_id: str) -> None:
+        """Is called on another thread."""
+        self.cross_replica.lose_peer(incarnation_id)
+        if self.quorum_client:
+            self.quorum_client.group_rounds.wake()
+
     def _use_lighthouse(self, lighthouse: UseLighthouse) -> None:
         """Is called on another thread."""
         if self.quorum_client:
@@ -291,8 +303,8 @@ class Session:
     def _run_round(self) -> None:
         """Meets the other replicas once, and does this replica's part of the plan."""
         self._injector.inject_due("quorum", self.step + 1)
-        prefers_overlap = bool(self.overlap and self.overlap.is_preferred(self._work.slot_seconds))
-        plan = self._rounds.meet(self._prefers_background_heal(), prefers_overlap)
+        patience = self.overlap.patience(self._work.slot_seconds) if self.overlap else 0.0
+        plan = self._rounds.meet(self._prefers_background_heal(), patience)
         if plan is None:
             self._rounds.close()  # Or the others would wait for this replica while it saves.
             self._ending, self._save_error = Ending.STOP, self._saves.save_alone()
@@ -403,7 +415,10 @@ class Session:
 
     def _exchange(self, plan: plans.Commit) -> None:
         """Takes part in a commit's exchange. A joiner does too, but has nothing to apply it to."""
-        exchanged = self._transfers.exchange(plan, self._work.finished.tensors, self._work.notes)
+        work = self._work
+        exchanged = self._transfers.exchange(
+            plan, work.finished.tensors, work.notes, work.early_cursors
+        )
         if self.context.replica in plan.quorum.holders:
             self._exchanged = exchanged
         elif exchanged:
@@ -438,7 +453,7 @@ class Session:
         It would refuse weights that the job's own code changes during the donors' pass.
         """
         return (
-            self.cross_replica.can_overlap
+            self.cross_replica.can_run_in_background
             and not self.options.has_notes  # The user's own step may write to any tensor.
             and self._state_bytes / _SLOW_HEAL_RATE > _BEARABLE_PAUSE * self._work.slot_seconds
             and self._apply_seconds < self.cross_replica.timeout / 2

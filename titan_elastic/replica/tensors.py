@@ -2,8 +2,9 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
+from typing import Any, Generic, TypeVar
 
 import torch
 import xxhash
@@ -20,6 +21,44 @@ _ROW_LENGTH = 2048
 # A table of that many rows takes 32 MiB as 64-bit numbers.
 _MOST_ROWS = 2048
 SKETCH_LENGTH = 16
+
+T = TypeVar("T")
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor in host memory. From a GPU, the copy is only queued."""
+    if tensor.device.type == "cpu":
+        return tensor
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    return pinned.copy_(tensor, non_blocking=True)
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Returns a small tensor of the host's on the device. To a GPU, the copy is only queued."""
+    if device.type == "cpu":
+        return tensor
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    return pinned.copy_(tensor).to(device, non_blocking=True)
+
+
+class Pending(Generic[T]):
+    """A value that is made from small tensors, which a device may have yet to compute."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor], make: Callable[..., T]) -> None:
+        self.tensors, self._make = list(tensors), make
+
+    def value(self) -> T:
+        fetch([self])
+        return self._make(*self.tensors)
+
+
+def fetch(values: Sequence[Pending[Any]]) -> None:
+    """Brings all their tensors to the host, with one wait for the device."""
+    held = [tensor for each in values for tensor in each.tensors if not tensor.is_cpu]
+    for each in values:
+        each.tensors = list(map(to_host, each.tensors))
+    if held:
+        torch.cuda.current_stream().synchronize()
 
 
 def shaped_like(parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -48,7 +87,7 @@ def take_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
     return None if gradient is None else local(gradient).contiguous()
 
 
-def norms(tensors: Sequence[torch.Tensor]) -> list[float]:
+def norms(tensors: Sequence[torch.Tensor]) -> Pending[list[float]]:
     """Returns their 2-norms, with bits that do not depend on where the tensors lie in memory.
 
     CUDA adds in another order if a tensor is not aligned, as FSDP's shards may not be, or if a list
@@ -58,23 +97,28 @@ def norms(tensors: Sequence[torch.Tensor]) -> list[float]:
     for index, tensor in enumerate(tensors):
         if tensor.numel():
             alike[tensor.device, tensor.dtype].append(index)
-    found = [0.0] * len(tensors)
+    places, stacks = [], []
     for (device, dtype), indices in alike.items():
         of = partial(torch._foreach_norm, ord=2, dtype=torch.promote_types(dtype, torch.float32))
         unaligned = {at for at in indices if device.type != "cpu" and tensors[at].data_ptr() % 16}
         aligned = [at for at in indices if at not in unaligned]
         values = [*of([tensors[at] for at in aligned])] if aligned else []
         values += [of([tensors[at].clone()])[0] for at in unaligned]  # One copy at a time.
-        for index, value in zip([*aligned, *unaligned], torch.stack(values).tolist(), strict=True):
-            found[index] = value
-    return found
+        places += [*aligned, *unaligned]
+        stacks.append(torch.stack(values))
+    count = len(tensors)
+
+    def in_order(*stacks: torch.Tensor) -> list[float]:
+        found = dict(zip(places, (norm for each in stacks for norm in each.tolist()), strict=True))
+        return [found.get(index, 0.0) for index in range(count)]
+
+    return Pending(stacks, in_order)
 
 
-def squared_norm(tensors: Iterable[torch.Tensor]) -> float:
+def squared_norm(tensors: Iterable[torch.Tensor]) -> Pending[float]:
     """Returns the sum of the squares of all floating-point values, which may overflow."""
-    return sum(
-        norm * norm for norm in norms([each for each in tensors if each.is_floating_point()])
-    )
+    stacks = norms([each for each in tensors if each.is_floating_point()]).tensors
+    return Pending(stacks, lambda *own: sum(x * x for each in own for x in each.tolist()))
 
 
 def sketch(tensors: Iterable[torch.Tensor | None], seed: int) -> list[float]:
@@ -120,11 +164,20 @@ class Digest:
         else:
             self._row_sums += row_sums(flat)
 
+    def pending(self) -> Pending[int]:
+        """Returns the digest of what has been added so far."""
+        so_far = self._hashed.copy()
+
+        def finish(*row_sums: torch.Tensor) -> int:
+            hashed = so_far.copy()
+            for each in row_sums:
+                hashed.update(each.numpy().data)
+            return digest_number(hashed.intdigest())
+
+        return Pending([torch.cat(self._row_sums)] if self._row_sums else [], finish)
+
     def value(self) -> int:
-        if self._row_sums:
-            self._hashed.update(torch.cat(self._row_sums).cpu().numpy().data)
-            self._row_sums = []
-        return digest_number(self._hashed.intdigest())
+        return self.pending().value()
 
 
 def row_sums(flat: torch.Tensor) -> list[torch.Tensor]:

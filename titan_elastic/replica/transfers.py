@@ -1,7 +1,7 @@
 """Runs transfers for a whole replica: each works on all its ranks, or counts on none."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,6 +20,7 @@ from titan_elastic.replica.context import SessionParts
 from titan_elastic.replica.engine import Note
 from titan_elastic.replica.fault_injector import FaultInjector
 from titan_elastic.replica.overlap import EarlySum
+from titan_elastic.replica.surveys import Survey, run_surveys
 from titan_elastic.replica.tensors import OptionalTensors
 
 _NAMES_SHOWN = 5
@@ -107,9 +108,9 @@ class Transfers:
 
         return self._attempt(plan.quorum, Phase.EXCHANGE, transfer)
 
-    def end_early_sum(self, plan: Commit, early_sum: EarlySum, tensors: OptionalTensors) -> bool:
-        """Waits for an overlapped exchange. Returns whether `tensors` now has the sums."""
-        return self._attempt(plan.quorum, Phase.EXCHANGE, partial(early_sum.finish, tensors))
+    def end_early_sum(self, plan: Commit, early_sum: EarlySum, tensors: OptionalTensors) -> Survey:
+        """Waits for an overlapped exchange. The survey says whether `tensors` now has the sums."""
+        return self._try(plan.quorum, Phase.EXCHANGE, partial(early_sum.finish, tensors))
 
     def probe(self, plan: Probe) -> None:
         """Tries the link to this replica's partner in the plan, if it has one."""
@@ -152,12 +153,23 @@ class Transfers:
         self.member.leave_group()
 
     def exchange(
-        self, plan: Commit, own: TensorsByUnits, own_notes: Mapping[int, Note]
+        self,
+        plan: Commit,
+        own: TensorsByUnits,
+        own_notes: Mapping[int, Note],
+        early_cursors: dict[int, bytes] | None = None,
     ) -> ExchangedStep | None:
         """Shares the step's cursors, ships batches and adds the gradients up. None is a failure.
 
         If the failure has left `own` half summed, the member's contributions are dropped.
         """
+        # A commit at the lighthouse needs a transfer in any case, for `Member.commit`.
+        is_done = plan.is_summed and self.member.rounds_in_group and not plan.supply.shipments
+        if is_done and early_cursors:
+            with self.context.heartbeat(Phase.EXCHANGE):
+                self.injector.inject_due("exchange", plan.previous_step + 1)
+                sums = self.algorithm.exchange(self.cross_replica, plan, own)
+            return ExchangedStep(plan, sums, early_cursors, seconds=0, latency=0, notes=())
         exchanged, own_is_intact = None, True
         self.streams.expect(plan.supply.shipments, self.context.replica)
 
@@ -276,6 +288,11 @@ class Transfers:
 
     def _attempt(self, quorum: Quorum, phase: Phase, transfer: Callable[[], None]) -> bool:
         """Runs the transfer, and returns whether it worked on all ranks of this replica."""
+        has_worked: bool = run_surveys(self.context, self._try(quorum, phase, transfer))[0]
+        return has_worked
+
+    def _try(self, quorum: Quorum, phase: Phase, transfer: Callable[[], None]) -> Survey:
+        """Runs the transfer on this rank. The survey must follow, and completes `_attempt`."""
         has_worked = True
         with self.context.heartbeat(phase):
             try:
@@ -285,11 +302,11 @@ class Transfers:
                 cause = rdma.what_went_down(self._ports) or str(error)
                 self.context.agent.send(TransferFailed(self.member.step + 1, cause))
                 self.cross_replica.close()
-        worked, timed_out = self.context.intra_replica.gather(
-            has_worked, self.cross_replica.has_timed_out(quorum)
-        )
-        if all(worked):
-            return True
-        self.cross_replica.close()
-        self.member.record_failed_transfer(quorum, any(timed_out))
-        return False
+
+        def conclude(worked: Sequence[float], timed_out: Sequence[float]) -> bool:
+            if not all(worked):
+                self.cross_replica.close()
+                self.member.record_failed_transfer(quorum, any(timed_out))
+            return all(worked)
+
+        return Survey(lambda: (has_worked, self.cross_replica.has_timed_out(quorum)), conclude)

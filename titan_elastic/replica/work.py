@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from typing import NamedTuple
@@ -28,7 +28,8 @@ from titan_elastic.replica.generators import States
 from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.overlap import EarlySum, Overlap
 from titan_elastic.replica.seeds import Seeder
-from titan_elastic.replica.tensors import Digest, OptionalTensors, sketch, squared_norm
+from titan_elastic.replica.surveys import Survey, run_surveys
+from titan_elastic.replica.tensors import Digest, OptionalTensors, sketch, squared_norm, to_host
 from titan_elastic.replica.transfers import Transfers
 
 # What a rank tells the others in place of its number of batches.
@@ -83,7 +84,10 @@ class Work:
         seeder: Seeder,
         overlap: Overlap | None,
         has_divisors: bool,
+        round_surveys: Callable[[], list[Survey]],
     ) -> None:
+        """The last pass before a round runs `round_surveys` together with its own."""
+        self._round_surveys = round_surveys
         self.context, self.member, self.engine = parts.context, parts.member, parts.engine
         self.algorithm, self.streams = parts.algorithm, parts.streams
         self.transfers, self.injector = transfers, injector
@@ -91,6 +95,8 @@ class Work:
         self._has_divisors, self._skipped_folder = has_divisors, parts.options.skipped_folder
         # By unit, the engine's note on this replica's last pass over it.
         self.notes: dict[int, Note] = {}
+        # As in the `EarlyOutcome` of the last sum that was overlapped.
+        self.early_cursors: dict[int, bytes] | None = None
         self.finished = FinishedGradients(self.context.heartbeat)
         # How long a whole slot takes, at the pace of the last pass.
         self.slot_seconds = 0.0
@@ -110,11 +116,12 @@ class Work:
         if self._has_divisors and not self._learn_counts(plan):
             return self._count(plan)
         skipped = plan.skipped if isinstance(plan, Compute | Save) else ()
-        for units in passes(settings, plan.units.get(self.context.replica, ())):
+        groups = passes(settings, plan.units.get(self.context.replica, ()))
+        for units in groups:
             is_over = member.is_finished or member.cannot_train
             if batches := {} if is_over else self._read(units):
                 with self._noting_refusal():
-                    self._compute_pass(self._leave_out(batches, skipped), plan)
+                    self._compute_pass(self._leave_out(batches, skipped), plan, units == groups[-1])
             elif _overlapped(plan):
                 self.transfers.leave_group()  # Or the others would wait for this gradient.
             if member.is_finished and not batches:
@@ -212,11 +219,20 @@ class Work:
         except Exception as error:  # The disk may fail, and a user's batch may not be picklable.
             self.context.agent.warn(f"cannot keep a skipped batch in {path}: {error}")
 
-    def _compute_pass(self, batches: _Batches, plan: Train) -> None:
+    def _begin_early_sum(self, plan: Train, last_units: tuple[int, ...]) -> EarlySum | None:
+        if not (self.overlap and (overlapped := _overlapped(plan))):
+            return None
+        done = [unit for each in self.member.contributions for unit in each.units]
+        if (*done, *last_units) != plan.units[self.context.replica]:  # An earlier pass has failed.
+            self.transfers.leave_group()
+            return None
+        self.finished.move_to_host()
+        return self.overlap.begin(overlapped, self.finished.tensors, self.streams.cursor_after)
+
+    def _compute_pass(self, batches: _Batches, plan: Train, is_last: bool) -> None:
         member, step, units = self.member, self.member.step + 1, tuple(batches)
         self.finished.keep_only(member.contributions)
-        overlapped = _overlapped(plan)
-        early_sum = self.overlap.begin(overlapped) if self.overlap and overlapped else None
+        early_sum = self._begin_early_sum(plan, units) if is_last else None
         try:
             check = _Check.FIRST if self.streams.can_be_outdated else _Check.NONE
             result = self._run_engine(batches, early_sum, check)
@@ -229,18 +245,25 @@ class Work:
                 early_sum.abandon()
             raise
         computed = tuple(unit for unit in units if batches[unit])
-        sum_of, size = 0, len(computed)
-        if self.overlap and early_sum and overlapped:
-            has_worked = self.transfers.end_early_sum(overlapped, early_sum, result.tensors)
-            self.overlap.add_outcome(has_worked)
-            if has_worked:
-                sum_of, size = len(overlapped.units), sum(map(len, overlapped.units.values()))
-            elif not self.context.intra_replica.all(early_sum.is_gradient_intact):
-                return
+        # A heal in the background still changes what the round must know.
+        is_healing = isinstance(plan, Commit) and plan.donors
+        for_round = self._round_surveys() if is_last and not is_healing else []
+        of_sum = []
+        if early_sum and (overlapped := _overlapped(plan)):
+            of_sum = [self.transfers.end_early_sum(overlapped, early_sum, result.tensors)]
+            of_sum.append(early_sum.survey(result.tensors))
         with self.context.heartbeat(Phase.EXCHANGE):
             may_spoil = not (_is_retry(plan) or member.non_finite_units or member.bad_units)
             self.injector.inject_due("compute", step, result.tensors if may_spoil else None)
-        totals = self._add_up_ranks(units, result)
+        totals, *found = run_surveys(self.context, self._totals(units, result), *of_sum, *for_round)
+        sum_of, size = 0, len(computed)
+        if self.overlap and of_sum:
+            has_worked, outcome = found[:2]
+            self.overlap.add_outcome(has_worked)
+            if has_worked:
+                sum_of, size = len(plan.units), sum(map(len, plan.units.values()))
+            elif not outcome.is_gradient_intact:
+                return
         height = self._height(size, totals)
         is_spike = height is not None and height > 1
         if sum_of and (is_spike or not totals.is_finite):
@@ -265,11 +288,14 @@ class Work:
             loss_sum=totals.loss_sum,
             max_loss=totals.max_loss,
             cursor_bytes=totals.cursor_bytes,
-            sum_of=sum_of,
             skipped=tuple(unit for unit in units if not batches[unit]),
             size=pass_size(max(size, 1), totals.mean_loss, totals.norm),
         )
         member.add_contribution(contribution, merge=self.algorithm.merges_passes)
+        if early_sum and sum_of:
+            member.record_early_sum(sum_of, outcome.digest)
+            early_sum.drop_earlier()
+            self.early_cursors = outcome.cursors
         if note := result.totals.note:
             self.notes[units[0]] = note
         if not sum_of and (height is None or height > 1):  # Now, before it is added to others.
@@ -339,32 +365,35 @@ class Work:
             self.injector.inject_due("compute", state.step + 1)
         seconds = time.monotonic() - started
         self.slot_seconds = seconds * member.settings.units_per_slot / len(units)
-        member.record_pass_time(seconds, len(units))
+        member.record_pass(seconds, len(units))
         return self.injector.falsify(state.step + 1, units, result)
 
     def _add_up_ranks(self, units: tuple[int, ...], result: PassResult) -> _Totals:
+        totals: _Totals = run_surveys(self.context, self._totals(units, result))[0]
+        return totals
+
+    def _totals(self, units: tuple[int, ...], result: PassResult) -> Survey:
         own, settings = result.totals, self.member.settings
         with self.context.heartbeat(Phase.EXCHANGE):
-            by_rank = self.context.intra_replica.gather(
-                own.tokens,
-                own.valid_tokens,
-                own.loss_sum,
-                own.mean_loss,
-                squared_norm(each for each in result.gradients if each is not None),
-                len(self.streams.cursor_after(settings.slot_of(units[0]))),
+            square = squared_norm(each for each in result.gradients if each is not None)
+        cursor_bytes = len(self.streams.cursor_after(settings.slot_of(units[0])))
+        known = own.tokens, own.valid_tokens, own.loss_sum, own.mean_loss, cursor_bytes
+
+        def conclude(*by_rank: Sequence[float]) -> _Totals:
+            tokens, valid_tokens, loss_sums, mean_losses, cursor_sizes, squares = by_rank
+            norm, loss_sum = math.sqrt(sum(squares)), sum(loss_sums)
+            is_finite = math.isfinite(loss_sum) and norm * settings.units < _LARGEST_NORM
+            return _Totals(
+                sum(tokens),
+                sum(valid_tokens),
+                loss_sum,
+                max(mean_losses),
+                norm,
+                is_finite,
+                int(max(cursor_sizes)),
             )
-        tokens, valid_tokens, loss_sums, mean_losses, squares, cursor_sizes = by_rank
-        norm, loss_sum = math.sqrt(sum(squares)), sum(loss_sums)
-        is_finite = math.isfinite(loss_sum) and norm * settings.units < _LARGEST_NORM
-        return _Totals(
-            sum(tokens),
-            sum(valid_tokens),
-            loss_sum,
-            max(mean_losses),
-            norm,
-            is_finite,
-            int(max(cursor_sizes)),
-        )
+
+        return Survey(lambda: (*known, square.value()), conclude, [square])
 
     def _height(self, units: int, totals: _Totals) -> float | None:
         """Returns the pass's `Ledger.spike_height`, or zero if there is nothing to audit."""
@@ -395,14 +424,6 @@ def _is_retry(plan: Train) -> bool:
     return not isinstance(plan, Commit) and any(
         holder.non_finite_units or holder.bad_units for holder in plan.quorum.holder_reports
     )
-
-
-def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns the tensor in host memory. From a GPU, the copy is only queued."""
-    if tensor.device.type == "cpu":
-        return tensor
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-    return pinned.copy_(tensor, non_blocking=True)
 
 
 class FinishedGradients:

@@ -9,7 +9,7 @@ import random
 from collections import Counter
 
 from simulation.model import History
-from simulation.network import Delivery, Transfer
+from simulation.network import Delivery, GroupRound, Transfer
 from simulation.process import Injected, Process
 from titan_elastic.ipc import trainer_messages as messages
 from titan_elastic.protocol import plans
@@ -20,6 +20,7 @@ from titan_elastic.replica.quorum_client import ReceivedRound
 ENDLESS = 10**6
 _ROUND_SECONDS = 1.0
 _REQUEST_TIMEOUT = 3.0
+_GO_TO_THE_LIGHTHOUSE = object()
 
 
 class BrokenPromise(BaseException):
@@ -31,11 +32,16 @@ def require(condition, promise, what):
         raise BrokenPromise(f"promise {promise}: {what}")
 
 
+def _name_after(last):
+    return last.group_name, *(each.round_number for each in last.members)
+
+
 class SimulatedJob:
     """Use it in a `with` block. Between two calls, every live process is waiting for a round."""
 
     # The epoch of the controller, which is zero on one machine. `cluster.py` has later ones.
     epoch = 0
+    announces_joiners = True
 
     def __init__(
         self,
@@ -73,6 +79,8 @@ class SimulatedJob:
         self.rollbacks_on_disk, self.disputed = [], []
         # The sets of replicas that cannot all reach each other. A single one reaches nobody.
         self.broken_links = []
+        # The replicas that get garbage from an overlapped sum, and no error.
+        self.garbled = frozenset()
         # Whether the final checkpoint of a finished job fails, for a reason other than the disk.
         self.has_broken_export = False
         # How many more times unit 0 gives a loss that is not finite.
@@ -87,6 +95,8 @@ class SimulatedJob:
         # How often each kind of plan and each notable case has occurred.
         self.reached = Counter()
         self._quorum_id, self._names = 0, None
+        # By the round before, each round in a group. It is None once it has been called off.
+        self._group_rounds = {}
         self._serials = itertools.count()
         self._by_lineage, self._outcomes = {}, {}
         # Of the round in hand: its plan, who has exited, and whether a state was destroyed.
@@ -103,6 +113,13 @@ class SimulatedJob:
     def replicas(self):
         """The replicas that the job has had so far, with those that were scaled away."""
         return frozenset(range(self.roster.numbers))
+
+    @property
+    def in_groups(self):
+        """The replicas that are waiting for a round in their group."""
+        return {
+            each.replica for each in self.alive.values() if isinstance(each.request, GroupRound)
+        }
 
     def __enter__(self):
         self.restart_the_dead()
@@ -130,11 +147,23 @@ class SimulatedJob:
         The requests of the `absent` time out, or else stay on their way to a later round. The
         `deaf` are in the round and get no answer. At that `stage` of a transfer, the `unlucky` fail
         or die, while it works for the others. Evicted processes may take their names back.
+
+        The round is in the group if just its members are there, and that gives a plan.
         """
         self._plan, self._was_state_destroyed = None, False
         by_name = self.alive | self.evicted if with_evicted else self.alive
         names, by_name = self._who_meets(sorted(self.replicas.difference(absent)), by_name)
         present = [by_name[name] for name in names if name in by_name]
+        requests = [each.request for each in present]
+        is_group = all(isinstance(each, GroupRound) and each is requests[0] for each in requests)
+        if is_group and present and len(present) == len(requests[0].last.members):
+            self.meet_in_groups(deaf=deaf, unlucky=unlucky, stage=stage, is_fatal=is_fatal)
+            if self._plan or any(each.dead for each in present):
+                return
+        for process in present:
+            if isinstance(process.request, GroupRound):
+                self.call_off(process.request.last)
+                self._resume(process, _GO_TO_THE_LIGHTHOUSE)
         if names:
             self._quorum_id += names != self._names
             self._names = names
@@ -153,6 +182,27 @@ class SimulatedJob:
             elif absent_time_out:
                 process.now += _REQUEST_TIMEOUT
                 self._resume(process, None)
+        self._carry_transfers(set(unlucky), stage, is_fatal)
+        self._check_round()
+
+    def meet_in_groups(self, *, deaf=(), unlucky=(), stage="sums", is_fatal=False):
+        """Holds each round in a group that has all its reports. No lighthouse hears of it.
+
+        A report stays in the store after its replica has died. The `deaf` go to the lighthouse.
+        """
+        waiting = [each for each in self._processes() if isinstance(each.request, GroupRound)]
+        for process in waiting:
+            process.storage.pass_a_round()
+        for round_ in {id(each.request): each.request for each in waiting}.values():
+            last, self._plan = round_.last, None
+            if not self.group_round_after(last) or len(round_.reports) < len(last.members):
+                continue
+            answer = ReceivedRound(Round(None, tuple(map(round_.reports.get, last.holders))))
+            self._is_job_in_round = True
+            for process in (each for each in waiting if each.request is round_):
+                process.now += _ROUND_SECONDS / 2
+                self._resume(process, _GO_TO_THE_LIGHTHOUSE if process.replica in deaf else answer)
+            self.reached["round in the group"] += bool(self._plan)
         self._carry_transfers(set(unlucky), stage, is_fatal)
         self._check_round()
 
@@ -265,6 +315,12 @@ class SimulatedJob:
             self._resume(process, None)
 
     # What the processes call.
+
+    def group_round_after(self, last):
+        return self._group_rounds.setdefault(_name_after(last), GroupRound(last, {}))
+
+    def call_off(self, last):
+        self._group_rounds[_name_after(last)] = None
 
     def host_of(self, process):
         return f"host of {process.replica}"
@@ -415,14 +471,20 @@ class SimulatedJob:
 
     def _start(self, replica, is_stranger=False):
         process = Process(self, replica, f"p{next(self._serials)}", is_stranger)
+        for peer in self.alive.values():
+            peer.agent.admitted_peers += self.announces_joiners
         self.alive[replica] = process
         process.switch()
 
     def _resume(self, process, value):
+        """With None it reports again, even if it is waiting in its group."""
+        if value is None and isinstance(process.request, GroupRound):
+            self.call_off(process.request.last)
+            process.switch(None)
         if isinstance(value, Exception):
             process.throw(value)
         else:
-            process.switch(value)
+            process.switch(None if value is _GO_TO_THE_LIGHTHOUSE else value)
         if process.dead:
             self._forget(process)
             self._exited.append(process)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from titan_elastic.protocol.audits import Ledger
 from titan_elastic.replica.algorithms.base import PassResult
 from titan_elastic.replica.engine import PassTotals
+from titan_elastic.replica.tensors import Pending
 
 _serials = itertools.count()
 
@@ -59,8 +60,8 @@ class Digest:
     def __init__(self, models):
         self._value = sum(getattr(each.weights, "checksum", -1) + each.clamp for each in models)
 
-    def value(self):
-        return self._value
+    def pending(self):
+        return Pending([], lambda: self._value)
 
 
 class Model:
@@ -164,6 +165,8 @@ class Model:
         return gradients
 
     def exchange(self, group, plan, own):
+        if plan.is_summed and len(plan.contributions) == len(plan.quorum.members):
+            return [self.early_sum]
         if plan.is_summed:
             is_giver = self.process.replica == min(plan.contributions)
             return group.transfer("sums", group.replicas, self.early_sum if is_giver else [])

@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 
+from titan_elastic.protocol.messages import Report
+from titan_elastic.protocol.plans import Quorum
 from titan_elastic.replica.comm.cross_replica import PeersLost
 from titan_elastic.replica.data.cursor import Cursor
+from titan_elastic.replica.overlap import EarlyOutcome
+from titan_elastic.replica.surveys import Survey
 
 # The points at which replicas wait for each other. The last two are the halves of a heal.
 STAGES = "connect", "cursors", "shipments", "sums", "early sums", "weights", "moments"
@@ -18,6 +22,14 @@ class Transfer:
     key: tuple
     replicas: tuple[int, ...]
     payload: object = None
+
+
+@dataclass(frozen=True)
+class GroupRound:
+    """A round in the store of a group, as its members have left it so far."""
+
+    last: Quorum
+    reports: dict[int, Report]
 
 
 @dataclass(frozen=True)
@@ -36,8 +48,8 @@ class Group:
     is_nccl = False
     background_ended = 0.0
 
-    def __init__(self, process, can_overlap):
-        self.process, self.can_overlap = process, can_overlap
+    def __init__(self, process, can_run_in_background):
+        self.process, self.can_run_in_background = process, can_run_in_background
         self.name, self.lost_peers, self._timed_out_with = None, set(), None
 
     def connect(self, quorum, replica, rank):
@@ -90,8 +102,8 @@ class Overlap:
     def __init__(self, process):
         self._process = process
 
-    def is_preferred(self, slot_seconds):
-        return True
+    def patience(self, slot_seconds):
+        return Group.timeout / 2
 
     def add_exchange(self, seconds, latency):
         pass
@@ -99,8 +111,13 @@ class Overlap:
     def add_outcome(self, has_worked):
         pass
 
-    def begin(self, plan):
-        self._units, self.is_gradient_intact = plan.units[self._process.replica], True
+    def begin(self, plan, earlier, cursor_after):
+        process, settings = self._process, self._process.job.settings
+        self._earlier = [unit for units in earlier for unit in units]
+        units = plan.units[process.replica]
+        self._last = units[len(self._earlier) :]
+        self._cursors = _own_cursors(settings, units, cursor_after)
+        self._is_intact, self._digest = True, 0
         return self
 
     def watch_gradients(self):
@@ -112,17 +129,38 @@ class Overlap:
     def finish(self, tensors):
         group, model = self._process.group, self._process.model
         group.check_peers()
-        self.is_gradient_intact = False
-        arrived = group.transfer("early sums", group.replicas, model.overwrite(self._units))
-        model.early_sum = [gradient for gradients in arrived for gradient in gradients]
+        self._is_intact = False
+        kept = [model.gradients[unit] for unit in self._earlier] if self._process.rank == 0 else []
+        sent = [*kept, *model.overwrite(self._last)], self._cursors
+        arrived = group.transfer("early sums", group.replicas, sent)
+        model.early_sum = [gradient for gradients, _ in arrived for gradient in gradients]
+        self._cursors = {slot: each for _, table in arrived for slot, each in table.items()}
+        if self._process.replica in self._process.job.garbled and self._process.rank == 0:
+            self._process.job.reached["garbled sum"] += 1
+            model.early_sum, self._digest = model.early_sum[1:], 1 + self._process.replica
+
+    def survey(self, tensors):
+        def conclude(are_intact, digests):
+            fits = self._process.member.step % 5 != 4
+            return EarlyOutcome(all(are_intact), sum(digests), self._cursors if fits else None)
+
+        return Survey(lambda: (self._is_intact, self._digest), conclude)
+
+    def drop_earlier(self):
+        self._process.job.reached["overlapped sum of several passes"] += bool(self._earlier)
+        self._process.model.overwrite(self._earlier)
+
+
+def _own_cursors(settings, units, cursor_after):
+    slots = [settings.slot_of(unit) for unit in units if unit % settings.units_per_slot == 0]
+    return {slot: cursor_after(slot) for slot in slots}
 
 
 def exchange_cursors(group, plan, settings, cursor_after):
     units = (
         unit for each in plan.contributions.get(group.process.replica, ()) for unit in each.units
     )
-    slots = [settings.slot_of(unit) for unit in units if unit % settings.units_per_slot == 0]
-    tables = group.transfer("cursors", group.replicas, {slot: cursor_after(slot) for slot in slots})
+    tables = group.transfer("cursors", group.replicas, _own_cursors(settings, units, cursor_after))
     return {slot: cursor for table in tables for slot, cursor in table.items()}
 
 
@@ -169,12 +207,24 @@ def receive(group, model, donors, midway, compute_digest):
 
 
 class Client:
-    """Stands in for `QuorumClient`."""
+    """Stands in for `QuorumClient`, and for its `GroupRounds`."""
 
     def __init__(self, process):
         self.process, self.last_contact, self.last_members = process, 0.0, ()
         self.store_address = f"{process.job.host_of(process)}:1"
         self.is_cut_off, self.epoch = False, process.job.epoch
+        self.group_rounds = self
+
+    def meet_in_group(self, last, report, should_give_up):
+        self.process.ranks.let_the_second_catch_up()
+        round_ = self.process.job.group_round_after(last)
+        if round_ is None or self.process.group.lost_peers.intersection(last.incarnation_ids):
+            return self.call_off(last)
+        round_.reports[report.replica] = report
+        return self.process.wait_for(round_)
+
+    def call_off(self, last):
+        self.process.job.call_off(last)
 
     def meet(self, report, should_give_up):
         self.process.ranks.let_the_second_catch_up()

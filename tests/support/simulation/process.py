@@ -36,6 +36,7 @@ from titan_elastic.replica.data.streams import SlotStreams
 from titan_elastic.replica.engine import OptimizerFigures
 from titan_elastic.replica.generators import OwnGenerators
 from titan_elastic.replica.options import ReplicaOptions
+from titan_elastic.replica.tensors import Pending
 
 _UNIT_SECONDS = 0.1
 # The model is the algorithm, so the session itself asks little of the engine.
@@ -89,6 +90,7 @@ class _Rank(greenlet):
             send=self._send,
             roster=None,
             requested_save=0,
+            admitted_peers=0,
         )
         source = DataSource(
             lambda slot: Loader(slot, job.rows * settings.units_per_slot), is_self_contained=True
@@ -165,7 +167,8 @@ class Process(_Rank):
         super().__init__(job, replica, Ranks(self), rank=0)
         self.incarnation_id, self.is_stranger = incarnation_id, is_stranger
         self.is_evicted = self.has_exited = False
-        # The lighthouse that last answered it, and the `Report` or `Transfer` that it waits with.
+        # The lighthouse that last answered it, and the `Report`, `GroupRound` or `Transfer`
+        # that it waits with.
         self.lighthouse, self.request = job.lighthouse, None
         # Where it is to raise `Injected`, and how long a unit takes.
         self.raises_in, self.unit_seconds = None, _UNIT_SECONDS
@@ -244,12 +247,15 @@ def install_stand_ins(monkeypatch):
         """The ranks have the same round, so one call does for both. That saves much time."""
         return getcurrent().ranks.together(("decide", *arguments), lambda: real(*arguments))
 
+    def squared_norm(tensors):
+        return Pending([], lambda: getcurrent().model.last_loss ** 2)
+
     clock = SimpleNamespace(monotonic=lambda: getcurrent().now, sleep=sleep)
     for module in rounds, saves, session, stream, transfers, work:
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(stream, "Reader", Reader)
     monkeypatch.setattr(checksums, "Digest", Digest)
-    monkeypatch.setattr(work, "squared_norm", lambda _: getcurrent().model.last_loss ** 2)
+    monkeypatch.setattr(work, "squared_norm", squared_norm)
     monkeypatch.setattr(work, "sketch", lambda _, seed: [getcurrent().model.last_loss])
     monkeypatch.setattr(transfers, "differing_tensors", differing_tensors)
     monkeypatch.setattr(transfers, "exchange_cursors", exchange_cursors)

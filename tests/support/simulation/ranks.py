@@ -81,4 +81,6 @@ class Ranks:
 
 def _caller():
     frame = sys._getframe(2)
+    while frame.f_code.co_name in ("run_surveys", "_attempt"):
+        frame = frame.f_back
     return frame.f_code.co_qualname, frame.f_lineno

@@ -75,6 +75,25 @@ class RandomFaults:
     def lose_replies(self):
         self._job.meet(self._few(), deaf=self._few())
 
+    def cut_the_group_off_from_the_lighthouse(self):
+        """It trains on, while joiners and stand-ins meet there without it."""
+        job, dice = self._job, self._dice
+        job.meet_until(lambda: job.in_groups, 3)
+        job.kill(dice.choice([(), (), (), self._few()]))
+        job.restart_the_dead()
+        for _ in range(dice.randint(1, 6)):
+            options = dice.choice([{}, {}, {}, {"deaf": self._few()}, {"unlucky": self._few()}])
+            commits = job.reached["Committed"]
+            job.meet_in_groups(**options)
+            job.reached["commit with no lighthouse"] += job.reached["Committed"] - commits
+            if dice.random() < 0.5:
+                job.meet(job.in_groups | self._few())
+
+    def garble_an_overlapped_sum(self):
+        self._job.garbled = self._few()
+        self._meet(3)
+        self._job.garbled = frozenset()
+
     def finish_a_transfer_in_part(self):
         """Those for whom it failed may then go on without the others."""
         unlucky, is_fatal = self._few_or_most(), self._dice.random() < 0.25
@@ -163,8 +182,11 @@ def check_that_only_time_was_lost(job):
     if len(job.alive) == job.size > job.settings.min_replicas and not any(
         each.is_going for each in job.alive.values()
     ):
+        final_saves = job.reached["FinalSave"]
         is_live = goes_on("Committed", 8, lambda: job.meet_a_stranger(job.size - 1))
-        require(is_live, 8, "a stranger holds training up")
+        require(
+            is_live or job.reached["FinalSave"] > final_saves, 8, "a stranger holds training up"
+        )
     job.raise_in("compute", job.replicas)
     job.meet_until(lambda: not job.alive, 4)
     job.ask_to_leave(job.replicas)

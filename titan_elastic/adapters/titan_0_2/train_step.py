@@ -97,7 +97,7 @@ class TrainStep(SplitTrainStep):
         if not trial:
             self._check_accumulation()
             with contextlib.suppress(BackwardDone):
-                self._run(map(_copied, cycle(batches)), microbatch)
+                self._run_uncounted(batches, microbatch)
             return
         with trial.running(), contextlib.suppress(BackwardDone):
             self._run(
@@ -117,7 +117,9 @@ class TrainStep(SplitTrainStep):
 
         if not (self.own and step.stats.notes):
             self._trainer.ntokens_seen += step.tokens
-            return self._run(map(_copied, cycle([step.any_batch])), hand_over)
+            if self.own:
+                return self._run(map(_copied, cycle([step.any_batch])), hand_over)
+            return self._run_uncounted([step.any_batch], hand_over)
         commit = CommitAttempt(self.own, step.stats, step.any_batch, step.set_gradients)
         valid_tokens: Any = step.stats.valid_tokens
         if not self._trainer.parallel_dims.dp_enabled:  # TorchTitan then passes a tensor.
@@ -147,6 +149,17 @@ class TrainStep(SplitTrainStep):
         """Counts a batch's tokens at the moment at which TorchTitan's generator would."""
         self._trainer.ntokens_seen += tokens
         return [_copied(batch)]
+
+    def _run_uncounted(self, batches: Sequence[Batch], microbatch: Microbatch) -> None:
+        """Runs TorchTitan's own step without its all-reduce of the tokens, which nothing uses."""
+        with contextlib.ExitStack() as until_counted:
+            until_counted.enter_context(swapped(dist_utils, "dist_sum", lambda *_: 1.0))
+
+            def after_the_count(**arguments: Any) -> torch.Tensor:
+                until_counted.close()
+                return microbatch(**arguments)
+
+            self._run(map(_copied, cycle(batches)), after_the_count)
 
     def _run(self, batches: Iterator[Batch], microbatch: Microbatch) -> None:
         self.microbatch = microbatch

@@ -152,7 +152,7 @@ class SemiSynchronous:
             units: [change.clone() for change in changes if change is not None]
             for units, changes in own.items()
         }
-        return reduce.sum_in_any_order(reduce.Sum(cross_replica, templates, copies))
+        return reduce.sum_in_any_order(reduce.Sum(cross_replica, templates, copies)).finish()
 
     def apply(self, plan: Commit, sums: OptionalTensors, notes: Sequence[Note] = ()) -> None:
         replicas = len(plan.slots)

@@ -103,12 +103,13 @@ class Synchronous:
     ) -> OptionalTensors:
         total = reduce.Sum(cross_replica, templates, own)
         if self.merges_passes:
-            return reduce.sum_in_any_order(total)
+            return reduce.sum_in_any_order(total).finish()
         units = {
             replica: [each.units for each in contributions]
             for replica, contributions in plan.contributions.items()
         }
-        return reduce.sum_in_unit_order(total, units, self._options.settings.units_per_slot)
+        units_per_slot = self._options.settings.units_per_slot
+        return reduce.sum_in_unit_order(total, units, units_per_slot).finish()
 
     def apply(self, plan: Commit, sums: OptionalTensors, notes: Sequence[Note] = ()) -> None:
         stats = replace(step_stats(plan), notes=notes)
@@ -136,11 +137,11 @@ def _hand_round(
     own: reduce.TensorsByUnits,
 ) -> OptionalTensors:
     """Returns the sums of an overlapped exchange, and gives them to members that came after it."""
+    newest = dict(list(own.items())[-1:])
     if len(plan.contributions) == len(plan.quorum.members):
-        reduce.confirm(cross_replica, "summed")
-        [sums] = own.values()
+        [sums] = newest.values()
         return sums
     if cross_replica.replica != min(plan.contributions):
-        for tensors in own.values():
+        for tensors in newest.values():
             torch._foreach_zero_([tensor for tensor in tensors if tensor is not None])
-    return reduce.sum_in_any_order(reduce.Sum(cross_replica, templates, own))
+    return reduce.sum_in_any_order(reduce.Sum(cross_replica, templates, newest)).finish()

@@ -215,7 +215,7 @@ class CrossReplicaGroup:
         self._is_beside_the_trainer = False
 
     @property
-    def can_overlap(self) -> bool:
+    def can_run_in_background(self) -> bool:
         """Returns whether a transfer may run beside the trainer's collectives, in no fixed order.
 
         Two NCCL or RCCL communicators can deadlock if ranks launch on them in different orders.
@@ -324,8 +324,8 @@ class CrossReplicaGroup:
         """Starts a transfer of many steps, and returns a function that waits for it.
 
         That function must be called before any other method. Each yield of `steps` renews the
-        timeout, and is where the transfer stops if the group has been closed. Unless `can_overlap`
-        is true, the transfer is complete on return.
+        timeout, and is where the transfer stops if the group has been closed. Unless it
+        `can_run_in_background`, the transfer is complete on return.
         """
         group = self._open_group()
         if stream := self._side_stream:
@@ -346,7 +346,7 @@ class CrossReplicaGroup:
         tracked = group.track(run)
         if not self.is_cut:
             group.calls.put(tracked)
-        if self.can_overlap:
+        if self.can_run_in_background:
             return wait
         wait()
         return lambda: None

@@ -18,7 +18,7 @@ from titan_elastic.replica.heartbeat import HeartbeatSender
 
 T = TypeVar("T")
 
-# A broadcast begins with a part of this size, which holds the length and usually the whole value.
+# A broadcast begins with a part of at least this size, which holds the length and usually all.
 _FIRST_PART_BYTES = 4096
 _LENGTH_BYTES = 8
 # It is short because a rank that raises alone holds the whole job up for this long.
@@ -41,6 +41,8 @@ class IntraReplicaGroup:
         self._group = dist.new_group(backend="gloo", timeout=timeout)
         # A rank that has raised cannot use the first group, where the others may be waiting.
         self._after_errors = dist.new_group(backend="gloo") if self._size > 1 else None
+        # By the type of a value, the size of a first part that would have held the last one well.
+        self._first_parts: dict[Any, int] = {}
 
     def gather(self, *values: float) -> Sequence[Sequence[float]]:
         """Returns, for each value, what every rank passed."""
@@ -74,8 +76,10 @@ class IntraReplicaGroup:
         if self._size == 1:
             return value
         text = b"" if self.rank else json.dumps(msgspec.to_builtins(value)).encode()
-        head = self._broadcast_bytes(len(text).to_bytes(_LENGTH_BYTES) + text, _FIRST_PART_BYTES)
+        size = max(self._first_parts.get(expected, 0), _FIRST_PART_BYTES)
+        head = self._broadcast_bytes(len(text).to_bytes(_LENGTH_BYTES) + text, size)
         length, received = int.from_bytes(head[:_LENGTH_BYTES]), head[_LENGTH_BYTES:]
+        self._first_parts[expected] = length * 5 // 4
         if length > len(received):
             received += self._broadcast_bytes(text[len(received) :], length - len(received))
         return msgspec.convert(json.loads(received[:length]), expected) if self.rank else value

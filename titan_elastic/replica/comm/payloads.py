@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,49 @@ _LENGTH_BYTES = 8
 _PIECE_BYTES = 8 << 20
 
 
+class CursorTable:
+    """Carries the cursors of a step, in bytes with one entry for each slot.
+
+    The replica that has computed the slot's first unit fills its entry in and the others leave it
+    zero, so the sum has them all. An entry also stays zero if its cursor does not fit.
+    """
+
+    def __init__(
+        self,
+        cross_replica: CrossReplicaGroup,
+        settings: SharedSettings,
+        room: Iterable[tuple[int, Sequence[int], int]],
+    ) -> None:
+        """`room` has replicas, each with some of its units and the room for a cursor of those."""
+        self._cross_replica, self._proof = cross_replica, cross_replica.proof("cursors")
+        self._own_slots, self._sizes = set(), {}
+        for replica, units, cursor_bytes in sorted(room):
+            first_units = (unit for unit in units if unit % settings.units_per_slot == 0)
+            for slot in map(settings.slot_of, first_units):
+                self._sizes[slot] = _LENGTH_BYTES + SIGNATURE_BYTES + cursor_bytes
+                if replica == cross_replica.replica:
+                    self._own_slots.add(slot)
+
+    def fill(self, cursor_after: Callable[[int], bytes]) -> torch.Tensor:
+        table = bytearray()
+        for slot, size in self._sizes.items():
+            signed = b""
+            if slot in self._own_slots:
+                signed = self._cross_replica.sign((self._proof, slot), cursor_after(slot))
+            entry = len(signed).to_bytes(_LENGTH_BYTES) + signed
+            table += (entry if len(entry) <= size else b"").ljust(size, b"\0")
+        return torch.frombuffer(table, dtype=torch.uint8)
+
+    def read(self, total: torch.Tensor) -> dict[int, bytes]:
+        """Takes the sum of all members' tables. Raises PeersLost if an entry is not sound."""
+        cursors, data, start = {}, total.cpu().to(torch.uint8).numpy().tobytes(), 0
+        for slot, size in self._sizes.items():
+            entry, start = data[start : start + size], start + size
+            signed = entry[_LENGTH_BYTES:][: int.from_bytes(entry[:_LENGTH_BYTES])]
+            cursors[slot] = self._cross_replica.verify((self._proof, slot), signed)
+        return cursors
+
+
 def exchange_cursors(
     cross_replica: CrossReplicaGroup,
     plan: Commit,
@@ -27,31 +70,17 @@ def exchange_cursors(
 ) -> dict[int, bytes]:
     """Returns the next cursor of every slot in the step. All members of the group call it together.
 
-    The cursors travel in a table with one entry for each slot. The replica that has computed the
-    slot's first unit fills its entry in and the others leave it zero, so the sum has them all.
+    If it works, all members have seen this plan.
     """
-    own_slots, entry_sizes = set(), {}
-    for replica, contributions in sorted(plan.contributions.items()):
-        for each in contributions:
-            first_units = (unit for unit in each.units if unit % settings.units_per_slot == 0)
-            for slot in map(settings.slot_of, first_units):
-                entry_sizes[slot] = _LENGTH_BYTES + SIGNATURE_BYTES + each.cursor_bytes
-                if replica == cross_replica.replica:
-                    own_slots.add(slot)
-    table = bytearray()
-    for slot, size in entry_sizes.items():
-        signed = cross_replica.sign(slot, cursor_after(slot)) if slot in own_slots else b""
-        table += (len(signed).to_bytes(_LENGTH_BYTES) + signed).ljust(size, b"\0")
-    tensor = torch.frombuffer(table, dtype=torch.uint8).to(cross_replica.device)
-    cross_replica.run_unless_alone(all_reduce(tensor))
-
-    cursors = {}
-    entries = tensor.cpu().split(list(entry_sizes.values()))
-    for slot, entry in zip(entry_sizes, entries, strict=True):
-        data = entry.numpy().tobytes()
-        length = int.from_bytes(data[:_LENGTH_BYTES])
-        cursors[slot] = cross_replica.verify(slot, data[_LENGTH_BYTES:][:length])
-    return cursors
+    room = [
+        (replica, each.units, each.cursor_bytes)
+        for replica, own in plan.contributions.items()
+        for each in own
+    ]
+    table = CursorTable(cross_replica, settings, room)
+    total = table.fill(cursor_after).to(cross_replica.device)
+    cross_replica.run_unless_alone(all_reduce(total))
+    return table.read(total)
 
 
 def exchange_notes(

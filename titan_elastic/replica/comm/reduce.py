@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, groupby
+from typing import NamedTuple
 
 import torch
 
@@ -29,7 +30,7 @@ from titan_elastic.replica.comm.cross_replica import (
     all_reduce,
     all_to_all,
 )
-from titan_elastic.replica.tensors import Digest, OptionalTensors
+from titan_elastic.replica.tensors import Digest, OptionalTensors, Pending, fetch, to_device
 
 # While one lane's bucket is on the network, the other lane's is emptied and filled again.
 LANES = 2
@@ -107,6 +108,14 @@ class FlatLayout:
         if start + len(bucket) > self.length:
             bucket[self.length - start :].zero_()
 
+    def add(
+        self, tensor_at: Callable[[int], torch.Tensor | None], start: int, bucket: torch.Tensor
+    ) -> None:
+        """Like `read`, but adds to the bucket."""
+        for index, within, piece in self.pieces(start, bucket):
+            if (tensor := tensor_at(index)) is not None:
+                piece += _part(tensor, within).to(bucket.device, non_blocking=not bucket.is_cpu)
+
     def write(
         self, tensor_at: Callable[[int], torch.Tensor], start: int, bucket: torch.Tensor
     ) -> None:
@@ -164,6 +173,15 @@ class LateTensors:
         return self.wait_for(index)
 
 
+class Unconfirmed(NamedTuple):
+    """The result of a sum. It counts only once all replicas are known to have the same digest."""
+
+    sums: list[torch.Tensor]
+    # For each, whether any contribution had it.
+    is_there: Pending[list[bool]]
+    digest: Pending[int]
+
+
 class Sum:
     """A sum that is made bucket by bucket in float32, into this rank's newest contribution."""
 
@@ -205,6 +223,12 @@ class Sum:
         else:
             self._layout.read(partial(self._own_tensor, units), start, bucket)
 
+    def read_all(self, start: int, bucket: torch.Tensor) -> None:
+        """Fills the bucket with the sum of this rank's contributions."""
+        self.read(self.own_units[-1] if self.own_units else None, start, bucket)
+        for units in self.own_units[:-1]:
+            self._layout.add(partial(self._own_tensor, units), start, bucket)
+
     def round_to_own_types(self, start: int, values: torch.Tensor) -> None:
         """Rounds a part of the sum as if it were stored in its tensors, such as to bfloat16."""
         for index, _, piece in self._layout.pieces(start, values):
@@ -220,9 +244,17 @@ class Sum:
 
     def finish(self) -> OptionalTensors:
         """Returns the sums, with None for a tensor that no contribution had."""
-        confirm(self.cross_replica, self._digest.value())
-        counts = self._results[len(self._templates)].tolist()
-        return [self._result(index) if count else None for index, count in enumerate(counts)]
+        result = self.unconfirmed()
+        fetch([result.digest, result.is_there])
+        confirm(self.cross_replica, result.digest.value())
+        pairs = zip(result.sums, result.is_there.value(), strict=True)
+        return [total if is_there else None for total, is_there in pairs]
+
+    def unconfirmed(self) -> Unconfirmed:
+        """Returns the result, without a wait for the device or for the peers."""
+        count = len(self._templates)
+        is_there = Pending([self._results[count]], lambda each: list(map(bool, each.tolist())))
+        return Unconfirmed(list(map(self._result, range(count))), is_there, self._digest.pending())
 
     def _own_tensor(self, units: Units, index: int) -> torch.Tensor | None:
         tensors, count = self._own[units], len(self._templates)
@@ -230,12 +262,8 @@ class Sum:
             return tensors[index]
         if isinstance(tensors, LateTensors):  # What follows waits for the peers, so no hook may.
             tensors.wait_for(count)
-        device, is_there = (
-            self.cross_replica.device,
-            [tensors[at] is not None for at in range(count)],
-        )
-        flags = torch.tensor(is_there, dtype=torch.float32, pin_memory=device.type == "cuda")
-        return flags.to(device, non_blocking=True)
+        is_there = [tensors[at] is not None for at in range(count)]
+        return to_device(torch.tensor(is_there, dtype=torch.float32), self.cross_replica.device)
 
     def _result(self, index: int) -> torch.Tensor:
         if index not in self._results:
@@ -259,28 +287,30 @@ def confirm(cross_replica: CrossReplicaGroup, digest_of_result: object) -> None:
         raise PeersLost("the replicas got different results from the exchange")
 
 
-def sum_in_any_order(total: Sum) -> OptionalTensors:
-    """Sums by a plain all-reduce, whose rounding depends on which replica had which units."""
+def sum_in_any_order(total: Sum, has_several: bool = False) -> Sum:
+    """Sums by a plain all-reduce, whose rounding depends on which replica had which units.
+
+    `has_several` says whether any replica brings several contributions.
+    """
     cross_replica = total.cross_replica
-    units = total.own_units[0] if total.own_units else None
 
     def lane(starts: range) -> Iterator[Collective]:
         buffer = new_buffer(all_starts.step, cross_replica.device)
         for start in starts:
             bucket = buffer[: starts.stop - start]
-            total.read(units, start, bucket)
+            total.read_all(start, bucket)
             if len(cross_replica.replicas) > 1:
                 yield all_reduce(bucket)
             total.write(start, bucket)
 
-    all_starts = total.bucket_starts(buffers_per_lane=1)
+    all_starts = total.bucket_starts(buffers_per_lane=1 + has_several)
     run_in_lanes(cross_replica, all_starts, lane)
-    return total.finish()
+    return total
 
 
 def sum_in_unit_order(
     total: Sum, contributions: Mapping[int, Sequence[Units]], units_per_slot: int
-) -> OptionalTensors:
+) -> Sum:
     """Sums with the same rounding whichever replica had which units (promise 4).
 
     Each bucket is cut into one slice for each replica. A replica receives its slice of every
@@ -333,7 +363,7 @@ def sum_in_unit_order(
     slice_count = max(len(arrivals), size)
     all_starts = total.bucket_starts(1 + math.ceil(slice_count / size), multiple=size)
     run_in_lanes(cross_replica, all_starts, lane)
-    return total.finish()
+    return total
 
 
 def sum_in_float8(
