@@ -191,5 +191,5 @@ def test_shipments_arrive_whole_though_they_travel_in_pieces(connect, monkeypatc
 def test_a_pipeline_stage_with_nothing_to_sync_sums_nothing():
     options = options_for(SharedSettings(2, steps=1), semi_sync=SemiSyncOptions(False, [[]]))
     algorithm, peers = SemiSynchronous(PlainEngine(seed=0), options, streams=None), Mock()
-    assert algorithm.exchange(peers, Mock(previous_step=0), {(0,): []}) == []
+    assert algorithm.exchange(peers, Mock(previous_step=0), {(0,): []}, None) == []
     assert peers.mock_calls == []

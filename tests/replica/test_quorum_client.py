@@ -1,16 +1,21 @@
 """What a replica makes of the lighthouse's answers, here given by a script."""
 
 import base64
+import contextlib
 import json
 import threading
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
+from harness import wait_until
+from plain_job import lighthouse
 
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc.quorum_entries import QuorumEntry, pack
 from titan_elastic.ipc.signing import sign
 from titan_elastic.protocol.messages import Report, Roster, TermRecord
+from titan_elastic.protocol.plans import Quorum
 from titan_elastic.replica import quorum_client
 from titan_elastic.replica.context import ReplicaIdentity
 
@@ -29,7 +34,7 @@ def entry(report):
 def meet(monkeypatch):
     """Returns a function that sends a report, and has the lighthouse answer with those entries."""
     answer = SimpleNamespace(quorum_id=1)
-    lighthouse = SimpleNamespace(epoch=0, heartbeat=lambda name: None)
+    lighthouse = SimpleNamespace(epoch=0, has_hung_up=False, heartbeat=lambda name: None)
     monkeypatch.setattr(quorum_client, "LighthouseConnection", lambda *_, **__: lighthouse)
     identity = ReplicaIdentity(0, "own", "", "127.0.0.1", Roster(0, 1, 1), SECRET)
     client = quorum_client.QuorumClient(identity, {}, ())
@@ -56,6 +61,20 @@ def test_a_replica_beside_those_of_another_version_is_refused(meet, key):
     assert meet(own(1), entry(own(1)), data), "one that has trained nothing is only ignored"
     with pytest.raises(ConfigError, match="another version"):
         meet(own(2), entry(own(2)), data, step=5)
+
+
+def test_a_lighthouse_that_has_restarted_is_visited_once_it_answers():
+    with lighthouse() as address:
+        identity = ReplicaIdentity(0, "own", address, "127.0.0.1", Roster(0, 1, 1), SECRET)
+        client = quorum_client.QuorumClient(identity, {}, set())
+        last = Quorum(client.meet(own(1), lambda: False).round.reports)
+    with contextlib.closing(client):
+        wait_until(lambda: client._lighthouse.has_hung_up, "the connection to break")
+        assert client.meet_in_group(last, own(2), lambda: False).round.reports == (own(2),)
+        with lighthouse(port=urlsplit(address).port):
+            wait_until(lambda: not client.meet_in_group(last, own(3), lambda: False), "a visit")
+            assert not client.meet(own(3), lambda: False).is_same_lighthouse
+            assert client.meet_in_group(last, own(4), lambda: False)
 
 
 def test_a_run_folder_that_hangs_is_an_error_and_not_an_endless_wait(monkeypatch):

@@ -14,7 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from titan_elastic.compat.dtensor import local
-from titan_elastic.ipc.trainer_messages import Committed, Healed, TransferFailed, Warned
+from titan_elastic.ipc.trainer_messages import Committed, Healed, NotFinite, TransferFailed, Warned
+from titan_elastic.job.faults import parse_schedule
 from titan_elastic.protocol.messages import SharedSettings
 from titan_elastic.replica import overlap, tensors, work
 from titan_elastic.replica.comm import reduce
@@ -175,10 +176,20 @@ def test_a_steady_step_adds_little_to_the_passes_and_the_sum(fixed_order, kind, 
 
 @pytest.mark.parametrize("fixed_order", [False, True])
 def test_the_sum_is_overlapped_while_a_replica_is_out(fixed_order, small_buckets):
+    class WithOneNan(OnGpu):
+        """It is in an earlier pass, which must cost neither the group nor the result."""
+
+        def start(self):
+            self._agent.faults += parse_schedule(["nan:step=2"], 1, 1)[
+                self.session.context.replica :
+            ]
+            return super().start()
+
     settings = SharedSettings(3, steps=3, units_per_slot=MICROBATCHES, fixed_order=fixed_order)
     options = options_for(settings, "nccl", overlap="auto", read_ahead_steps=4)
-    replicas = train(options, size=2, kind=OnGpu)
+    replicas = train(options, size=2, kind=WithOneNan)
 
+    assert [each.step for each in replicas[0].messages(NotFinite)] == [2]
     for replica in replicas:
         assert replica.messages(Committed)[-1].units == (3, 3)
         step = replica.steps()[-1]

@@ -49,13 +49,19 @@ def default_group():
 @pytest.fixture
 def network(monkeypatch):
     """Has a mock for each call that can fail. `receive` overwrites the state before it does."""
-    network = Mock(background_ended=0.0)
+    network = Mock(background_ended=0.0, transfers_ended=0)
 
     def receive(cross_replica, state, donors, midway, compute_digest):
         state.weights[0].fill_(DONORS_VALUE)
         network.receive_weights()
         return network.receive_the_rest
 
+    def add_up(*arguments):
+        network.first_bucket()
+        network.transfers_ended += 1
+        network.second_bucket()
+
+    network.add_up = add_up
     monkeypatch.setattr(transfers, "exchange_cursors", network.exchange_cursors)
     monkeypatch.setattr(transfers.heal, "receive", receive)
     return network
@@ -90,9 +96,10 @@ def heal(own):
     ("failing_call", "sums_in_place", "is_kept"),
     [
         ("connect", True, True),
-        ("exchange_cursors", True, True),
-        ("add_up", True, False),
-        ("add_up", False, True),
+        ("first_bucket", True, True),
+        ("second_bucket", True, False),
+        ("exchange_cursors", True, False),
+        ("second_bucket", False, True),
     ],
 )
 def test_a_failed_exchange_drops_only_contributions_that_it_has_overwritten(

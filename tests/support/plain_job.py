@@ -28,10 +28,10 @@ class Lost(Exception):
 
 
 @contextlib.contextmanager
-def lighthouse(heartbeat_timeout=TIMEOUT):
+def lighthouse(heartbeat_timeout=TIMEOUT, port=0):
     """Runs torchft's lighthouse as `services/lighthouse.py` does, and gives its address."""
     server = LighthouseServer(
-        bind="127.0.0.1:0",
+        bind=f"127.0.0.1:{port}",
         min_replicas=1,
         join_timeout_ms=10**10,
         quorum_tick_ms=10,

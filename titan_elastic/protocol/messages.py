@@ -361,6 +361,8 @@ class Report(Struct, frozen=True, omit_defaults=True):
     # For how many seconds it could wait for a peer in an exchange that begins during the backward
     # pass. It is zero if it wants no such exchange.
     overlap_patience: float = 0.0
+    # Whether a pass from the middle of a slot must first run the earlier units, for their draws.
+    replays_units: bool = False
 
     # The step of the checkpoint that it would load. None if there is none, or it did not look.
     loadable_step: int | None = None

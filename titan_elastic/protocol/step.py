@@ -91,7 +91,7 @@ def plan_step(settings: SharedSettings, roster: Roster, quorum: Quorum, donors: 
         outcome,
         donors,
         slots=tuple(sorted(slots)),
-        overlaps=_can_overlap(quorum, units),
+        overlaps=_can_overlap(settings, quorum, units, streams),
         audit=audit.outcome(),
     )
 
@@ -197,6 +197,13 @@ class NotFiniteUnits:
         )
 
 
+def sums_differ(holders: Sequence[Report]) -> bool:
+    """Returns whether an overlapped sum has given them different results, and no error."""
+    return (
+        len({each.sum_digest for own in holders for each in own.contributions if each.sum_of}) > 1
+    )
+
+
 def _accept_contributions(holders: Sequence[Report]) -> Contributions:
     """Returns the contributions that count. No unit is in two of them.
 
@@ -208,8 +215,7 @@ def _accept_contributions(holders: Sequence[Report]) -> Contributions:
         for holder in holders
         if any(each.sum_of for each in holder.contributions)
     }
-    kinds = {(each.sum_of, each.sum_digest) for own in sums.values() for each in own}
-    if [count for count, _ in kinds] == [len(sums)]:
+    if {own[0].sum_of for own in sums.values()} == {len(sums)} and not sums_differ(holders):
         return sums
     taken: set[int] = set()
     accepted: Contributions = {}
@@ -312,7 +318,7 @@ def _whole_slots_only(settings: SharedSettings, contributions: Contributions) ->
     return {replica: own for replica, own in whole.items() if own}
 
 
-def _can_overlap(quorum: Quorum, units: Deal) -> bool:
+def _can_overlap(settings: SharedSettings, quorum: Quorum, units: Deal, streams: Streams) -> bool:
     """Returns whether all members have work, and will end it at about the same time.
 
     Those that end early wait in the sum, where a late peer looks like a broken link.
@@ -320,6 +326,12 @@ def _can_overlap(quorum: Quorum, units: Deal) -> bool:
     members = quorum.members
     patience = min(member.overlap_patience for member in members)
     if not (patience and len(members) == len(quorum.holders) == len(units) > 1):
+        return False
+    firsts = [group[0] for own in units.values() for group in passes(settings, own)]
+    if any(streams.may_wait_for_a_seek(settings.slot_of(unit)) for unit in firsts):
+        return False
+    splits_a_slot = any(unit % settings.units_per_slot for unit in firsts)
+    if splits_a_slot and any(member.replays_units for member in members):
         return False
     if not (slowest := max(member.unit_seconds for member in members)):
         return len(set(map(len, units.values()))) == 1

@@ -49,6 +49,11 @@ class Streams:
         for holder in holders:
             for status in holder.streams:
                 self._statuses[status.slot][holder.replica] = status
+        # By slot, the holder with the most batches. In a tie, it is the one that read them.
+        self._most = {
+            slot: max(statuses, key=lambda each: (statuses[each].steps, statuses[each].reader))
+            for slot, statuses in self._statuses.items()
+        }
         # As in `Supply`.
         self.readers: dict[int, int] = {}
         self._paused: dict[int, int] = {}
@@ -58,14 +63,20 @@ class Streams:
         """Returns whether a holder has the slot's next batches, so that anybody can compute it."""
         return self._steps(slot, self._fullest(slot)) > self._next_step(slot)
 
+    def may_wait_for_a_seek(self, slot: int) -> bool:
+        """Returns whether nobody has the slot's next batches, or a reader that has reached them."""
+        status = self._statuses[slot].get(self.readers[slot])
+        return not (self.can_ship(slot) or (status and status.reader is ReaderState.READING))
+
     def supply(self, units: Deal) -> Supply:
         """Returns the readers, and the shipments that they, their backups and the deal need."""
         shipments: dict[tuple[int, int], Shipment] = {}
 
         def ship(slot: int, receiver: int, stop: int | None) -> None:
-            sender, start = self._fullest(slot), self._next_step(slot)
-            start = max(start, self._steps(slot, receiver))
-            if sender != receiver and self.can_ship(slot) and (stop is None or start < stop):
+            if (sender := self._fullest(slot)) == receiver:
+                return
+            start = max(self._next_step(slot), self._steps(slot, receiver))
+            if self.can_ship(slot) and (stop is None or start < stop):
                 shipments.setdefault(
                     (slot, receiver), Shipment(slot, sender, receiver, start, stop)
                 )
@@ -135,13 +146,7 @@ class Streams:
         return self._staying[bisect_right(self._staying, reader) % len(self._staying)]
 
     def _fullest(self, slot: int) -> int:
-        """Returns the holder with the most batches. In a tie, it is the one that read them."""
-        statuses = self._statuses[slot]
-        return max(
-            statuses,
-            key=lambda replica: (statuses[replica].steps, statuses[replica].reader),
-            default=self.readers[slot],
-        )
+        return self._most[slot] if slot in self._most else self.readers[slot]
 
     def _next_step(self, slot: int) -> int:
         """Returns the first of the slot's steps that is still to be computed after the plan."""

@@ -8,13 +8,11 @@ A collective could not be called off, so each slow peer would cost the process g
 """
 
 import base64
-import contextlib
 import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Set
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -30,8 +28,8 @@ from titan_elastic.replica.requests import Request
 _CONNECT_TIMEOUT = timedelta(seconds=2)
 _ROUND_TIMEOUT = timedelta(seconds=300)
 # The seconds that a member waits to hear whether it has called the round off in time.
-_CALL_OFF_TIMEOUT = 0.5
-_CALLED_OFF = "off"
+_CALL_OFF_TIMEOUT = 1.0
+_OFF = "off"
 _MOST_CLEARED = 8
 _PARTS = "reports", "count", "outcome"
 
@@ -41,8 +39,8 @@ class GroupRounds:
 
     def __init__(self, secret: str, lost_peers: Set[str]) -> None:
         self._secret, self._lost_peers = secret, lost_peers
-        # The connection of the last round that ended, with its address.
-        self._idle: tuple[str, dist.Store] | None = None
+        # A store's address and two connections: one waits for the outcome, and one calls it off.
+        self._connections: tuple[str, Any, Any] | None = None
         # The names of the rounds whose keys may still be in the store.
         self._earlier: deque[str] = deque(maxlen=_MOST_CLEARED)
         self._request: Request | None = None
@@ -54,50 +52,60 @@ class GroupRounds:
         if self._has_lost_a_peer(last):
             self.call_off(last)
             return None
-        address, name = last.members[0].store_address, _name_after(last)
-        idle, self._idle = self._idle, None
-        earlier = list(self._earlier)
+        host, name, earlier = last.members[0], _name_after(last), list(self._earlier)
         self._earlier.append(name)
 
-        def take_part() -> tuple[dist.Store, bytes]:
-            store: Any = idle[1] if idle and idle[0] == address else _connect(address)
+        def take_part() -> Any:
+            store, _ = self._connect(host.store_address)
             reports, count, outcome = _keys(name)
             store.append(reports, self._seal(name, codec.encode(report)) + " ")
             if store.add(count, 1) < len(last.members):
-                return store, store.get(outcome)
+                return store.get(outcome)
             published = store.compare_set(outcome, "", self._join(name, store.get(reports)))
             for key in (key for each in earlier for key in _keys(each)):
                 store.delete_key(key)
-            return store, published
+            return published
 
         self._request = request = Request(take_part)
-        with contextlib.suppress(OSError, RuntimeError):
+        try:
             try:
-                store, outcome = request.result(lambda: self._has_lost_a_peer(last) or is_overdue())
+                outcome = request.result(lambda: self._has_lost_a_peer(last) or is_overdue())
             except TimeoutError:
                 self.call_off(last)
                 deadline = time.monotonic() + _CALL_OFF_TIMEOUT
                 request.wake()
-                store, outcome = request.result(
-                    lambda: self._has_lost_a_peer(last) or time.monotonic() > deadline
+                outcome = request.result(
+                    lambda: host.incarnation_id in self._lost_peers or time.monotonic() > deadline
                 )
-            self._idle = address, store
-            if round_ := self._read(name, outcome, last):  # The last to come has cleared the rest.
-                self._earlier = deque([name], maxlen=_MOST_CLEARED)
-                return round_
-        return None
+        except (OSError, RuntimeError):
+            self._connections = None
+            return None
+        if round_ := self._read(name, outcome, last):  # The last to come has cleared the rest.
+            self._earlier = deque([name], maxlen=_MOST_CLEARED)
+        return round_
 
     def call_off(self, last: Quorum) -> None:
         """Sends the others to the lighthouse, unless all have come already. It does not wait."""
         host, name = last.members[0], _name_after(last)
         if len(last.members) > 1 and host.incarnation_id not in self._lost_peers:
             self._earlier.append(name)
-            Request(partial(_call_off, host.store_address, name))
+            *_, outcome = _keys(name)
+            Request(lambda: self._connect(host.store_address)[1].compare_set(outcome, "", _OFF))
 
     def wake(self) -> None:
         """Call when a peer is lost. Any thread may."""
         if request := self._request:
             request.wake()
+
+    def _connect(self, address: str) -> tuple[Any, Any]:
+        if not ((known := self._connections) and known[0] == address):
+            socket_keys.expect_store("rounds", address)
+            self._connections = known = (
+                address,
+                _open_connection(address),
+                _open_connection(address),
+            )
+        return known[1:]
 
     def _has_lost_a_peer(self, last: Quorum) -> bool:
         return not self._lost_peers.isdisjoint(last.incarnation_ids)
@@ -134,14 +142,8 @@ def _keys(name: str) -> list[str]:
     return [f"round/{name}/{part}" for part in _PARTS]
 
 
-def _connect(address: str) -> dist.Store:
+def _open_connection(address: str) -> dist.Store:
     host, _, port = address.rpartition(":")
-    socket_keys.expect_store("rounds", address)
     store = dist.TCPStore(host, int(port), timeout=_CONNECT_TIMEOUT)
     store.set_timeout(_ROUND_TIMEOUT)
     return store
-
-
-def _call_off(address: str, name: str) -> None:
-    """It needs a connection of its own, since the usual one may be waiting for the outcome."""
-    _connect(address).compare_set(_keys(name)[-1], "", _CALLED_OFF)

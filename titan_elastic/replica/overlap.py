@@ -45,8 +45,10 @@ _WORTHWHILE_PART = 0.15
 _WORTHWHILE_SECONDS = 0.1
 # After this many failures in a row, the exchange follows the backward pass for good.
 _MAX_FAILURES = 3
-# A cursor may be twice as large as the last step's largest, plus its share of these bytes.
-_SPARE_CURSOR_BYTES = 256 << 10
+# A cursor may be twice as large as the last step's largest, plus its share of the spare bytes.
+# The sum has a float for each byte, so there is a limit. Larger cursors follow the round.
+_SPARE_CURSOR_BYTES = 64 << 10
+_MOST_CURSOR_BYTES = 1 << 20
 # These stand for the end of the pass and for the table of cursors, in place of a tensor's index.
 _END, _CURSORS = -1, -2
 
@@ -109,9 +111,10 @@ class Overlap:
         """
         settings, cross_replica = self._settings, self._cross_replica
         groups = {replica: passes(settings, units) for replica, units in plan.units.items()}
-        last_units = groups[self._context.replica][-1]
+        *earlier_units, last_units = groups[self._context.replica]
         largest = max(each.cursor_bytes for each in plan.in_unit_order)
         size = 2 * largest + _SPARE_CURSOR_BYTES // settings.group_size
+        size = min(size, _MOST_CURSOR_BYTES // settings.group_size)
         room = [(replica, units, size) for replica, units in plan.units.items()]
 
         def add_up(
@@ -119,10 +122,12 @@ class Overlap:
             earlier: reduce.TensorsByUnits,
             last: reduce.LateTensors,
         ) -> reduce.Sum:
-            total = reduce.Sum(cross_replica, templates, {**earlier, last_units: last})
+            lacking: OptionalTensors = [None] * len(templates)  # For a pass that has failed.
+            own = dict.fromkeys(earlier_units if settings.fixed_order else (), lacking)
+            total = reduce.Sum(cross_replica, templates, {**own, **earlier, last_units: last})
             if settings.fixed_order:
                 return reduce.sum_in_unit_order(total, groups, settings.units_per_slot)
-            return reduce.sum_in_any_order(total, any(own[1:] for own in groups.values()))
+            return reduce.sum_in_any_order(total, any(each[1:] for each in groups.values()))
 
         table = CursorTable(cross_replica, settings, room)
         return EarlySum(

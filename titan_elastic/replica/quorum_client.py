@@ -13,6 +13,7 @@ import contextlib
 import http.client
 import json
 import logging
+import select
 import socket
 import threading
 import time
@@ -46,6 +47,7 @@ _HEARTBEAT_TIMEOUT = timedelta(seconds=1)
 # It is long because the lighthouse may count a request that was given up. Peers then wait for us.
 _ROUND_TIMEOUT = timedelta(seconds=300)
 _PLAIN_TIMEOUT = 5.0
+_KEEPALIVE_SECONDS = 30
 _HEARTBEAT_INTERVAL = 0.1
 _RETRY_INTERVAL = 0.02
 # The seconds for which a round in the group waits for a peer, before the lighthouse is asked.
@@ -77,6 +79,15 @@ class LighthouseConnection:
     def heartbeat(self, name: str) -> None:
         self._connected().heartbeat(name, _HEARTBEAT_TIMEOUT)
 
+    @property
+    def has_hung_up(self) -> bool:
+        """Returns whether the lighthouse of the last answer has gone. Any thread may ask."""
+        if not (plain := self._plain.sock) or (descriptor := plain.fileno()) < 0:
+            return False
+        poll = select.poll()
+        poll.register(descriptor, select.POLLRDHUP)
+        return bool(poll.poll(0))
+
     def quorum(self, name: str, step: int, data: dict[str, Any]) -> tuple[Any, bool]:
         """Returns torchft's quorum, and whether the lighthouse is that of the previous answer."""
         if self._plain.sock is None:
@@ -95,6 +106,9 @@ class LighthouseConnection:
         for family, *_, address in found:
             plain = socket.socket(family)
             socket_keys.add_key(plain)
+            # It is idle while the rounds are in the group, and a firewall might forget it.
+            plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
             plain.settimeout(_CONNECT_TIMEOUT.total_seconds())
             if not plain.connect_ex(address):
                 plain.settimeout(_PLAIN_TIMEOUT)
@@ -291,16 +305,13 @@ class QuorumClient:
         lighthouse = self._lighthouse
 
         def send() -> None:
-            has_failed = False
             while not self._closed.wait(_HEARTBEAT_INTERVAL) and lighthouse is self._lighthouse:
-                try:
+                has_restarted = lighthouse.has_hung_up
+                with contextlib.suppress(TimeoutError, RuntimeError):
                     lighthouse.heartbeat(self._name)
-                except (TimeoutError, RuntimeError):
-                    has_failed = True
-                    continue
-                if has_failed or time.monotonic() - self.last_contact > _PATIENCE:
-                    self._is_visit_due, has_failed = True, False
-                self.last_contact = time.monotonic()
+                    before, self.last_contact = self.last_contact, time.monotonic()
+                    if has_restarted or self.last_contact - before > _PATIENCE:
+                        self._is_visit_due = True
 
         thread = threading.Thread(target=send, name="heartbeat", daemon=True)
         thread.start()

@@ -69,7 +69,9 @@ class Rounds:
         """Returns those that the next report needs, so that they can share the last pass's."""
         return [self._status_survey(), self.checksums.survey(self._is_checksum_due(False))]
 
-    def meet(self, prefers_background_heal: bool, overlap_patience: float) -> Plan | None:
+    def meet(
+        self, prefers_background_heal: bool, overlap_patience: float, replays_units: bool
+    ) -> Plan | None:
         """Reports until a round gives a plan, and returns that.
 
         Returns None if this replica is about to exit and cannot reach the lighthouse. Raises
@@ -97,6 +99,7 @@ class Rounds:
                     is_crashing=self.is_crashing,
                     prefers_background_heal=prefers_background_heal,
                     overlap_patience=overlap_patience,
+                    replays_units=replays_units,
                     streams=streams,
                     positions=self.streams.positions,
                     loadable_step=None if knows_it_is_current else self.saves.loadable_step(),

@@ -36,6 +36,7 @@ from titan_elastic.protocol.audits import explain_conviction
 from titan_elastic.protocol.digest import digest
 from titan_elastic.protocol.member import Member
 from titan_elastic.protocol.messages import Ending, Rollback, StateVersion
+from titan_elastic.protocol.step import sums_differ
 from titan_elastic.replica.algorithms.base import Algorithm, step_stats
 from titan_elastic.replica.checksums import Checksums
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
@@ -304,13 +305,17 @@ class Session:
         """Meets the other replicas once, and does this replica's part of the plan."""
         self._injector.inject_due("quorum", self.step + 1)
         patience = self.overlap.patience(self._work.slot_seconds) if self.overlap else 0.0
-        plan = self._rounds.meet(self._prefers_background_heal(), patience)
+        plan = self._rounds.meet(
+            self._prefers_background_heal(), patience, self.seeder.own.are_in_use
+        )
         if plan is None:
             self._rounds.close()  # Or the others would wait for this replica while it saves.
             self._ending, self._save_error = Ending.STOP, self._saves.save_alone()
             return
         replica = self.context.replica
         self._work.finished.keep_only(self._member.contributions)
+        if sums_differ(plan.quorum.holder_reports):
+            self._transfers.note_garbled_sum(plan.quorum)
         match plan:
             case plans.Commit():
                 self._exchange(plan)

@@ -15,7 +15,7 @@ from titan_elastic.replica.checksums import Checksums, differing_tensors
 from titan_elastic.replica.comm import heal
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup, PeersLost
 from titan_elastic.replica.comm.payloads import exchange_cursors, exchange_notes, ship
-from titan_elastic.replica.comm.reduce import TensorsByUnits
+from titan_elastic.replica.comm.reduce import RESULTS_DIFFER, TensorsByUnits
 from titan_elastic.replica.context import SessionParts
 from titan_elastic.replica.engine import Note
 from titan_elastic.replica.fault_injector import FaultInjector
@@ -112,6 +112,11 @@ class Transfers:
         """Waits for an overlapped exchange. The survey says whether `tensors` now has the sums."""
         return self._try(plan.quorum, Phase.EXCHANGE, partial(early_sum.finish, tensors))
 
+    def note_garbled_sum(self, quorum: Quorum) -> None:
+        """Call if a round shows that an overlapped sum has failed after all."""
+        self.context.send_from_rank_0(TransferFailed(self.member.step + 1, RESULTS_DIFFER))
+        self.member.record_failed_transfer(quorum, has_timed_out=False)
+
     def probe(self, plan: Probe) -> None:
         """Tries the link to this replica's partner in the plan, if it has one."""
         replica, quorum = self.context.replica, plan.quorum
@@ -163,35 +168,43 @@ class Transfers:
 
         If the failure has left `own` half summed, the member's contributions are dropped.
         """
+        cross_replica, settings = self.cross_replica, self.member.settings
+        cursors: dict[int, bytes] = {}
+        latency = 0.0
+
+        def confirm(digest_of_sum: int) -> None:
+            nonlocal cursors, latency
+            started, cursor_after = time.monotonic(), self.streams.cursor_after
+            cursors = exchange_cursors(cross_replica, plan, settings, cursor_after, digest_of_sum)
+            latency = time.monotonic() - started
+
         # A commit at the lighthouse needs a transfer in any case, for `Member.commit`.
         is_done = plan.is_summed and self.member.rounds_in_group and not plan.supply.shipments
         if is_done and early_cursors:
             with self.context.heartbeat(Phase.EXCHANGE):
                 self.injector.inject_due("exchange", plan.previous_step + 1)
-                sums = self.algorithm.exchange(self.cross_replica, plan, own)
+                sums = self.algorithm.exchange(cross_replica, plan, own, confirm)
             return ExchangedStep(plan, sums, early_cursors, seconds=0, latency=0, notes=())
-        exchanged, own_is_intact = None, True
+        exchanged, ended_before_the_sum = None, None
         self.streams.expect(plan.supply.shipments, self.context.replica)
 
         def transfer() -> None:
-            nonlocal exchanged, own_is_intact
+            nonlocal exchanged, ended_before_the_sum
             self._connect(plan.quorum)
-            connected = time.monotonic()
-            # The cursors go first, so a peer that has died since the round ruins no gradient.
-            cursors = exchange_cursors(
-                self.cross_replica, plan, self.member.settings, self.streams.cursor_after
-            )
-            latency = time.monotonic() - connected
-            notes = exchange_notes(self.cross_replica, plan, own_notes) if self._has_notes else ()
+            notes = exchange_notes(cross_replica, plan, own_notes) if self._has_notes else ()
             self._ship(plan)
             self.injector.inject_due("exchange", plan.previous_step + 1)
-            own_is_intact, started = not self.algorithm.sums_in_place, time.monotonic()
-            sums = self.algorithm.exchange(self.cross_replica, plan, own)
-            seconds = time.monotonic() - started
+            ended_before_the_sum, started = cross_replica.transfers_ended, time.monotonic()
+            sums = self.algorithm.exchange(cross_replica, plan, own, confirm)
+            seconds = time.monotonic() - started - latency
+            if not cursors:
+                confirm(0)
             exchanged = ExchangedStep(plan, sums, cursors, seconds, latency, notes)
 
         if not self._attempt(plan.quorum, Phase.EXCHANGE, transfer):
-            if not self.context.intra_replica.all(own_is_intact):
+            # A peer that has died since the round fails the first bucket, which ruins nothing.
+            has_begun = ended_before_the_sum not in (None, cross_replica.transfers_ended)
+            if not self.context.intra_replica.all(not (has_begun and self.algorithm.sums_in_place)):
                 self.member.drop_contributions()
             return None
         if not plan.donors:  # Otherwise this success would hide a heal that keeps failing.

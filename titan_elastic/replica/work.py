@@ -219,12 +219,8 @@ class Work:
         except Exception as error:  # The disk may fail, and a user's batch may not be picklable.
             self.context.agent.warn(f"cannot keep a skipped batch in {path}: {error}")
 
-    def _begin_early_sum(self, plan: Train, last_units: tuple[int, ...]) -> EarlySum | None:
-        if not (self.overlap and (overlapped := _overlapped(plan))):
-            return None
-        done = [unit for each in self.member.contributions for unit in each.units]
-        if (*done, *last_units) != plan.units[self.context.replica]:  # An earlier pass has failed.
-            self.transfers.leave_group()
+    def _begin_early_sum(self, plan: Train) -> EarlySum | None:
+        if not (self.overlap and (overlapped := _overlapped(plan)) and self.member.group_name):
             return None
         self.finished.move_to_host()
         return self.overlap.begin(overlapped, self.finished.tensors, self.streams.cursor_after)
@@ -232,10 +228,13 @@ class Work:
     def _compute_pass(self, batches: _Batches, plan: Train, is_last: bool) -> None:
         member, step, units = self.member, self.member.step + 1, tuple(batches)
         self.finished.keep_only(member.contributions)
-        early_sum = self._begin_early_sum(plan, units) if is_last else None
+        early_sum = self._begin_early_sum(plan) if is_last else None
         try:
             check = _Check.FIRST if self.streams.can_be_outdated else _Check.NONE
             result = self._run_engine(batches, early_sum, check)
+            # A heal in the background still changes what the round must know.
+            is_healing = isinstance(plan, Commit) and plan.donors
+            for_round = self._round_surveys() if is_last and not is_healing else []
         except _Outdated:  # The next plan deals the units again.
             self._outdated = self._outdated or batches
             self.streams.read_again(member.settings.slot_of(units[0]))
@@ -245,9 +244,6 @@ class Work:
                 early_sum.abandon()
             raise
         computed = tuple(unit for unit in units if batches[unit])
-        # A heal in the background still changes what the round must know.
-        is_healing = isinstance(plan, Commit) and plan.donors
-        for_round = self._round_surveys() if is_last and not is_healing else []
         of_sum = []
         if early_sum and (overlapped := _overlapped(plan)):
             of_sum = [self.transfers.end_early_sum(overlapped, early_sum, result.tensors)]
@@ -259,9 +255,13 @@ class Work:
         sum_of, size = 0, len(computed)
         if self.overlap and of_sum:
             has_worked, outcome = found[:2]
+            of_sum.clear()  # They hold the gradient.
             self.overlap.add_outcome(has_worked)
             if has_worked:
                 sum_of, size = len(plan.units), sum(map(len, plan.units.values()))
+                done = sum(len(each.units) for each in member.contributions)
+                if done + len(units) < len(plan.units[self.context.replica]):
+                    return  # An earlier pass has failed. This voids the others' sums too.
             elif not outcome.is_gradient_intact:
                 return
         height = self._height(size, totals)

@@ -138,7 +138,7 @@ class SimulatedJob:
         absent_time_out=False,
         deaf=(),
         unlucky=(),
-        stage="sums",
+        stage="cursors",
         is_fatal=False,
         with_evicted=False,
     ):
@@ -156,6 +156,8 @@ class SimulatedJob:
         present = [by_name[name] for name in names if name in by_name]
         requests = [each.request for each in present]
         is_group = all(isinstance(each, GroupRound) and each is requests[0] for each in requests)
+        # One that is back in touch with the lighthouse goes there, to learn what it has missed.
+        is_group &= not any(p.client.is_cut_off or p.lighthouse != self.lighthouse for p in present)
         if is_group and present and len(present) == len(requests[0].last.members):
             self.meet_in_groups(deaf=deaf, unlucky=unlucky, stage=stage, is_fatal=is_fatal)
             if self._plan or any(each.dead for each in present):
@@ -185,7 +187,7 @@ class SimulatedJob:
         self._carry_transfers(set(unlucky), stage, is_fatal)
         self._check_round()
 
-    def meet_in_groups(self, *, deaf=(), unlucky=(), stage="sums", is_fatal=False):
+    def meet_in_groups(self, *, deaf=(), unlucky=(), stage="cursors", is_fatal=False):
         """Holds each round in a group that has all its reports. No lighthouse hears of it.
 
         A report stays in the store after its replica has died. The `deaf` go to the lighthouse.

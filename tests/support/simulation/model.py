@@ -164,14 +164,19 @@ class Model:
             self.gradients[gradient.unit] = replace(gradient, weights=None)
         return gradients
 
-    def exchange(self, group, plan, own):
+    def exchange(self, group, plan, own, confirm):
         if plan.is_summed and len(plan.contributions) == len(plan.quorum.members):
             return [self.early_sum]
+        if len(group.replicas) > 1:
+            group.transfer("first bucket", group.replicas)
+        group.transfers_ended += 1
         if plan.is_summed:
-            is_giver = self.process.replica == min(plan.contributions)
-            return group.transfer("sums", group.replicas, self.early_sum if is_giver else [])
-        sent = self.overwrite(unit for units in own for unit in units)
-        return group.transfer("sums", group.replicas, sent)
+            sent = self.early_sum if self.process.replica == min(plan.contributions) else []
+        else:
+            sent = self.overwrite(unit for units in own for unit in units)
+        sums = group.transfer("sums", group.replicas, sent)
+        confirm(0)
+        return sums
 
     def apply(self, plan, sums, notes):
         self.weights, self.clamp = None, 0

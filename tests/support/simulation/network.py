@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from titan_elastic.protocol.deal import passes
 from titan_elastic.protocol.messages import Report
 from titan_elastic.protocol.plans import Quorum
 from titan_elastic.replica.comm.cross_replica import PeersLost
@@ -10,7 +11,16 @@ from titan_elastic.replica.overlap import EarlyOutcome
 from titan_elastic.replica.surveys import Survey
 
 # The points at which replicas wait for each other. The last two are the halves of a heal.
-STAGES = "connect", "cursors", "shipments", "sums", "early sums", "weights", "moments"
+STAGES = (
+    "connect",
+    "shipments",
+    "first bucket",
+    "sums",
+    "cursors",
+    "early sums",
+    "weights",
+    "moments",
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,7 @@ class Group:
     timeout = 10.0
     is_nccl = False
     background_ended = 0.0
+    transfers_ended = 0
 
     def __init__(self, process, can_run_in_background):
         self.process, self.can_run_in_background = process, can_run_in_background
@@ -115,7 +126,7 @@ class Overlap:
         process, settings = self._process, self._process.job.settings
         self._earlier = [unit for units in earlier for unit in units]
         units = plan.units[process.replica]
-        self._last = units[len(self._earlier) :]
+        self._last = passes(settings, units)[-1]
         self._cursors = _own_cursors(settings, units, cursor_after)
         self._is_intact, self._digest = True, 0
         return self
@@ -156,7 +167,7 @@ def _own_cursors(settings, units, cursor_after):
     return {slot: cursor_after(slot) for slot in slots}
 
 
-def exchange_cursors(group, plan, settings, cursor_after):
+def exchange_cursors(group, plan, settings, cursor_after, digest_of_sum):
     units = (
         unit for each in plan.contributions.get(group.process.replica, ()) for unit in each.units
     )

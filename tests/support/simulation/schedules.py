@@ -97,7 +97,7 @@ class RandomFaults:
     def finish_a_transfer_in_part(self):
         """Those for whom it failed may then go on without the others."""
         unlucky, is_fatal = self._few_or_most(), self._dice.random() < 0.25
-        stage = self._dice.choice(["sums", "sums", "shipments"])
+        stage = self._dice.choice(["cursors", "cursors", "sums", "shipments"])
         self._job.meet(unlucky=unlucky, stage=stage, is_fatal=is_fatal)
         self._meet(4, self._dice.choice([(), self._job.replicas - unlucky]))
 

@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from titan_elastic.protocol.audits import Ledger
 from titan_elastic.protocol.plans import Commit
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
-from titan_elastic.replica.comm.reduce import TensorsByUnits
+from titan_elastic.replica.comm.reduce import Confirm, TensorsByUnits
 from titan_elastic.replica.engine import Batch, Note, PassTotals, StepStats
 from titan_elastic.replica.state import TrainingState
 from titan_elastic.replica.tensors import OptionalTensors
@@ -61,11 +61,11 @@ class Algorithm(Protocol):
         """
 
     def exchange(
-        self, cross_replica: CrossReplicaGroup, plan: Commit, own: TensorsByUnits
+        self, cross_replica: CrossReplicaGroup, plan: Commit, own: TensorsByUnits, confirm: Confirm
     ) -> OptionalTensors:
         """Returns the sums over all replicas. All members of the plan call it together.
 
-        Raises PeersLost if the transfer fails.
+        It may call `confirm` for one sum. Raises PeersLost if the transfer fails.
         """
 
     def apply(self, plan: Commit, sums: OptionalTensors, notes: Sequence[Note] = ()) -> None:

@@ -140,7 +140,11 @@ class SemiSynchronous:
         return PassResult(changes, self._engine.end_local_steps(batches))
 
     def exchange(
-        self, cross_replica: CrossReplicaGroup, plan: Commit, own: reduce.TensorsByUnits
+        self,
+        cross_replica: CrossReplicaGroup,
+        plan: Commit,
+        own: reduce.TensorsByUnits,
+        confirm: reduce.Confirm,
     ) -> OptionalTensors:
         templates = [each.outer for each in self._fragment(plan.previous_step)]
         if not templates:  # A pipeline stage may have no part of the fragment that is synced.
@@ -152,7 +156,7 @@ class SemiSynchronous:
             units: [change.clone() for change in changes if change is not None]
             for units, changes in own.items()
         }
-        return reduce.sum_in_any_order(reduce.Sum(cross_replica, templates, copies)).finish()
+        return reduce.sum_in_any_order(reduce.Sum(cross_replica, templates, copies)).finish(confirm)
 
     def apply(self, plan: Commit, sums: OptionalTensors, notes: Sequence[Note] = ()) -> None:
         replicas = len(plan.slots)

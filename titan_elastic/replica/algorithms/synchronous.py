@@ -71,7 +71,11 @@ class Synchronous:
         return PassResult([*result.gradients, *counts], result.totals, len(counts))
 
     def exchange(
-        self, cross_replica: CrossReplicaGroup, plan: Commit, own: reduce.TensorsByUnits
+        self,
+        cross_replica: CrossReplicaGroup,
+        plan: Commit,
+        own: reduce.TensorsByUnits,
+        confirm: reduce.Confirm,
     ) -> OptionalTensors:
         engine = self._engine
         every = [*engine.parameters, *engine.frozen_parameters, *engine.counters]
@@ -79,19 +83,23 @@ class Synchronous:
         every += [self._generators.empty_table()] if self._generators.kept else []
         sums: OptionalTensors = [None] * len(every)
 
-        def add_up(indices: Sequence[int], method: Callable[..., OptionalTensors]) -> None:
+        def add_up(
+            indices: Sequence[int],
+            method: Callable[..., OptionalTensors],
+            confirm: reduce.Confirm | None,
+        ) -> None:
             templates = [gradient_template(every[index]) for index in indices]
             chosen = {units: [each[index] for index in indices] for units, each in own.items()}
-            totals = method(cross_replica, plan, templates, chosen)
+            totals = method(cross_replica, plan, templates, chosen, confirm)
             for index, total in zip(indices, totals, strict=True):
                 sums[index] = total
 
-        add_up(usual, _hand_round if plan.is_summed else self._add_up)
+        add_up(usual, _hand_round if plan.is_summed else self._add_up, confirm)
         rest = [len(every) - 1] if self._generators.kept else []
         if engine.frozen_parameters and (unfrozen := sums[usual[-1]]) is not None:
             rest += (unfrozen.nonzero().view(-1) + len(engine.parameters)).tolist()
         if rest:
-            add_up(rest, self._add_up)
+            add_up(rest, self._add_up, confirm=None)
         return sums
 
     def _add_up(
@@ -100,16 +108,17 @@ class Synchronous:
         plan: Commit,
         templates: Sequence[torch.Tensor],
         own: reduce.TensorsByUnits,
+        confirm: reduce.Confirm | None,
     ) -> OptionalTensors:
         total = reduce.Sum(cross_replica, templates, own)
         if self.merges_passes:
-            return reduce.sum_in_any_order(total).finish()
+            return reduce.sum_in_any_order(total).finish(confirm)
         units = {
             replica: [each.units for each in contributions]
             for replica, contributions in plan.contributions.items()
         }
         units_per_slot = self._options.settings.units_per_slot
-        return reduce.sum_in_unit_order(total, units, units_per_slot).finish()
+        return reduce.sum_in_unit_order(total, units, units_per_slot).finish(confirm)
 
     def apply(self, plan: Commit, sums: OptionalTensors, notes: Sequence[Note] = ()) -> None:
         stats = replace(step_stats(plan), notes=notes)
@@ -135,6 +144,7 @@ def _hand_round(
     plan: Commit,
     templates: Sequence[torch.Tensor],
     own: reduce.TensorsByUnits,
+    confirm: reduce.Confirm,
 ) -> OptionalTensors:
     """Returns the sums of an overlapped exchange, and gives them to members that came after it."""
     newest = dict(list(own.items())[-1:])
@@ -144,4 +154,4 @@ def _hand_round(
     if cross_replica.replica != min(plan.contributions):
         for tensors in newest.values():
             torch._foreach_zero_([tensor for tensor in tensors if tensor is not None])
-    return reduce.sum_in_any_order(reduce.Sum(cross_replica, templates, newest)).finish()
+    return reduce.sum_in_any_order(reduce.Sum(cross_replica, templates, newest)).finish(confirm)

@@ -210,6 +210,8 @@ class CrossReplicaGroup:
         self.lost_peers: set[str] = set()
         # When the last transfer in the background ended.
         self.background_ended = 0.0
+        # How many transfers `wait` and `run` have seen to their end, in any group.
+        self.transfers_ended = 0
         self._timed_out_with: tuple[str, ...] | None = None
         # While another thread uses the group, its waits are not the trainer's.
         self._is_beside_the_trainer = False
@@ -289,6 +291,7 @@ class CrossReplicaGroup:
         group = self._open_group()
         self._call(lambda backend: wait_for_work(backend, work), self.timeout)
         group.in_flight.popleft()
+        self.transfers_ended += 1
 
     def follow(self, work: Any) -> None:
         """Has the caller's next operations come after a transfer. `wait_for_all` must end this.
@@ -314,6 +317,7 @@ class CrossReplicaGroup:
         held = group.track(self._on_callers_stream(begin))
         self._call(lambda backend: wait_for_work(backend, held(backend)), timeout or self.timeout)
         group.in_flight.popleft()
+        self.transfers_ended += 1
 
     def run_unless_alone(self, collective: Collective) -> None:
         """Like `run`, but for a lone replica the tensors stay as they are."""

@@ -11,7 +11,7 @@ from titan_elastic.ipc.signing import SIGNATURE_BYTES
 from titan_elastic.protocol.messages import SharedSettings
 from titan_elastic.protocol.plans import Commit, Shipment
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup, PeersLost, all_reduce
-from titan_elastic.replica.comm.reduce import confirm
+from titan_elastic.replica.comm.reduce import RESULTS_DIFFER, confirm
 from titan_elastic.replica.engine import Note
 
 _LENGTH_BYTES = 8
@@ -67,10 +67,11 @@ def exchange_cursors(
     plan: Commit,
     settings: SharedSettings,
     cursor_after: Callable[[int], bytes],
+    digest_of_sum: int,
 ) -> dict[int, bytes]:
     """Returns the next cursor of every slot in the step. All members of the group call it together.
 
-    If it works, all members have seen this plan.
+    The same collective does the work of `confirm`, so it also shows that all have seen this plan.
     """
     room = [
         (replica, each.units, each.cursor_bytes)
@@ -78,9 +79,15 @@ def exchange_cursors(
         for each in own
     ]
     table = CursorTable(cross_replica, settings, room)
-    total = table.fill(cursor_after).to(cross_replica.device)
+    proof = torch.tensor([cross_replica.proof("exchange", digest_of_sum)]).view(torch.uint8)
+    proofs = torch.zeros(len(cross_replica.replicas), len(proof), dtype=torch.uint8)
+    proofs[cross_replica.index] = proof
+    total = torch.cat([proofs.view(-1), table.fill(cursor_after)]).to(cross_replica.device)
     cross_replica.run_unless_alone(all_reduce(total))
-    return table.read(total)
+    total = total.cpu()
+    if not (total[: proofs.numel()].view_as(proofs) == proof).all():
+        raise PeersLost(RESULTS_DIFFER)
+    return table.read(total[proofs.numel() :])
 
 
 def exchange_notes(

@@ -47,11 +47,14 @@ _GRADIENT_BYTES_PER_BUFFER_BYTE = 10
 Units = tuple[int, ...]
 # The tensors of each contribution, oldest first. All but the newest may be in host memory.
 TensorsByUnits = Mapping[Units, OptionalTensors]
+# Does what `confirm` does with a sum's digest, in a collective that carries more.
+Confirm = Callable[[int], None]
 
 # FP8 values share one scale in blocks of this many.
 _FLOAT8_BLOCK = 256
 # The last buckets of an overlapped sum come after the backward pass, so they should be small.
 FEWEST_OVERLAPPED_BUCKETS = 16
+RESULTS_DIFFER = "the replicas got different results from the exchange"
 
 
 def buffer_budget(gradient_bytes: int, device_type: str = "cuda") -> int:
@@ -242,11 +245,11 @@ class Sum:
         self._digest.add(bucket)
         self._layout.write(self._result, start, bucket)
 
-    def finish(self) -> OptionalTensors:
+    def finish(self, confirm_digest: Confirm | None = None) -> OptionalTensors:
         """Returns the sums, with None for a tensor that no contribution had."""
         result = self.unconfirmed()
         fetch([result.digest, result.is_there])
-        confirm(self.cross_replica, result.digest.value())
+        (confirm_digest or partial(confirm, self.cross_replica))(result.digest.value())
         pairs = zip(result.sums, result.is_there.value(), strict=True)
         return [total if is_there else None for total, is_there in pairs]
 
@@ -284,7 +287,7 @@ def confirm(cross_replica: CrossReplicaGroup, digest_of_result: object) -> None:
     total = torch.tensor([proof], device=cross_replica.device)
     cross_replica.run_unless_alone(all_reduce(total))
     if int(total) != proof * len(cross_replica.replicas):
-        raise PeersLost("the replicas got different results from the exchange")
+        raise PeersLost(RESULTS_DIFFER)
 
 
 def sum_in_any_order(total: Sum, has_several: bool = False) -> Sum:

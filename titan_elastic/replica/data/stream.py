@@ -68,6 +68,8 @@ class Stream:
         self._cursor = Cursor()
         # By position, the steps that were read or received.
         self._steps: dict[int, StepBatches] = {}
+        # What `_chain` has last returned, until the steps or the cursor change.
+        self._known_chain: list[StepBatches] | None = None
         # Whether the plan has this replica read the stream. If not, a reader is paused.
         self._is_reading = False
         self._reader: Reader | None = None
@@ -92,7 +94,7 @@ class Stream:
 
     def move_to(self, position: int, cursor: Cursor) -> None:
         """Takes the committed cursor, and drops the steps that do not follow from it."""
-        self._position, self._cursor = position, cursor
+        self._position, self._cursor, self._known_chain = position, cursor, None
         self._steps = {step.position: step for step in self._chain()}
 
     def status(self) -> StreamStatus:
@@ -141,12 +143,11 @@ class Stream:
         """Drops what was read ahead, and from now on reads each step when it is needed."""
         self._read_ahead = None
         self._close_reader()
-        self._steps.clear()
+        self._steps, self._known_chain = {}, None
 
     def forget_read(self) -> None:
         """Has the next `read` read anew."""
-        self._steps.clear()
-        self._last_read = None
+        self._steps, self._known_chain, self._last_read = {}, None, None
 
     def read(self, count: int) -> tuple[list[Any], bytes] | None:
         """Returns the batches at the committed cursor, and the cursor's move.
@@ -178,10 +179,13 @@ class Stream:
 
     def receive(self, steps: Iterable[StepBatches]) -> None:
         self._steps.update((step.position, step) for step in steps)
+        self._known_chain = None
 
     def _chain(self) -> list[StepBatches]:
         """Returns the steps that follow from the committed cursor."""
-        chain: list[StepBatches] = []
+        if self._known_chain is not None:
+            return self._known_chain
+        self._known_chain = chain = []
         position, before = self._position, self._cursor.key
         while (step := self._steps.get(position)) and step.before == before:
             chain.append(step)
@@ -218,7 +222,8 @@ class Stream:
         if (reader := self._reader) is None:
             return
         while step := reader.take(timeout):
-            self._steps[step.position], timeout = step, 0.0
+            self.receive([step])
+            timeout = 0.0
         if reader.has_delivered:
             self._retry_below = math.inf
         if reader.has_ended:
