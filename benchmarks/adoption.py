@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -49,6 +50,12 @@ def wait_for_steps(folder, count, replicas, since):
             return times[:count]
 
 
+def wait_for_adoption(folder):
+    while not (times := [e["time"] for e in read_raw_events(folder) if e["type"] == "adopted"]):
+        time.sleep(0.2)
+    return times[0]
+
+
 def measure_one(folder, number, with_replica):
     environment = os.environ | {
         "TITAN_ELASTIC_CREDENTIALS": str(folder / "credentials"),
@@ -70,8 +77,10 @@ def measure_one(folder, number, with_replica):
         signal_all(victims, signal.SIGSTOP)
         signal_all(victims, number)
         lost = time.time()
-        [resumed] = wait_for_steps(folder, 1, len(HOSTS) - with_replica, lost + 1)
-        return resumed - lost, times[0] - launched
+        wait_for_steps(folder, 10, len(HOSTS) - with_replica, wait_for_adoption(folder) + 1)
+        # An agent keeps the time of each commit for the next controller.
+        steps = [e["time"] for e in read_raw_events(folder) if e["type"] == "step"]
+        return max(b - a for a, b in pairwise(steps) if b > lost), times[0] - launched
     finally:
         for process in controller, *workers:
             with contextlib.suppress(psutil.Error):
@@ -83,7 +92,7 @@ def measure_one(folder, number, with_replica):
 def measure(repeats):
     results = {}
     for name, case in CASES.items():
-        figures = results[name] = {"until the next step": [], "a launch": [], "ratio": []}
+        figures = results[name] = {"longest gap between steps": [], "a launch": [], "ratio": []}
         for _ in range(repeats):
             with tempfile.TemporaryDirectory() as folder:
                 stall, launch = measure_one(Path(folder), *case)

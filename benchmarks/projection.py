@@ -25,8 +25,8 @@ FEW_REPLICAS = 16
 STALL = 0.4
 RESTART = 23.0
 PART_OF_LINK = 0.93
-# By the number of replicas, the seconds of a round. Two cores played all of them.
-ROUNDS = {16: 0.01, 256: 0.42, 1024: 11.3}
+# By the number of replicas, the seconds of a round in the group. Two cores played all of them.
+ROUNDS = {16: 0.01, 256: 0.20, 1024: 8.4}
 
 # Assumed.
 PARAMETERS, HOST_GPUS = 70e9, 8
@@ -104,9 +104,8 @@ def elastic(cluster, *, shrink=False, has_spares=False, overlaps=True):
     out = BUILD_MODEL + step + (0 if has_spares else NEED_A_NEW_HOST * NEW_HOST)
     if shrink:
         slowdown = rate * out / cluster.replicas
-    else:  # A step in which a replica has parts of several slots is not overlapped.
-        multiple = cluster.step_with_one_out + overlaps * exchange / step
-        slowdown = (1 - math.exp(-rate * out)) * (1 - 1 / multiple)
+    else:
+        slowdown = (1 - math.exp(-rate * out)) * (1 - 1 / cluster.step_with_one_out)
     # Over NCCL a heal pauses training, and a death in an overlapped exchange costs the step.
     paused = rate * (STALL + 2 * NEW_COMMUNICATOR + heal + step * overlaps)
     audit = step * cluster.replicas / UNITS + cluster.round + overlaps * exchange

@@ -1,17 +1,20 @@
 """One round of the protocol with up to the most replicas that a job may have.
 
-The lighthouse is real, and so is each client. They send the reports of a job in mid-run. Each
-replica would have a host of its own, so one reads the answer and plans, and the others only get it.
+The lighthouse and the group's store are real, and so is each client. They send the reports of a job
+in mid-run. Each replica would have a host of its own, so one reads the answer and plans, and the
+others only get it.
 """
 
 import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 from urllib.parse import urlsplit
 
 from torchft.coordination import LighthouseClient, LighthouseServer
 
+from titan_elastic.compat.libc_calls import look_up_no_names
 from titan_elastic.ipc import quorum_entries
 from titan_elastic.protocol import history, plans
 from titan_elastic.protocol.decide import decide
@@ -27,6 +30,8 @@ from titan_elastic.protocol.messages import (
     StateVersion,
     StreamStatus,
 )
+from titan_elastic.replica.comm.cross_replica import open_store
+from titan_elastic.replica.group_rounds import GroupRounds
 
 SIZES = 16, 256, MAX_REPLICAS
 MICROBATCHES = 4
@@ -34,7 +39,12 @@ SECRET = "benchmark"
 TIMEOUT = timedelta(seconds=300)
 
 
-def reports_of(settings):
+class _OnlyGetsTheAnswer(GroupRounds):
+    def _read(self, name, outcome, last):
+        return Round(None, ())
+
+
+def reports_of(settings, store_address="10.100.100.100:40000", round_number=100_000):
     size = settings.group_size
     ids = {replica: f"{digest('launch')}.{replica}" for replica in range(size)}
     members, group_name = history.describe_members(ids), f"{digest(list(ids.values()))}-{digest(1)}"
@@ -42,8 +52,8 @@ def reports_of(settings):
         Report(
             replica,
             ids[replica],
-            round_number=100_000,
-            store_address="10.100.100.100:40000",
+            round_number=round_number,
+            store_address=store_address,
             config_digest=digest("config"),
             roster=Roster(0, size, size),
             term=100,
@@ -66,6 +76,24 @@ def reports_of(settings):
     ]
 
 
+def in_the_group(settings, rounds):
+    size, store, seconds = settings.group_size, open_store("127.0.0.1"), []
+    clients = [(_OnlyGetsTheAnswer if each else GroupRounds)(SECRET, set()) for each in range(size)]
+    address = f"127.0.0.1:{store.port}"
+    look_up_no_names("libtorch_cpu.")  # As in a job.
+    for client in clients:  # A job connects once for each term.
+        client._connect(address)
+    with ThreadPoolExecutor(size) as threads:
+        for number in range(rounds):
+            reports = tuple(reports_of(settings, address, number))
+            meet = partial(GroupRounds.meet, is_overdue=lambda: False)
+            started = time.monotonic()
+            round_, *_ = threads.map(meet, clients, [plans.Quorum(reports)] * size, reports)
+            assert isinstance(decide(settings, round_), plans.Commit)
+            seconds.append(time.monotonic() - started)
+    return seconds
+
+
 def measure_one(size, rounds):
     settings = SharedSettings(size, steps=10**6, units_per_slot=MICROBATCHES, fixed_order=True)
     entries = [quorum_entries.QuorumEntry(report=report) for report in reports_of(settings)]
@@ -83,7 +111,7 @@ def measure_one(size, rounds):
         assert len(quorum.participants) == size
         return None if replica else quorum
 
-    figures = {"all clients on this machine, s": [], "one replica's reading and planning, s": []}
+    figures = {"at the lighthouse, s": [], "then reading and planning, s": []}
     meeting, planning = figures.values()
     with ThreadPoolExecutor(size) as threads:
         for _ in range(rounds):
@@ -97,6 +125,7 @@ def measure_one(size, rounds):
             meeting.append(met - started)
             planning.append(time.monotonic() - met)
     server.shutdown()
+    figures["in the group, with planning, s"] = in_the_group(settings, rounds)
     sizes = [len(data["sealed"]) for data in packed]
     return {"report, bytes": sizes, "answer, MB": [sum(sizes) / 1e6], **figures}
 

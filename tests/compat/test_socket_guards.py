@@ -60,3 +60,27 @@ def test_a_reserved_port_is_not_to_be_had_with_so_reuseaddr_which_any_user_may_s
         with pytest.raises(OSError) as refusal:
             other.bind(holder.getsockname())
     assert refusal.value.errno == errno.EADDRINUSE
+
+
+_LOOK_UP = """
+import socket
+from titan_elastic.compat import libc_calls, socket_keys
+flags, intercept = [], libc_calls._intercept
+def watching(library, function, replacement):
+    def watched(call, *arguments):
+        def note(*passed):
+            flags.append(passed[-1])
+            return call(*passed)
+        return replacement(note if function == "getnameinfo" else call, *arguments)
+    intercept(library, function, watched)
+libc_calls._intercept = watching
+socket_keys.use_secret("any")
+from titan_elastic.replica.comm.cross_replica import open_store
+open_store("127.0.0.1").set("key", "value")
+assert flags and all(each & socket.NI_NUMERICHOST for each in flags), flags
+"""
+
+
+@pytest.mark.long
+def test_a_client_of_a_store_asks_for_no_name():
+    subprocess.run([sys.executable, "-c", _LOOK_UP], check=True)

@@ -25,6 +25,7 @@ _ARGUMENTS = {
     "accept4": (c_int, c_void_p, c_void_p, c_int),
     "bind": (c_int, c_void_p, c_uint),
     "connect": (c_int, c_void_p, c_uint),
+    "getnameinfo": (c_void_p, c_uint, c_void_p, c_uint, c_void_p, c_uint, c_int),
 }
 _intercepted: set[tuple[str, str]] = set()
 
@@ -54,6 +55,16 @@ def prepare_sockets(
         return call(descriptor, address, length)
 
     _intercept(library, function, prepared)
+
+
+def look_up_no_names(library: str) -> None:
+    """Has the library get an address as a number, where it would ask DNS for its name."""
+
+    def numeric(call: Callable[..., int], *arguments: Any) -> int:
+        *others, flags = arguments
+        return call(*others, flags | socket.NI_NUMERICHOST)
+
+    _intercept(library, "getnameinfo", numeric)
 
 
 def _intercept(library: str, function: str, replacement: Callable[..., int]) -> None:

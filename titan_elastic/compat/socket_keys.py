@@ -12,7 +12,7 @@ import socket
 import struct
 import sys
 
-from titan_elastic.compat.libc_calls import prepare_sockets
+from titan_elastic.compat.libc_calls import look_up_no_names, prepare_sockets
 
 _TCP_MD5SIG_EXT = 32
 _FLAG_PREFIX = 1
@@ -44,6 +44,8 @@ def use_secret(secret: str) -> None:
     prepare_sockets("_torchft.", "bind", _before_the_lighthouse_binds)
     prepare_sockets("_torchft.", "connect", lambda each, _: add_key(each))
     prepare_sockets("libtorch_cpu.", "connect", _before_torch_connects)
+    # For its log, each client of a store looks its address up. A lost DNS packet would cost 5 s.
+    look_up_no_names("libtorch_cpu.")
 
 
 def add_key(each: socket.socket) -> None:
