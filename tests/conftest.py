@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import warm_server
-from harness import HAS_RECIPES, RUN_FOLDER, Job, job_environment
+from harness import HAS_RECIPES, RUN_FOLDER, Job, job_environment, wait_until
 from namespaces import Network
 
 # Read when torchft is imported. Its lighthouse would log every round among the test results.
@@ -17,7 +17,7 @@ os.environ.setdefault("RUST_LOG", "warn")
 
 collect_ignore = [] if HAS_RECIPES else ["torchtitan_0_4"]
 # These start jobs, daemons, installers or a browser.
-PROCESS_FIXTURES = {"start", "cluster", "fresh", "browser", "run_python"}
+PROCESS_FIXTURES = {"start", "cluster", "fresh", "browser", "mount", "run_python"}
 
 
 def pytest_configure(config):
@@ -78,6 +78,30 @@ def small_disk(tmp_path):
         pytest.skip("filling a disk needs the right to mount a small tmpfs")
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.fixture
+def mount():
+    """Mounts a folder as a network file system may be: it caches all but listings, and shares no
+    locks. Returns the server, which a test may freeze."""
+    if os.geteuid() or not (shutil.which("bindfs") and os.path.exists("/dev/fuse")):
+        pytest.skip("a caching mount needs root, bindfs and FUSE")
+    caching = "kernel_cache,attr_timeout=600,entry_timeout=600,negative_timeout=600"
+    with contextlib.ExitStack() as stack:
+
+        def mount(folder, place, *options):
+            for each in folder, place:
+                each.mkdir(parents=True, exist_ok=True)
+            server = subprocess.Popen(["bindfs", "-f", "-o", caching, *options, folder, place])
+            stack.callback(subprocess.run, ["umount", "--lazy", place])
+            stack.callback(server.wait)
+            stack.callback(server.kill)
+            wait_until(lambda: server.poll() or os.path.ismount(place), "the mount")
+            if server.returncode:
+                pytest.skip("this machine does not allow FUSE mounts")
+            return server
+
+        yield mount
 
 
 @pytest.fixture

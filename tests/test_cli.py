@@ -1,5 +1,6 @@
 """The `titan-elastic` command itself."""
 
+import shutil
 import subprocess
 
 import pytest
@@ -22,7 +23,7 @@ def test_stop_goes_by_the_outcome_and_waits_out_a_deleted_lock(tmp_path, outcome
     with subprocess.Popen([*COMMAND, "stop", tmp_path], stdout=subprocess.PIPE, text=True) as stop:
         with serving(tmp_path, lambda request: "stopping"):
             assert stop.stdout.readline() == "stopping\n"
-        (tmp_path / ".controller.lock").unlink()
+        shutil.rmtree(tmp_path / ".controller")
         log.write(events.Waiting(reason="for room"))
         assert stop.stdout.readline() == "for room\n"
         lock.keep()

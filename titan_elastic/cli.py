@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import os
+import signal
 import socket
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,7 @@ from titan_elastic.version import __version__
 
 STOCK_TRAINER = "torchtitan.train:Trainer"
 
-_OWN_FLAGS = "--dry-run", "--leave-on-sigterm"
+_OWN_FLAGS = "--dry-run", "--leave-on-sigterm", "--requeue"
 _RUN_HELP = """\
 Trains a TorchTitan job in replica groups that survive each other's failures.
 
@@ -90,15 +92,16 @@ def run(
     `afterwards` is called with the run folder once a fault-tolerant job has ended. With
     `may_restart`, the process's own command may be run again in its place, with more flags.
     """
-    dry_run, leave_on_sigterm = (flag in arguments for flag in _OWN_FLAGS)
+    own_flags = [flag in arguments for flag in _OWN_FLAGS]
     arguments = [argument for argument in arguments if argument not in _OWN_FLAGS]
     if arguments[:1] in (["-h"], ["--help"]):
         import tyro
 
-        prog = "titan-elastic run JOB.toml [--dry-run] [--leave-on-sigterm]"
+        prog = "titan-elastic run JOB.toml [--dry-run] [--leave-on-sigterm] [--requeue]"
         description = (
             f"{_RUN_HELP} --dry-run prints the layout and starts nothing. With --leave-on-sigterm, "
-            "SIGTERM ends only the controller of a job on a cluster, and training goes on."
+            "SIGTERM ends only the controller of a job on a cluster, and training goes on. With "
+            "--requeue, a job inside an sbatch is requeued if it is preempted or runs out of time."
         )
         tyro.cli(
             _Section, args=["--help"], prog=prog, description=description, use_underscores=True
@@ -111,7 +114,7 @@ def run(
         from titan_elastic.controller.preflight import FlagsNeeded
 
         try:
-            return launch(job, trainer, script, RunOptions(dry_run, leave_on_sigterm), afterwards)
+            return launch(job, trainer, script, RunOptions(*own_flags), afterwards)
         except FlagsNeeded as needed:
             if not may_restart:
                 raise
@@ -132,14 +135,27 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="train a TorchTitan job; see run --help", add_help=False)
     commands.add_parser("demo", help="train a small Llama, kill a replica and watch it come back")
-    commands.add_parser("doctor", help="check versions, devices and network, and try a regroup")
+    purpose = "check versions, devices and network, and try a regroup"
+    commands.add_parser(
+        "doctor",
+        help=purpose,
+        usage="titan-elastic doctor [JOB.toml] [--section.key value ...]",
+        description=f"{purpose}. With a job, also try its folder and the links between its hosts",
+    )
     commands.add_parser("credentials", help="make the TLS credentials and print their folder")
     worker = commands.add_parser("worker", help="lend this host to a controller")
-    worker.add_argument("--interface", default="", help="a name or an address to listen on")
+    worker.add_argument("--interface", default="", help="a name, address or subnet to listen on")
+    worker.add_argument("--controller", default="", help="or listen on the route to this address")
     worker.add_argument("--port", type=int, default=DEFAULT_PORT, help="0 picks a free one")
     worker.add_argument("--name", default=os.environ.get("SLURMD_NODENAME") or socket.gethostname())
     worker.add_argument("--announce", type=Path, help="write the address to this file")
     worker.add_argument("--once", action="store_true", help="exit after one job")
+    worker.add_argument(
+        "--grace", type=float, default=30.0, help="the seconds from SIGTERM until it is killed"
+    )
+    worker.add_argument(
+        "--ready-file", type=Path, help="keep this file while the job can count on this host"
+    )
     drain = commands.add_parser("drain", help="move a replica off a host, between two steps")
     drain.add_argument("host")
     drain.add_argument("run_dir", type=Path, nargs="?", default="outputs", help="job.dump_folder")
@@ -167,7 +183,8 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="ADDRESS",
-        help="add a host with a running worker to the listed hosts; may be repeated",
+        help="add a host with a running worker, or under SLURM take a drained node back; may be "
+        "repeated",
     )
     return parser
 
@@ -181,6 +198,8 @@ def main() -> int:
     try:
         if chosen.command == "demo":
             return run([*adapters.entry_points().demo, *rest], afterwards=_report)
+        if chosen.command == "doctor":
+            return _doctor(rest)
         return _operate(vars(parser.parse_args()))
     except ConfigError as error:
         print(f"titan-elastic: {error}", file=sys.stderr)
@@ -189,19 +208,32 @@ def main() -> int:
         return 130
 
 
+def _doctor(arguments: Sequence[str]) -> int:
+    from titan_elastic.controller.diagnosis import diagnose
+    from titan_elastic.doctor.main import main as doctor
+
+    if not arguments:
+        return doctor()
+    path, flags = split_job(arguments)
+    source = JobSource.read(path, flags) if path else JobSource("", "", flags)
+    return doctor(partial(diagnose, source))
+
+
 def _operate(options: dict[str, Any]) -> int:
-    """Runs any command but `run` and `demo`, and returns its exit code."""
+    """Runs any command but `run`, `demo` and `doctor`, and returns its exit code."""
     # Imported on demand: some take seconds, and a trainer under torchrun needs none.
     match options.pop("command"):
-        case "doctor":
-            from titan_elastic.doctor.main import main as doctor
-
-            return doctor()
         case "worker":
             from titan_elastic.worker import daemon
 
             with outlets():
-                return daemon.serve(daemon.WorkerOptions(**options))
+                number = daemon.serve(daemon.WorkerOptions(**options))
+            if (
+                number
+            ):  # Kubernetes takes code 0 for a finished task, and systemd 143 for a failure.
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+                return 128 + number  # A container's first process is not ended by that.
         case "credentials":
             from titan_elastic.ipc import tls
 

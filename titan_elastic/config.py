@@ -77,8 +77,9 @@ class FaultTolerance:
     """How many extra hosts are ready to take the place of a lost one."""
 
     interface: str = ""
-    """The network interface for everything between hosts, such as "ib0". By default it is that
-    of the default route."""
+    """The network to train over: a name such as "ib0", a subnet such as "10.1.0.0/16", or several
+    with commas, of which each host takes the first that it has. By default it is the one on which
+    the host's worker listens."""
 
     host_timeout_seconds: float = 4.0
     """A host that is silent for this long counts as lost. So does the controller."""
@@ -144,3 +145,7 @@ class FaultTolerance:
     max_unsaved_minutes: float = 30.0
     """The most training that is ever held in memory alone, whatever checkpoint.enable says. 0 turns
     these safety checkpoints off."""
+
+    worker_command: list[str] = field(default_factory=list)
+    """What SLURM runs on a node in place of titan-elastic, such as ["apptainer", "exec", "--rocm",
+    "image.sif", "titan-elastic"]. Options at its start go to srun, as for Pyxis."""

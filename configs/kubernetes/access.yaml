@@ -13,6 +13,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, delete]
+  # It deletes a lost pod of a Job only if the Job survives that.
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -26,7 +30,7 @@ subjects:
   - kind: ServiceAccount
     name: titan-elastic-controller
 ---
-# The lighthouse and the collectives have no authentication, and their ports are picked at run time.
+# The collectives have no authentication, and the job's ports are picked at run time.
 # Egress stays open, for the API server and streamed data.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -42,3 +46,10 @@ spec:
         - podSelector:
             matchLabels:
               app.kubernetes.io/part-of: titan-elastic
+    # Prometheus, if the job sets prometheus_port = 9464. Name the namespace in which yours runs.
+    - from:
+        - namespaceSelector:
+            matchLabels:
+              kubernetes.io/metadata.name: monitoring
+      ports:
+        - port: 9464

@@ -23,7 +23,7 @@ spec:
       enableServiceLinks: false
       # The pause container becomes process 1, and reaps what killed trainers leave behind.
       shareProcessNamespace: true
-      # After SIGTERM, the replica leaves at the end of its step.
+      # After SIGTERM, the replica leaves at the end of its step. Keep --grace equal to this.
       terminationGracePeriodSeconds: 120
       # The controller knows a worker by its node's name, so two must not share a node.
       affinity:
@@ -40,7 +40,7 @@ spec:
       containers:
         - name: worker
           image: titan-elastic:rocm
-          command: [titan-elastic, worker]
+          command: [titan-elastic, worker, --grace, "120", --ready-file, /tmp/ready]
           args: [--interface, $(POD_IP), --port, "29610", --name, $(NODE_NAME)]
           workingDir: /opt/titan-elastic
           env:
@@ -58,6 +58,12 @@ spec:
             # The controller finds a worker's port by this name.
             - name: door
               containerPort: 29610
+          # A pod is ready once it holds the state, so an update never outruns the heals.
+          readinessProbe:
+            exec:
+              command: [test, -e, /tmp/ready]
+            periodSeconds: 2
+            failureThreshold: 1
           resources:
             requests:
               cpu: "32"
@@ -92,3 +98,15 @@ spec:
         - name: shm
           emptyDir:
             medium: Memory
+---
+# A drain takes one worker at a time, and the next only once the job is whole again. So it never
+# takes the last that holds the state.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: titan-elastic-worker
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      app: titan-elastic-worker

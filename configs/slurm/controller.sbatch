@@ -20,8 +20,8 @@ trap : USR1
 titan-elastic run --leave-on-sigterm "$@" &
 wait $!
 code=$?
-# With 0, 1 or 2 the training is over. Otherwise it goes on, and wants its controller back.
-if ((code > 2)); then
+# The controller has left, was killed, or is out of time. Any other error would only come again.
+if ((code == 3 || code == 137 || code == 138)); then
   scontrol requeue "$own_job"
 fi
 exit "$code"

@@ -113,6 +113,17 @@ def test_torchtitan_0_4_is_refused_without_triton(monkeypatch):
         adapters.entry_points.__wrapped__()
 
 
+def test_only_the_nodes_of_the_jobs_own_allocation_set_its_size(monkeypatch):
+    text = '[fault_tolerance]\nlauncher = "slurm"\ninterface = ["ib0", "eth0"]'
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "3")
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    config, found = read(text)
+    assert (found.replicas, config.fault_tolerance.interface) == (3, "ib0,eth0")
+    monkeypatch.delenv("SLURM_JOB_ID")  # As controller.sbatch does.
+    with pytest.raises(ConfigError, match=r"set fault_tolerance\.group_size"):
+        read(text)
+
+
 def test_a_missing_tokenizer_and_too_few_gpus_are_named(monkeypatch):
     config, _ = read('model.hf_assets_path = "nowhere"')
     monkeypatch.setattr(preflight, "gpu_count", lambda: 4)

@@ -9,13 +9,20 @@ from harness import TIMEOUT
 from titan_elastic.agent.fork_client import ForkClient
 from titan_elastic.agent.processes import _child_environment
 from titan_elastic.ipc.child_messages import RankHeartbeat
+from titan_elastic.ipc.network import Interface
 from titan_elastic.policy.hangs import Heartbeat, Phase
 
 
 def test_nccl_is_given_the_interfaces_exact_name_unless_the_user_chose():
-    assert _child_environment({}, "ib1", on_worker=False)["NCCL_SOCKET_IFNAME"] == "=ib1"
+    assert (
+        _child_environment({}, Interface("ib1", ""), on_worker=False)["NCCL_SOCKET_IFNAME"]
+        == "=ib1"
+    )
     chosen = {"NCCL_SOCKET_IFNAME": "eth"}
-    assert _child_environment(chosen, "ib1", on_worker=False)["NCCL_SOCKET_IFNAME"] == "eth"
+    assert (
+        _child_environment(chosen, Interface("ib1", ""), on_worker=False)["NCCL_SOCKET_IFNAME"]
+        == "eth"
+    )
 
 
 @pytest.mark.processes

@@ -79,7 +79,7 @@ def test_an_adopted_host_is_given_up_only_after_several_tries_and_later_if_it_tr
 def test_a_controller_that_cannot_read_the_run_folder_is_not_sure_of_its_epoch(tmp_path):
     epoch = Epoch(number=1, launch_id="x", version="1", command_digest="", host="", lighthouse="")
     (tmp_path / "file").touch()
-    blind, seeing = HeldEpoch(tmp_path / "file", epoch), HeldEpoch(tmp_path / "folder", epoch)
+    blind, seeing = HeldEpoch(tmp_path / "file" / "x", epoch), HeldEpoch(tmp_path / "folder", epoch)
     assert (blind.is_over(look_now=True), blind.is_confirmed()) == (False, False)
     assert seeing.is_confirmed()
     for each in blind, seeing:

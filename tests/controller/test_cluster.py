@@ -6,7 +6,7 @@ from fake_hosts import CLUSTER, FakeConnector, FakeEpoch, FakeHost, FakeRecorder
 from msgspec.structs import replace
 
 from titan_elastic.controller.cluster import OneMachine, Workers
-from titan_elastic.ipc.journal import DeviceRange, HostState
+from titan_elastic.ipc.journal import DeviceRange, HostState, Retirement
 
 
 def workers(names, state=None):
@@ -51,10 +51,10 @@ def test_a_replica_gets_all_its_hosts_or_none_and_restarts_on_its_own():
 def test_a_retiring_host_is_released_as_soon_as_it_is_free():
     cluster, (busy, idle, _), connector, recorder = workers("abc")
     [devices] = cluster.take(1)
-    cluster.retire(busy, "drained", avoid=True)
+    cluster.retire(busy, Retirement("drained", avoid=True))
     assert (connector.released, cluster.usable_hosts) == ([], 2)
 
-    cluster.retire(idle, "preempted", avoid=False)
+    cluster.retire(idle, Retirement("preempted", avoid=False))
     cluster.give_back(devices)
     assert connector.released == [("b", False), ("a", True)]
     assert [event.reason for event in recorder.events] == ["preempted", "drained"]

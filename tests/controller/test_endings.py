@@ -71,6 +71,11 @@ def interrupt_it_twice_on_a_broken_disk(job):
         job.process.wait(TIMEOUT)
 
 
+def warn_it_of_its_time_limit(job):
+    job.wait_for_step(2)
+    job.process.send_signal(signal.SIGUSR1)
+
+
 def terminate_it_with_a_frozen_lighthouse(job):
     job.wait_for_step(2)
     os.kill(job.events("process_started")[0]["pid"], signal.SIGSTOP)
@@ -84,6 +89,7 @@ ENDINGS = {
     "the data runs out": ({"probe.finite": True, "probe.rows": 20}, let_it_run, 0, True),
     "stop": ({}, stop_it, 0, True),
     "Ctrl-C": ({}, interrupt_it, 130, True),
+    "a scheduler's warning": ({}, warn_it_of_its_time_limit, 138, True),
     "a row is never finite": ({"probe.poisoned_row": 2408}, let_it_run, 1, True),
     "a row raises on one rank": (SHARDED | {"probe.failing_row": 9}, let_it_run, 1, True),
     "the last step, on a broken disk": (GIVING_UP_SOON, let_it_finish_on_a_broken_disk, 1, False),

@@ -93,7 +93,7 @@ def test_a_slow_host_is_swapped_and_a_preempted_one_leaves(network):
     assert [spare] in wait_for_all_replicas(job, starts=3).values()
     for process in net.workers[steady].processes():  # As a scheduler signals a whole job.
         process.terminate()
-    net.workers[steady].wait()
+    net.workers[steady].wait(code=-signal.SIGTERM)
     assert [event["reason"] for event in job.events("host_released")] == [
         "quarantined",
         "preempted",
@@ -140,3 +140,33 @@ def test_an_added_host_works_as_a_spare_and_stands_in_for_a_lost_one(network):
 
     assert job.release().wait().states() == clean_run(base).states()
     assert job.incidents() == [("host lost", [0])]
+
+
+_SLOW_IMPORT = """
+import os, sys, time
+if "HYPERACTOR_MESH_BOOTSTRAP_MODE" in os.environ:
+    open(os.environ["SLEPT"], "w").close()
+    time.sleep(35)
+"""
+
+
+@pytest.mark.soak
+def test_hosts_may_import_slowly_and_train_on_a_network_that_the_controller_lacks(
+    network, tmp_path
+):
+    net = network(hosts=2)
+    net.link_directly("ib0", "10.214.0")
+    net.run("hub", "ip route add default dev fabric")
+    (tmp_path / "sitecustomize.py").write_text(_SLOW_IMPORT)
+    for host in net.hosts:
+        net.run(host, "ip route add default dev fabric")
+    net.start_worker(net.hosts[0], PYTHONPATH=str(tmp_path), SLEPT=str(tmp_path / "slept"))
+    net.start_worker(net.hosts[1])
+    job = net.start_job(BASE | {"interface": "ib0"})
+    wait_for_all_replicas(job, starts=2)
+    sockets = subprocess.check_output([*net.inside(net.hosts[0]), "ss", "-Htn"], text=True)
+
+    assert "10.214.0.2:" in sockets
+    assert job.release().wait().states() == clean_run(BASE).states()
+    assert (tmp_path / "slept").exists() and job.faults() == []
+    assert "was lost" not in job.console

@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import os
 import signal
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -24,7 +22,6 @@ from titan_elastic.ipc.agent_messages import (
 )
 from titan_elastic.ipc.child_messages import LIGHTHOUSE, CheckJob
 from titan_elastic.ipc.trainer_messages import TransferFailed
-from titan_elastic.job import pulse
 from titan_elastic.policy.hangs import Heartbeat, Phase
 
 FIRST, SECOND = "run.1", "run.2"
@@ -98,17 +95,6 @@ def test_a_check_that_hangs_is_told_with_what_it_hangs_in(monkeypatch):
         asyncio.run(preflight.check_job(host, CheckJob(LAUNCH), warn))
     assert told[0] == "node is still importing torch"
     assert told[-1] == "node is still checking the job, in process 7"
-
-
-def test_an_old_pulse_means_nothing_if_it_moves(tmp_path, monkeypatch):
-    pulse.Pulse(tmp_path, pytest.fail).beat()
-    [file] = tmp_path.iterdir()
-    os.utime(file, (100, 100))
-    clock = SimpleNamespace(time=time.time, sleep=lambda seconds: None)
-    monkeypatch.setattr(pulse, "time", clock)
-    assert pulse.has_stopped(tmp_path)
-    clock.sleep = lambda seconds: os.utime(file, (101, 101))  # The hosts' clocks differ.
-    assert not pulse.has_stopped(tmp_path)
 
 
 @pytest.mark.long

@@ -52,7 +52,6 @@ from titan_elastic.ipc.trainer_messages import (
     Restored,
     TransferFailed,
 )
-from titan_elastic.ipc.worker_messages import Preempted
 from titan_elastic.job.event_file import from_raw, to_raw
 from titan_elastic.job.faults import parse_schedule
 from titan_elastic.policy.hangs import Heartbeat, Phase
@@ -269,19 +268,6 @@ def test_a_lost_hosts_replica_moves_to_a_spare_with_the_jobs_versions(launch):
     assert unlike.commands == []
     [fault] = job.logged("fault")
     assert (fault["host"], fault["kind"], fault["detect_seconds"]) == ("b", "host lost", 4.0)
-
-
-def test_the_last_holder_stays_on_a_preempted_host_until_another_has_the_state(launch):
-    job = launch(on_cluster=True)
-    host, _ = job.join("a"), job.join("b")
-    job.admit(FIRST, SECOND)
-    job.commit(1, FIRST)
-    job.deliver(None, Preempted(), host=host)
-    assert host.sent(SendSignal) == []
-
-    job.commit(2, FIRST, SECOND)
-    job.deliver(None, Preempted(), host=host)
-    assert host.sent(SendSignal) == [SendSignal(FIRST, signal.SIGTERM)]
 
 
 def test_a_job_that_no_host_can_run_fails_with_the_reason(launch):

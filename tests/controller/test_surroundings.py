@@ -37,7 +37,7 @@ def test_a_job_in_a_littered_folder_heals_and_stops_with_a_full_disk_and_an_unre
     folder.mkdir()
     for name in "logs", ".requests", "tb", "comm_traces":
         (folder / name).write_text("not a folder")
-    (folder / ".lighthouse.lock").mkdir()
+    (folder / ".lighthouse").touch()
     os.mkfifo(folder / "events.jsonl")
     os.mkfifo(pipe)
     console = os.open(pipe, os.O_RDWR | os.O_NONBLOCK)

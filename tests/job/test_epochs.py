@@ -3,7 +3,7 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
-from titan_elastic.job import epochs
+from titan_elastic.job import epochs, presence, run_lock
 from titan_elastic.job.epochs import TermRecordFile
 from titan_elastic.protocol.messages import TermRecord
 
@@ -30,12 +30,16 @@ def test_a_host_that_wakes_late_cannot_take_an_epoch_whose_file_is_gone(tmp_path
 
 
 def test_an_epoch_is_alive_until_it_is_ended(tmp_path):
-    folder = epochs.folder_of(tmp_path)
-    assert not epochs.was_renewed_lately(tmp_path)
+    folder = presence.folder_of(tmp_path)
     epochs.take(folder, epoch(1))
-    assert epochs.was_renewed_lately(tmp_path) and not epochs.look(folder).has_ended
+    own = presence.Presence(folder, print, epoch=1)
+    own.renew()
+    first = epochs.look(folder)
+    assert run_lock.is_held(tmp_path) and not first.has_ended and epochs.look(folder) == first
+    own.renew()
+    assert epochs.look(folder) != first
     epochs.end(folder, 1)
-    assert not epochs.was_renewed_lately(tmp_path) and epochs.look(folder).has_ended
+    assert not run_lock.is_held(tmp_path) and epochs.look(folder).has_ended
 
 
 def test_of_many_terms_that_follow_one_record_all_hosts_learn_the_same(tmp_path):

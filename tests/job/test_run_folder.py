@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shutil
 
 import pytest
 from run_folders import FULL, each_obstacle, fill, job_ended, job_started, train
@@ -94,7 +95,9 @@ def test_an_ending_on_a_full_disk_is_seen_and_the_next_launch_logs_it(small_disk
 
 @each_obstacle
 def test_what_is_in_the_place_of_the_lock_or_the_log_is_set_aside(tmp_path, obstruct):
-    names, warnings = [".controller.lock", ".events.reserve", "events.jsonl"], []
+    names, warnings = [".controller", ".events.reserve", "events.jsonl"], []
+    if obstruct is os.mkdir:  # That is what should be there.
+        names.remove(".controller")
     for name in names:
         obstruct(tmp_path / name)
     with pytest.raises(ConfigError, match=r"events\.jsonl"):
@@ -159,7 +162,7 @@ def test_a_job_that_slips_into_a_deleted_folder_gives_way_to_the_older_one(tmp_p
 
 def test_a_job_that_gives_way_writes_nothing_into_the_older_ones_log(tmp_path):
     older, ousted = run_lock.claim(tmp_path, print), []
-    (tmp_path / ".controller.lock").unlink()
+    shutil.rmtree(tmp_path / ".controller")
     newer = run_lock.claim(tmp_path, print)
     older.keep()
     begin(tmp_path, print)

@@ -85,6 +85,15 @@ class FakeConnector:
         self.adopted, self.released, self.code = list(adopted), [], Snapshot()
         self.awaited = SimpleNamespace(includes=lambda host: False)
         self.added_hosts, self.gives_hosts_back, self.count = 0, False, None
+        # It is its own launcher.
+        self.launcher, self.ends_at, self.is_preempted = self, None, False
+        self.ready, self.is_requeued = set(), None
+
+    def tell_readiness(self, ready):
+        self.ready = ready
+
+    async def finish(self, requeue):
+        self.is_requeued = requeue
 
     def adopt(self):
         return self.adopted

@@ -59,6 +59,7 @@ class Launch:
             cluster = Workers(state, recorder, self.connector, self.held)
         else:
             cluster = OneMachine(state, recorder, self.local)
+        self.cluster = cluster
         self.supervisor = Supervisor(state, self.local, cluster, LAUNCH, recorder, lambda _: None)
         self.running = loop.create_task(self.supervisor.run())
         self._settle()

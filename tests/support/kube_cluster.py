@@ -1,6 +1,7 @@
 """A real Kubernetes control plane on loopback. The tests play its scheduler and kubelets."""
 
 import contextlib
+import itertools
 import json
 import os
 import secrets
@@ -10,9 +11,11 @@ import ssl
 import subprocess
 import urllib.request
 
-from harness import ROOT, TIMEOUT, wait_until
+import yaml
+from harness import COMMAND, ROOT, TIMEOUT, wait_until
 
 MANIFESTS = ROOT / "configs" / "kubernetes"
+JOBSET = MANIFESTS / "jobset" / "jobset.yaml"
 ACCOUNT = "titan-elastic-controller"
 WORKERS = "app=titan-elastic-worker"
 
@@ -90,7 +93,7 @@ class Cluster:
             kubeconfig=self._admin,
             secure_port=0,
             leader_elect="false",
-            controllers="deployment,replicaset,job,serviceaccount",
+            controllers="deployment,replicaset,job,serviceaccount,disruption",
             kube_api_qps=500,
             kube_api_burst=500,
         )
@@ -141,7 +144,7 @@ class Cluster:
         done = subprocess.run(
             command, input=input, env=self._environment, capture_output=True, text=True
         )
-        assert (done.returncode, done.stderr) == (0, "")
+        assert (done.returncode, done.stderr) == (0, ""), done.stderr
         return done.stdout
 
     def kubeconfig(self, namespace, token, port=None):
@@ -198,6 +201,14 @@ class Namespace:
         text = text.replace("replicas: 32", f"replicas: {replicas}").replace("29610", str(port))
         self.kubectl("apply", "-f", "-", input=text)
 
+    def run_workers_of_jobset(self, count, port, **changes):
+        """Makes the Job that JobSet's controller would make of the manifest."""
+        jobset, _ = yaml.safe_load_all(JOBSET.read_text().replace("29610", str(port)))
+        spec = jobset["spec"]["replicatedJobs"][1]["template"]["spec"]
+        spec |= {"parallelism": count, "completions": count} | changes
+        job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "workers"}}
+        self.kubectl("apply", "--validate=strict", "-f-", input=json.dumps(job | {"spec": spec}))
+
     def pods(self, selector=WORKERS):
         return self.call("GET", f"pods?labelSelector={selector}")["items"]
 
@@ -224,12 +235,59 @@ class Namespace:
         self.call("PATCH", f"pods/{pod['metadata']['name']}/status", {"status": status})
 
 
+class Kubelets:
+    """Runs the workers' pods as local processes, each time that `work` is called."""
+
+    def __init__(self, namespace, start, folder):
+        self._namespace, self._start, self._folder = namespace, start, folder
+        # By a pod's name, its process, and whether it was last reported as ready.
+        self.running, self._is_ready, self._is_signalled = {}, {}, set()
+        self.exit_codes = []
+        self._numbers = itertools.count(2)
+
+    def work(self):
+        for pod in self._namespace.pods():
+            name = pod["metadata"]["name"]
+            if "nodeName" not in pod["spec"] and "deletionTimestamp" not in pod["metadata"]:
+                # As if there were no free node, until the one before has left its own.
+                if not self._is_signalled & self.running.keys():
+                    self._run_next()
+            elif worker := self.running.get(name):
+                self._look_after(pod, name, worker)
+
+    def _run_next(self):
+        number = next(self._numbers)
+        pod = self._namespace.schedule(f"node-{number}", f"127.0.0.{number}")
+        name = pod["metadata"]["name"]
+        words = [word.replace("/tmp/ready", str(self._folder / name)) for word in command_of(pod)]
+        options = {"toml": None, "command": [*COMMAND, *words[1:]], "arguments": []}
+        self.running[name] = self._start(name=f"worker-{number}", **options)
+
+    def _look_after(self, pod, name, worker):
+        is_deleted = "deletionTimestamp" in pod["metadata"]
+        if (code := worker.process.poll()) is not None:
+            self.exit_codes.append(code)
+            self.running.pop(name).kill_all()
+            self._namespace.report_exit(pod, 128 - code if code < 0 else code)
+            if is_deleted:
+                self._namespace.call("DELETE", f"pods/{name}?gracePeriodSeconds=0")
+        elif is_deleted and name not in self._is_signalled:
+            self._is_signalled.add(name)
+            worker.process.terminate()
+        elif (is_ready := (self._folder / name).exists()) != self._is_ready.get(name):
+            self._is_ready[name] = is_ready
+            conditions = [{"type": "Ready", "status": str(is_ready)}]
+            self._namespace.call(
+                "PATCH", f"pods/{name}/status", {"status": {"conditions": conditions}}
+            )
+
+
 def command_of(pod):
     """The container's command line, with the downward API's values put in as a kubelet would."""
     [container] = pod["spec"]["containers"]
     words = container["command"] + container["args"]
     for variable in container["env"]:
-        if "valueFrom" in variable:
+        if "valueFrom" in variable and f"$({variable['name']})" in words:
             part, key = variable["valueFrom"]["fieldRef"]["fieldPath"].split(".")
             words = [word.replace(f"$({variable['name']})", pod[part][key]) for word in words]
     return words

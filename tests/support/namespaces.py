@@ -19,9 +19,15 @@ class Network:
         self.environment = {"TITAN_ELASTIC_CREDENTIALS": str(folder / "credentials")}
         self.hosts = [f"10.213.0.{number + 2}" for number in range(hosts)]
         self.workers = {}
+        # By host, a mount and the folder in whose place the host's jobs and workers see it.
+        self.mounts = {}
 
     def inside(self, host):
         return ["ip", "netns", "exec", f"{self._prefix}-{host}"]
+
+    def command_on(self, host):
+        bind = ["sh", "-c", 'mount --bind "$1" "$2" && shift 2 && exec "$@"', "sh"]
+        return [*self.inside(host), *([*bind, *self.mounts[host]] if self.mounts else []), *COMMAND]
 
     def run(self, host, command):
         subprocess.run([*self.inside(host), *command.split()], check=True)
@@ -39,19 +45,29 @@ class Network:
             self.run(host, f"ip address add {host}/24 dev fabric")
             self.run(host, "ip link set fabric up")
 
+    def link_directly(self, name, prefix):
+        """Gives the first two hosts a second network, with the addresses PREFIX.1 and PREFIX.2."""
+        first, second = self.hosts[:2]
+        self.run(
+            first, f"ip link add {name} type veth peer name {name} netns {self._prefix}-{second}"
+        )
+        for number, host in enumerate((first, second), 1):
+            self.run(host, f"ip address add {prefix}.{number}/24 dev {name}")
+            self.run(host, f"ip link set {name} up")
+
     def remove(self):
         for host in "hub", *self.hosts:
             subprocess.run(["ip", "netns", "delete", f"{self._prefix}-{host}"])
 
     def start_worker(self, host, **environment):
-        command = [*self.inside(host), *COMMAND, "worker"]
+        command = [*self.command_on(host), "worker"]
         options = {"toml": None, "env": self.environment | environment, "arguments": []}
         self.workers[host] = self._start(name=f"worker-{host}", command=command, **options)
 
     def start_job(self, settings, on="hub", flags=()):
         """Starts a paced job, on all hosts unless the settings list them."""
         cluster = {"launcher": "hosts", "hosts": self.hosts, "interface": "fabric"}
-        command = [*self.inside(on), *COMMAND, "run", *flags]
+        command = [*self.command_on(on), "run", *flags]
         return self._start(cluster | settings, command=command, env=self.environment, paced=True)
 
     @contextlib.contextmanager

@@ -38,7 +38,11 @@ MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
-PartitionName=main Nodes=ALL Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+PartitionName=main Nodes=ALL Default=YES State=UP GraceTime=600
+PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
+PartitionName=short Nodes=ALL State=UP MaxTime=1
 """
 
 
@@ -58,7 +62,7 @@ class Cluster:
         # Not pytest's folder: its path is too long for the daemons' Unix sockets.
         self.folder = Path(tempfile.mkdtemp(prefix="slurm-"))
         self.env = {"SLURM_CONF": str(self.folder / "slurm.conf")}
-        self._daemons = []
+        self._daemons, self._slurmds = [], {}
 
     def start(self):
         folder = self.folder
@@ -86,7 +90,8 @@ class Cluster:
         self._daemon("slurmctld", *self.enter, "slurmctld", "-D")
         for node in self.nodes:
             self._daemon(node, *self.enter, "slurmd", "-D", "-N", node)
-        idle = ["sinfo", "--noheader", "--Node", "--states=idle", "--format=%N %t"]
+            self._slurmds[node] = self._daemons[-1]
+        idle = ["sinfo", "--noheader", "--Node", "-pmain", "--states=idle", "--format=%N %t"]
         expected = [f"{node} idle" for node in self.nodes]
         self._wait(lambda: self.run(*idle).splitlines() == expected, "idle nodes")
 
@@ -135,6 +140,19 @@ class Cluster:
     def set_down(self, node):
         self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
 
+    def kill_node(self, node):
+        """As a power cut would. SLURM is told at once, where it would take minutes to notice."""
+        doomed, network = {psutil.Process(self._slurmds[node].pid)}, os.readlink(self._namespace)
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if _network(process.pid) == network and _node_of(process) == node:
+                    doomed |= {process, *(p for p in process.parents() if p.name() == "slurmstepd")}
+        for number in signal.SIGSTOP, signal.SIGKILL:
+            for process in doomed:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(number)
+        self.set_down(node)
+
     def _daemon(self, name, *command):
         with (self.folder / f"{name}.log").open("w") as log:
             self._daemons.append(
@@ -152,6 +170,10 @@ class Cluster:
 
     def _logs(self):
         return "\n".join(f"{log.name}:\n{log.read_text()}" for log in self.folder.glob("*.log"))
+
+
+def _node_of(process):
+    return process.environ().get("SLURMD_NODENAME")
 
 
 def _network(pid):

@@ -10,14 +10,12 @@ import ssl
 from pathlib import Path
 from types import SimpleNamespace
 
-import pytest
 from fake_hosts import LAUNCH, FakeHost, job_state
-from harness import TIMEOUT
+from real_worker import real_worker, run
 
 from titan_elastic.controller.connector import Connector
 from titan_elastic.controller.host import HostUnfit
-from titan_elastic.controller.launchers.base import WorkerAddress
-from titan_elastic.ipc import tls
+from titan_elastic.controller.launchers.base import Launcher, WorkerAddress
 from titan_elastic.ipc.network import LOOPBACK
 from titan_elastic.version import __version__
 from titan_elastic.worker import daemon
@@ -26,18 +24,8 @@ from titan_elastic.worker import daemon
 OTHER = {"version": "9.0.0", "new": 1}
 
 
-@pytest.fixture
-def certificate(tmp_path, monkeypatch):
-    monkeypatch.setenv("TITAN_ELASTIC_CREDENTIALS", str(tmp_path / "credentials"))
-    tls.make_authority()
-    with tls.identity(LOOPBACK.address) as own:
-        yield own
-
-
-class OneWorker:
+class OneWorker(Launcher):
     """A launcher that lists one port of this machine."""
-
-    gives_hosts_back = False
 
     def __init__(self, port):
         self.address = WorkerAddress("node", LOOPBACK.address, port)
@@ -45,34 +33,12 @@ class OneWorker:
     def poll(self):
         return [self.address]
 
-    def discard(self, address, avoid):
-        pass
-
-    def memory(self):
-        return {}
-
-    def close(self):
-        pass
-
-
-def run(coroutine):
-    return asyncio.run(asyncio.wait_for(coroutine, TIMEOUT))
+    def resize(self, count, held):
+        return ""
 
 
 def line(**message):
     return json.dumps(message).encode() + b"\n"
-
-
-@contextlib.asynccontextmanager
-async def real_worker(certificate, folder):
-    """Runs a worker on this event loop, and gives its port."""
-    options = daemon.WorkerOptions("lo", 0, "node", announce=folder / "worker.json", once=True)
-    worker = daemon._Worker(options, LOOPBACK)
-    serving = asyncio.create_task(worker.serve(certificate.context(ssl.Purpose.CLIENT_AUTH)))
-    while not options.announce.exists():
-        await asyncio.sleep(0.01)
-    yield json.loads(options.announce.read_text())["port"]
-    serving.cancel()
 
 
 async def refusal_by_real_controller(certificate, port):

@@ -21,7 +21,7 @@ from titan_elastic.ipc.channel import Channel
 from titan_elastic.ipc.child_messages import RunLighthouse, TaskDone, TaskRaised, WriteMetrics
 from titan_elastic.ipc.fork_messages import ORPHAN_GRACE, Fork
 from titan_elastic.job.code import importer
-from titan_elastic.job.process_log import log_to
+from titan_elastic.job.process_log import AGENT_IS_GONE, log_to
 from titan_elastic.replica.heartbeat import starting_up
 
 # Parts of the errors that a rank gets from a collective when another rank has failed first.
@@ -47,6 +47,7 @@ def end_after_agent(channel: int) -> None:
         hang_up = select.poll()
         hang_up.register(channel, select.POLLHUP)  # An agent that only stops sending causes none.
         hang_up.poll()
+        AGENT_IS_GONE.set()
         signal_main_thread(os.getpid(), signal.SIGTERM)
         time.sleep(ORPHAN_GRACE)
         os.killpg(os.getpid(), signal.SIGKILL)
@@ -66,7 +67,7 @@ def run_task(request: Fork, channel: Channel) -> NoReturn:
             raise SystemExit(0)
         # A trainer has no log until it has a rank.
         if isinstance(task, RunLighthouse | WriteMetrics):
-            log_to(Path(task.log), channel.warn)
+            log_to(Path(task.log), channel.warn, once=AGENT_IS_GONE)
         function(channel, task)
         channel.send(TaskDone())
         code = 0

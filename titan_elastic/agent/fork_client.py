@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import fcntl
 import os
 import signal
 import socket
@@ -58,8 +59,9 @@ class Child:
         # was lost with the server, and if the child cannot be killed.
         self.exit_code: asyncio.Future[int | None] = self._loop.create_future()
         self.is_unkillable = False
-        # What it prints before it has a log file.
+        # What it prints. A `LogCopier` takes that to its log.
         self.output = tempfile.TemporaryFile()  # noqa: SIM115
+        fcntl.fcntl(self.output, fcntl.F_SETFL, os.O_APPEND)
         self._fork_client = fork_client
         self._channel = channel
         self._started_at: int | None = None

@@ -50,6 +50,7 @@ from titan_elastic.ipc.child_messages import (
     Task,
     WriteMetrics,
 )
+from titan_elastic.ipc.network import Interface
 from titan_elastic.ipc.trainer_messages import Admit, Ready, UseLighthouse, Warned
 from titan_elastic.job.code import snapshot
 from titan_elastic.job.code.archive import open_archive, with_archive
@@ -70,7 +71,7 @@ class Forker:
 
     def __init__(self, attach: Attach, on_worker: bool) -> None:
         self.warn: Callable[[str], None] | None = None
-        self._environment = _child_environment(attach.environment, attach.interface.name, on_worker)
+        self._environment = _child_environment(attach.environment, attach.interface, on_worker)
         self._directory = attach.directory
         # The last is the one in use. Those before it are lost, and their children run on.
         self._clients: list[ForkClient] = []
@@ -316,13 +317,13 @@ def _entry_point(task: Task) -> str:
             return "titan_elastic.services.metrics_writer:serve"
 
 
-def _child_environment(given: dict[str, str], interface: str, on_worker: bool) -> dict[str, str]:
+def _child_environment(
+    given: dict[str, str], interface: Interface, on_worker: bool
+) -> dict[str, str]:
     """Returns the user's environment, as the children get it. A worker's own variables win."""
     if on_worker:
         paths = filter(None, (os.environ.get("PYTHONPATH"), given.get("PYTHONPATH")))
         own = {key: value for key, value in os.environ.items() if not _MONARCH_VARIABLES.match(key)}
         given = {key: value for key, value in given.items() if not _HOST_VARIABLES.match(key)} | own
         given["PYTHONPATH"] = os.pathsep.join(paths)
-    # Without the "=", NCCL takes the name as a prefix, and ib1 also means ib10.
-    sockets = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    return {"RUST_LOG": "warn"} | sockets | given
+    return {"RUST_LOG": "warn"} | interface.for_collectives() | given

@@ -30,6 +30,8 @@ from titan_elastic.ipc.network import reserve_port
 from titan_elastic.job import epochs
 from titan_elastic.job.code.archive import with_archive
 from titan_elastic.job.epochs import Epoch, Sighting
+from titan_elastic.job.presence import Presence
+from titan_elastic.job.process_log import print_line
 
 _INTERIM = "titan_elastic.controller.interim"
 # For this long, the agent renews the epoch of an interim controller that has yet to start.
@@ -117,7 +119,7 @@ class Interim:
     ) -> None:
         assert watch.journal and handover.attach.epoch
         self.epoch = handover.attach.epoch
-        self._folder = watch.folder
+        self._presence = Presence(watch.folder, print_line, self.epoch.number)
         self._port_holder = port_holder
         self._renew_until = time.monotonic() + _START_SECONDS
         self._services = Processes(forker, shares_forker=True)
@@ -145,7 +147,8 @@ class Interim:
         if self._process.poll() is not None:
             self.dismiss()
         elif time.monotonic() < self._renew_until:
-            await asyncio.to_thread(epochs.renew, self._folder, self.epoch.number)
+            with contextlib.suppress(OSError):
+                await asyncio.to_thread(self._presence.renew)
 
     def dismiss(self) -> None:
         """Ends the controller. Its lighthouse stays until the replicas have moved to the next."""

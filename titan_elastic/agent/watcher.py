@@ -15,6 +15,7 @@ import psutil
 from msgspec.structs import replace
 
 from titan_elastic.agent.fork_client import Child, read_tail
+from titan_elastic.agent.log_copier import LogCopier
 from titan_elastic.ipc.agent_messages import (
     ExitCause,
     Exited,
@@ -34,7 +35,7 @@ from titan_elastic.ipc.child_messages import (
     ToChild,
     WriteMetrics,
 )
-from titan_elastic.job.run_folder import open_to_read
+from titan_elastic.ipc.trainer_messages import Warned
 from titan_elastic.policy.hangs import OPEN_ENDED_PHASES, SILENCE, Hang, Heartbeat
 
 # After a communicator error, how long the rank that caused it gets to report its own error.
@@ -59,9 +60,8 @@ class _Rank:
     """What is known of one process."""
 
     child: Child
-    # The path of its log, or empty, and the offset before which the log is of no interest.
-    log: str
-    log_start: int = 0
+    # The offset before which its output is of no interest.
+    output_start: int = 0
     is_done: bool = False
     error: TaskRaised | None = None
     # Its last heartbeat, the threads that this named, and what the watcher adds to it.
@@ -72,14 +72,10 @@ class _Rank:
 
     def output(self) -> str:
         """Returns the end of what it has printed since `skip_output`."""
-        text = ""
-        with contextlib.suppress(OSError), open_to_read(Path(self.log)) as log:
-            text = read_tail(log, self.log_start)
-        return text or read_tail(self.child.output)
+        return read_tail(self.child.output, self.output_start)
 
     def skip_output(self) -> None:
-        with contextlib.suppress(OSError):
-            self.log_start = os.path.getsize(self.log)
+        self.output_start = os.fstat(self.child.output.fileno()).st_size
 
 
 class ProcessWatcher:
@@ -96,14 +92,16 @@ class ProcessWatcher:
         self._name = name
         self._notify = notify
         self._ranks: dict[int, _Rank] = {}
+        self._copiers: list[LogCopier] = []
         self._cause: ExitCause | None = None
         self._is_killed = False
         # The first sign of trouble. A hang began some time before it was found.
         self._failed_at = math.inf
         for child, message in zip(children, first_messages, strict=True):
             number = message.rank if isinstance(message, RankAssignment) else 0
-            self._ranks[number] = _Rank(child, "" if isinstance(message, CheckJob) else message.log)
-            self._ranks[number].skip_output()
+            self._ranks[number] = _Rank(child)
+            if not isinstance(message, CheckJob):
+                self._copiers.append(LogCopier(child.output, Path(message.log), self._warn))
             child.send(message)
 
     async def run(self, report_heartbeats: bool) -> None:
@@ -116,6 +114,7 @@ class ProcessWatcher:
         await asyncio.gather(*map(self._await_exit, self._ranks))
         for task in tasks:
             task.cancel()
+        await asyncio.gather(*(copier.finish() for copier in self._copiers))
         for rank in self._ranks.values():
             rank.child.close()
         cause, age = self._final_cause(), max(0.0, time.monotonic() - self._failed_at)
@@ -179,6 +178,9 @@ class ProcessWatcher:
 
     def _report(self, message: FromAgent) -> None:
         self._notify(Notification(message, time.monotonic(), self._name))
+
+    def _warn(self, text: str) -> None:
+        self._report(Warned(text))
 
     async def _await_exit(self, number: int) -> None:
         """Waits for one process to exit. If it failed, notes why and kills the others."""

@@ -1,4 +1,4 @@
-"""Linux's process controls that Python's library lacks, through libc, /proc and signals."""
+"""Linux's calls that Python's library lacks, through libc, /proc and signals."""
 
 import contextlib
 import ctypes
@@ -14,6 +14,8 @@ BREAK_OFF_READ = int(signal.SIGRTMIN)
 _LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = 0x1000, 0x2000, 0x7FF
+_FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 
 
 class ProcessState(NamedTuple):
@@ -78,6 +80,18 @@ def ignore_preemption_signals() -> None:
     """
     for number in signal.SIGTERM, signal.SIGUSR1:
         _LIBC.signal(number, ctypes.c_void_p(signal.SIG_IGN))
+
+
+def refresh_attributes(descriptor: int) -> None:
+    """Has a mount ask its server for the file's size. Reads end at the size that it has cached."""
+    flags, result = _AT_EMPTY_PATH | _AT_STATX_FORCE_SYNC, ctypes.create_string_buffer(256)
+    _LIBC.statx(descriptor, b"", flags, _STATX_BASIC_STATS, result)
+
+
+def free_start_of_file(descriptor: int, size: int) -> None:
+    """Gives back the room of a file's first bytes. The rest stays where it is."""
+    mode = _FALLOC_FL_KEEP_SIZE | _FALLOC_FL_PUNCH_HOLE
+    _LIBC.fallocate(descriptor, mode, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 class ChildExits:

@@ -5,19 +5,29 @@ a job on workers' hosts is in the two classes below it.
 """
 
 import contextlib
+import math
+import sys
 import time
 from collections.abc import Sequence
 
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.connector import Connector
 from titan_elastic.controller.host import Host
+from titan_elastic.controller.launchers.base import LauncherError
 from titan_elastic.controller.recorder import Recorder
 from titan_elastic.controller.succession import HeldEpoch
 from titan_elastic.ipc import journal, requests
 from titan_elastic.ipc.agent_messages import Command, Forward
 from titan_elastic.ipc.child_messages import ToChild
 from titan_elastic.ipc.codec import encode
-from titan_elastic.ipc.journal import DeviceRange, HostState, Incarnation, JobState, Retirement
+from titan_elastic.ipc.journal import (
+    DeviceRange,
+    HostState,
+    Incarnation,
+    JobState,
+    Outcome,
+    Retirement,
+)
 from titan_elastic.job import epochs, events
 from titan_elastic.policy.host_health import HostFailures
 
@@ -119,17 +129,18 @@ class Cluster:
             self.quarantine_devices(devices, "it has failed two audits")
         self._state.convicted.add(name)
 
-    def retire(self, host: Host, reason: str, avoid: bool) -> None:
+    def retire(self, host: Host, why: Retirement) -> None:
         """Gives a host up as soon as no replica is on it."""
         if self.has(host):
-            host.state.retirement = host.state.retirement or Retirement(reason, avoid)
+            earlier = host.state.retirement
+            host.state.retirement = earlier.updated(why) if earlier else why
             if any(devices.host_id == host.id for devices in self._free):
                 self._release(host)
 
     def release_surplus(self) -> None:
         """Gives back the free hosts that a smaller job no longer needs."""
         while self._host_limit is not None and self._free and self.usable_hosts > self._host_limit:
-            self.retire(self.host(self._free[-1].host_id), "scaled down", avoid=False)
+            self.retire(self.host(self._free[-1].host_id), Retirement("scaled down", avoid=False))
 
     def lose(self, host: Host, cause: str) -> None:
         """Removes a host that no longer answers, which counts as one of its failures."""
@@ -178,6 +189,11 @@ class Cluster:
         """Call it with each of the supervisor's ticks. Returns why to give the job up, if so."""
         return ""
 
+    @property
+    def seconds_left(self) -> float:
+        """The time until the scheduler ends the whole job. It is zero once that is preempted."""
+        return math.inf
+
     def write_journal(self) -> None:
         """Writes the state if it has changed. After an error, the next call tries again."""
 
@@ -189,6 +205,9 @@ class Cluster:
 
     async def close(self) -> None:
         """Gives back all hosts."""
+
+    async def leave_scheduler(self, outcome: Outcome) -> None:
+        """Has a job that has run out of time requeued, if it was launched so. Call it last."""
 
 
 class OneMachine(Cluster):
@@ -263,9 +282,9 @@ class Workers(Cluster):
                 "hosts come"
             )
         count = needed + job.spare_hosts
-        if advice := connector.resize(count, held + len(new_hosts)):
+        if advice := connector.launcher.resize(count, held + len(new_hosts)):
             lines.append(advice)
-        self._host_limit = count if connector.gives_hosts_back else None
+        self._host_limit = count if connector.launcher.gives_hosts_back else None
         return lines
 
     def shortage(self) -> str:
@@ -286,13 +305,14 @@ class Workers(Cluster):
         if host.name not in self._state.quarantined:
             self._state.quarantined.add(host.name)
             self._recorder.write(events.Quarantined(host=host.name, reason=reason))
-            self.retire(host, "quarantined", avoid=True)
+            self.retire(host, Retirement("quarantined", avoid=True))
 
     def tick(self) -> str:
         state, held = self._state, self._held
         seldom = epochs.minority_interval(state.job.cluster.host_timeout)
         held.renewal_interval = seldom if self._connector.is_in_minority() else 0.0
         self._give_up_awaited()
+        self._connector.tell_readiness(self._ready_hosts())
 
         timeout = state.job.cluster.controller_timeout
         self._unable_seconds += requests.POLL_INTERVAL
@@ -301,6 +321,11 @@ class Workers(Cluster):
         elif held.epoch.is_interim and self._unable_seconds > timeout and not state.outcome:
             return f"the job has lost its controller, and could not train for {timeout:g} s"
         return ""
+
+    @property
+    def seconds_left(self) -> float:
+        launcher = self._connector.launcher
+        return 0.0 if launcher.is_preempted else (launcher.ends_at or math.inf) - time.time()
 
     def write_journal(self) -> None:
         state, folder, content = self._state, self._held.folder, encode(self._state)
@@ -318,6 +343,30 @@ class Workers(Cluster):
 
     async def close(self) -> None:
         await self._connector.close()
+
+    async def leave_scheduler(self, outcome: Outcome) -> None:
+        state = self._state
+        requeue = state.requeues and outcome.is_out_of_time
+        if requeue and not (state.term or self._connector.launcher.is_preempted):
+            requeue, news = False, "not requeued, since its time ran out before its first step"
+        elif requeue and not state.job.saves_checkpoints:
+            requeue, news = False, "not requeued, since it writes no checkpoints"
+        else:
+            news = "requeued" if requeue else ""
+        if news:
+            print(f"the job is {news}", flush=True)
+        try:
+            await self._connector.finish(requeue)
+        except LauncherError as error:
+            print(f"WARNING {error}", file=sys.stderr)
+
+    def _ready_hosts(self) -> set[str]:
+        """Returns the ids of those that hold the state, and of spares if nobody is missing."""
+        state = self._state
+        ready = {host_id for each in state.staying_holders for host_id in each.host_ids}
+        if len(state.staying_holders) >= state.size.wanted:
+            ready.update(devices.host_id for devices in self._free)
+        return ready
 
     def _give_up_awaited(self) -> None:
         # An adopted host that does not answer may be training beyond a partition. It cannot be once

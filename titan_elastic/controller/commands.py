@@ -6,7 +6,7 @@ from titan_elastic.config import ConfigError
 from titan_elastic.controller.cluster import Cluster
 from titan_elastic.controller.ending import JobEnding
 from titan_elastic.controller.replicas import Replicas
-from titan_elastic.ipc.journal import JobState
+from titan_elastic.ipc.journal import JobState, Retirement
 from titan_elastic.ipc.operator_messages import (
     Checkpoint,
     Drain,
@@ -60,8 +60,10 @@ class Commands:
         job, before = self.state.job, self.state.size.wanted
         if self.state.outcome:
             raise ConfigError("the job is ending")
-        if new_hosts and job.cluster.launcher != "hosts":
-            raise ConfigError(f'--host needs launcher = "hosts", not "{job.cluster.launcher}"')
+        if new_hosts and job.cluster.launcher not in ("hosts", "slurm"):
+            raise ConfigError(
+                f'--host needs launcher = "hosts" or "slurm", not "{job.cluster.launcher}"'
+            )
         self._check_size(wanted)
         replicas = plural(wanted, "replica")
         lines = [f"staying at {replicas}" if wanted == before else f"scaling to {replicas}"]
@@ -117,7 +119,7 @@ class Commands:
                 "again"
             )
         for host in hosts:
-            self.cluster.retire(host, "drained", avoid=True)
+            self.cluster.retire(host, Retirement("drained", avoid=True))
         return f"{name} will be free once its replica can leave at a step boundary"
 
     def _stop(self, without_checkpoint: bool) -> str:

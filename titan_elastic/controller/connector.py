@@ -5,7 +5,6 @@ import contextlib
 import heapq
 import math
 import os
-import socket
 import ssl
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
@@ -21,6 +20,7 @@ from titan_elastic.config import ConfigError
 from titan_elastic.controller.host import (
     CannotContinue,
     Delivery,
+    Evicted,
     Host,
     HostReady,
     HostUnfit,
@@ -30,15 +30,15 @@ from titan_elastic.controller.host import (
     attach,
 )
 from titan_elastic.controller.launchers.base import Launcher, LauncherError, Request, WorkerAddress
+from titan_elastic.controller.launchers.choose import open_launcher
 from titan_elastic.controller.launchers.inherited import Inherited
 from titan_elastic.controller.launchers.listed import Listed
-from titan_elastic.controller.launchers.slurm import slurm_launcher
 from titan_elastic.controller.preflight import CheckInterrupted, check_job
 from titan_elastic.controller.succession import HeldEpoch
 from titan_elastic.ipc.agent_messages import Attach, JoinLaunch
 from titan_elastic.ipc.child_messages import CheckJob
-from titan_elastic.ipc.journal import HostState, JobState
-from titan_elastic.ipc.lease import Lease, LeaseTimeout
+from titan_elastic.ipc.journal import HostState, JobState, Retirement
+from titan_elastic.ipc.lease import CONNECT_TIMEOUT, Lease, LeaseTimeout, greet
 from titan_elastic.ipc.tls import Certificate
 from titan_elastic.ipc.trainer_messages import Committed, Metrics, Warned
 from titan_elastic.ipc.worker_messages import (
@@ -47,6 +47,7 @@ from titan_elastic.ipc.worker_messages import (
     Greeting,
     HostLent,
     Preempted,
+    Readiness,
     Unavailable,
     Unfit,
     describe_version_mismatch,
@@ -57,7 +58,6 @@ from titan_elastic.job.spec import LaunchSpec
 from titan_elastic.version import __version__
 
 _POLL_INTERVAL = 0.5
-_CONNECT_TIMEOUT = 3.0
 # After this long with no answer from a worker, the user is warned, and then it is given up.
 _UNREACHABLE_WARN_SECONDS = 15.0
 _UNREACHABLE_GIVE_UP_SECONDS = 60.0
@@ -74,31 +74,29 @@ _LONGEST_WAIT = 60.0
 _Position = tuple[int, int]
 
 
-def make_launcher(state: JobState, is_interim: bool) -> Launcher:
+def make_launcher(
+    state: JobState, is_interim: bool, environment: dict[str, str], address: str
+) -> Launcher:
     """Returns the job's launcher. It may block, and raises ConfigError if none can work."""
     job, cluster = state.job, state.job.cluster
-    if is_interim and cluster.launcher != "hosts":
-        return Inherited(state)
     request = Request(
         Path(job.run_dir),
         job.title,
         state.roster.wanted * cluster.hosts_per_replica + job.spare_hosts,
         cluster.hosts,
-        cluster.interface,
+        address,
         cluster.slurm_options,
         cluster.kubernetes_selector,
         state.launcher_memory,
+        cluster.worker_command,
+        environment,
     )
-    if cluster.launcher == "hosts":
-        return Listed(request)
-    if cluster.launcher == "slurm":
-        return slurm_launcher(request)
-    assert cluster.launcher == "kubernetes", cluster.launcher
-    try:
-        from titan_elastic.controller.launchers.kubernetes import Kubernetes
-    except ModuleNotFoundError as error:
-        raise ConfigError(f'launcher = "kubernetes": {error}. Run pip install kubernetes') from None
-    return Kubernetes(request)
+    if not is_interim or cluster.launcher == "hosts":
+        return open_launcher(cluster.launcher, request)
+    if cluster.launcher == "slurm" and "SLURM_JOB_ID" in environment:
+        with contextlib.suppress(ConfigError):  # A worker's container may lack SLURM's commands.
+            return open_launcher(cluster.launcher, request)
+    return Inherited(state)
 
 
 class _UnfitError(Exception):
@@ -114,6 +112,9 @@ class _Attempt:
     lease: Lease | None = None
     # Whether the supervisor has been given the host.
     has_joined: bool = False
+    # The last notice that the supervisor was given, and the last readiness that the worker was.
+    notice: Retirement | None = None
+    is_ready: bool | None = None
     # Is set when the controller is done with the host, to whether to avoid it from now on.
     released: asyncio.Future[bool] = field(default_factory=asyncio.Future)
 
@@ -121,7 +122,7 @@ class _Attempt:
 class Connector:
     """Keeps a lease on each worker that the launcher lists, from tasks of its own.
 
-    It posts `HostReady`, `HostUnfit`, `LeaseBroken`, `Preempted`, `Warned` and `CannotContinue`.
+    It posts `HostReady`, `HostUnfit`, `LeaseBroken`, `Evicted`, `Warned` and `CannotContinue`.
     """
 
     def __init__(
@@ -138,8 +139,7 @@ class Connector:
         cluster = state.job.cluster
         state.launcher_memory = launcher.memory()
         self._state = state
-        self.gives_hosts_back = launcher.gives_hosts_back
-        self._launcher = launcher
+        self.launcher = launcher
         self._local = local
         self._context = own.context(ssl.Purpose.SERVER_AUTH)
         self._environment = environment
@@ -152,6 +152,7 @@ class Connector:
             cluster.host_timeout,
             __version__,
             held.epoch.number,
+            folder=launch.journal_dir,
         )
         self._workers: dict[WorkerAddress, tuple[_Attempt, asyncio.Task[None]]] = {}
         self._unreachable_since: dict[WorkerAddress, float] = {}
@@ -172,25 +173,28 @@ class Connector:
     @property
     def added_hosts(self) -> int:
         """How many hosts the operator has listed since the launch."""
-        return len(self._launcher.added) if isinstance(self._launcher, Listed) else 0
+        return len(self.launcher.added) if isinstance(self.launcher, Listed) else 0
 
     def add_hosts(self, hosts: Sequence[str]) -> list[str]:
-        """Lists more hosts, and returns a line on each. Raises ConfigError for a malformed one."""
-        assert isinstance(self._launcher, Listed)
+        """Takes the operator's hosts, and returns a line on each. Raises ConfigError."""
         lines = []
-        for name, is_new in self._launcher.add(hosts):
+        for name, is_new in self.launcher.add(hosts):
             if name in self._state.quarantined:
                 lines.append(f"{name} is quarantined, and this launch will not use it")
             elif is_new:
                 lines.append(f"{name} joins once its worker answers")
             else:
                 lines.append(f"{name} is listed already")
-        self._state.launcher_memory = self._launcher.memory()
+        self._state.launcher_memory = self.launcher.memory()
         return lines
 
-    def resize(self, count: int, held: int) -> str:
-        """See `Launcher.resize`."""
-        return self._launcher.resize(count, held)
+    def tell_readiness(self, ready: Collection[str]) -> None:
+        """Tells each worker whether its host's id is among these, if that has changed."""
+        for worker, _ in self._workers.values():
+            is_ready = bool(worker.host and worker.host.id in ready)
+            if worker.lease and worker.has_joined and is_ready != worker.is_ready:
+                worker.is_ready = is_ready
+                worker.lease.send(Readiness(is_ready))
 
     def release(self, host: Host, avoid: bool) -> None:
         """Ends the lease on a host. With `avoid`, the launcher is told not to offer it again."""
@@ -238,7 +242,12 @@ class Connector:
             else:
                 task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await self._call_launcher(self._launcher.close)
+        await self._call_launcher(self.launcher.close)
+
+    async def finish(self, requeue: bool) -> None:
+        """See `Launcher.finish`. Raises LauncherError."""
+        loop = asyncio.get_running_loop()
+        await loop.run_in_executor(self._launcher_thread, self.launcher.finish, requeue)
 
     def _warn(self, text: str) -> None:
         if time.monotonic() - self._warned_at.get(text, -math.inf) > _REPEAT_WARNING_SECONDS:
@@ -255,7 +264,7 @@ class Connector:
             try:
                 return method(*arguments)
             finally:
-                self._state.launcher_memory = self._launcher.memory()
+                self._state.launcher_memory = self.launcher.memory()
 
         try:
             return await asyncio.get_running_loop().run_in_executor(self._launcher_thread, call)
@@ -268,7 +277,8 @@ class Connector:
 
     async def _poll(self) -> None:
         while True:
-            listed = await self._call_launcher(self._launcher.poll)
+            listed = await self._call_launcher(self.launcher.poll)
+            self._pass_on_news()
             for address in set(self.awaited).difference(self.awaited if listed is None else listed):
                 if self.awaited.is_failing(address):
                     self.awaited.lose(address, "its worker has ended")
@@ -281,11 +291,20 @@ class Connector:
                     continue
                 if address.name in self._state.quarantined:  # The launcher may not have heard.
                     self._discarded.add(address)
-                    await self._call_launcher(self._launcher.discard, address, True)
+                    await self._call_launcher(self.launcher.discard, address, True)
                 else:
                     worker = _Attempt(address)
                     self._workers[address] = worker, asyncio.create_task(self._attempt(worker))
             await asyncio.sleep(_POLL_INTERVAL)
+
+    def _pass_on_news(self) -> None:
+        for text in self.launcher.problems:
+            self._warn(text)
+        for address, (worker, _) in self._workers.items():
+            notice = self.launcher.notices.get(address.key)
+            if notice and notice != worker.notice and worker.host and worker.has_joined:
+                worker.notice = notice
+                worker.host.post(Evicted(notice))
 
     async def _reach(self, address: WorkerAddress) -> None:
         """Tries an adopted host until it answers or is given up. It needs no launcher."""
@@ -295,6 +314,8 @@ class Connector:
             await asyncio.wait([self._workers[address][1]])
             self.awaited.note_failed_try(address, started)
             await asyncio.sleep(_POLL_INTERVAL)
+        if address in self._unreachable_since:  # It is lost, so another is asked for.
+            await self._call_launcher(self.launcher.discard, address, False)
 
     async def _attempt(self, worker: _Attempt) -> None:
         """Uses a worker for as long as that works. A later poll may try it again."""
@@ -305,7 +326,7 @@ class Connector:
                 with contextlib.closing(lease):
                     avoid = await self._hold_lease(worker, lease, greeting)
                 if avoid is not None and not self._polling.cancelled():
-                    await self._call_launcher(self._launcher.discard, worker.address, avoid)
+                    await self._call_launcher(self.launcher.discard, worker.address, avoid)
         finally:
             del self._workers[worker.address]
 
@@ -313,14 +334,7 @@ class Connector:
         """Returns a connection and the worker's greeting, or None if it cannot be used now."""
         started = time.monotonic()
         try:
-            async with asyncio.timeout(_CONNECT_TIMEOUT):
-                # The certificate names an IP address, and the user may have listed a host name.
-                found = await asyncio.get_running_loop().getaddrinfo(
-                    address.address, None, family=socket.AF_INET
-                )
-                ip = str(found[0][4][0])
-                lease = Lease(*await asyncio.open_connection(ip, address.port, ssl=self._context))
-                greeting: Greeting = await lease.receive(Greeting)
+            lease, greeting = await greet(address.address, address.port, self._context)
         except OSError as error:
             self._unreachable_since.setdefault(address, started)
             await self._note_unreachable(address, error)
@@ -328,7 +342,7 @@ class Connector:
         self._unreachable_since.pop(address, None)
         if greeting.instance in self._state.retired_instances:  # Drained, and not restarted since.
             lease.close()
-            await asyncio.sleep(_CONNECT_TIMEOUT)
+            await asyncio.sleep(CONNECT_TIMEOUT)
             return None
         return lease, greeting
 
@@ -340,7 +354,8 @@ class Connector:
             self._warn(f"no worker answers at {address.address}:{address.port} ({address.name})")
         if seconds > _UNREACHABLE_GIVE_UP_SECONDS:
             self._unreachable_since[address] = time.monotonic()
-            await self._call_launcher(self._launcher.discard, address, False)
+            await self._call_launcher(self.launcher.failed, address)
+            await self._call_launcher(self.launcher.discard, address, False)
 
     async def _hold_lease(self, worker: _Attempt, lease: Lease, greeting: Greeting) -> bool | None:
         """Claims a host, and keeps it until it is released or lost.
@@ -413,6 +428,7 @@ class Connector:
             worker.host.post(LeaseBroken(str(error) or repr(error), age))
         else:
             self._warn(f"{worker.address.name} was lost while it was being set up: {error}")
+            await self._call_launcher(self.launcher.failed, worker.address)
 
     async def _watch(self, worker: _Attempt, lease: Lease) -> None:
         """Passes on a preemption, and raises OSError when the lease breaks."""
@@ -420,7 +436,13 @@ class Connector:
             preempted: Preempted = await lease.receive(Preempted, self._claim.timeout)
             if not (worker.host and worker.has_joined):
                 raise ConnectionError("it was preempted")
-            worker.host.post(preempted)
+            deadline, may_stay = (
+                time.time() + preempted.seconds,
+                self.launcher.replaces_warned_hosts,
+            )
+            worker.host.post(Evicted(Retirement("preempted", False, deadline, may_stay, True)))
+            # Not awaited, since the lease must be watched while the scheduler is slow.
+            self._launcher_thread.submit(self.launcher.warned, worker.address)
 
     async def _use_host(self, worker: _Attempt, lent: HostLent, greeting: Greeting) -> None:
         """Reaches the host's agent, and leaves the host to the supervisor until it is released."""

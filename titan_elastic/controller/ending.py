@@ -45,12 +45,23 @@ class JobEnding:
             self._end(Outcome("failed", 1, reason, detail))
 
     def stop_on_signal(self, signal: Signals) -> None:
-        """Stops the job after a save. A second signal ends it without waiting for that."""
-        if self._next_signal_abandons:
+        """Stops the job after a save. A second signal ends it without waiting for that.
+
+        A scheduler's warning does not count, since its SIGTERM follows whatever the job does.
+        """
+        if signal is Signals.SIGUSR1:
+            self._stop(signal.name, code=128 + signal)
+        elif self._next_signal_abandons:
             self.is_abandoned = True
         else:
             self._next_signal_abandons = True
             self._stop(signal.name, code=128 + signal)
+
+    def stop_for_lack_of_time(self) -> None:
+        """Stops the job as the scheduler's warning signal would."""
+        if not self._state.outcome:
+            self._recorder.write(events.Warning(text="the scheduler is about to end the job"))
+            self._stop(None, code=128 + Signals.SIGUSR1)
 
     def stop_on_request(self, without_checkpoint: bool) -> None:
         """Stops the job with exit code 0, so that a scheduler does not start it again."""

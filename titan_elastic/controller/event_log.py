@@ -26,7 +26,7 @@ _STANDING_FOR = {"host_joined": "host", "quarantined": "host", "replica_started"
 
 
 class EventLog:
-    """Appends events to `events.jsonl`, in the controller that holds the run folder's lock.
+    """Appends events to `events.jsonl`, in the controller that has the run folder.
 
     Its methods do not raise. Events that the disk refuses wait in memory and in the reserve.
     """

@@ -28,17 +28,18 @@ from titan_elastic.ipc.agent_messages import (
     UseCode,
 )
 from titan_elastic.ipc.codec import Message
-from titan_elastic.ipc.journal import HostState
+from titan_elastic.ipc.journal import HostState, Retirement
 from titan_elastic.ipc.network import Interface
 from titan_elastic.ipc.tls import Certificate
 from titan_elastic.ipc.trainer_messages import Warned
-from titan_elastic.ipc.worker_messages import Preempted
 from titan_elastic.job import running_time
 from titan_elastic.job.code.snapshot import Snapshot
 from titan_elastic.job.spec import JobSpec
 
 _CLOSE_TIMEOUT = 30
 _POLL_TIMEOUT = 60
+# The first answer waits for imports, which take minutes from a cold network disk.
+_FIRST_POLL_TIMEOUT = 900
 _CLOCK_READINGS = 200
 
 
@@ -50,7 +51,7 @@ class TimerFired(Message, frozen=True):
 
 
 class SignalReceived(Message, frozen=True):
-    """The controller has received SIGINT or SIGTERM."""
+    """The controller has received SIGINT, SIGTERM or SIGUSR1."""
 
     # The signal's number.
     number: int
@@ -81,6 +82,12 @@ class HostUnfit(Message, frozen=True):
     reason: str
 
 
+class Evicted(Message, frozen=True):
+    """The scheduler wants a host back, or has more to say on that."""
+
+    notice: Retirement
+
+
 class LeaseBroken(Message, frozen=True):
     """The lease on a host that had joined is broken."""
 
@@ -92,7 +99,7 @@ class LeaseBroken(Message, frozen=True):
 
 InboxMessage = (
     FromAgent
-    | Preempted
+    | Evicted
     | TimerFired
     | SignalReceived
     | CannotContinue
@@ -217,7 +224,8 @@ class Host:
         offsets: deque[float] = deque(maxlen=_CLOCK_READINGS)
         try:
             while True:
-                batch = await running_time.wait_for(agent.poll(), _POLL_TIMEOUT)
+                timeout = _POLL_TIMEOUT if offsets else _FIRST_POLL_TIMEOUT
+                batch = await running_time.wait_for(agent.poll(), timeout)
                 offsets.append(time.monotonic() - batch.clock)
                 offset = min(offsets)
                 for each in batch.notifications:

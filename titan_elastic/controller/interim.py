@@ -5,7 +5,6 @@ It adopts the job as any controller does, and gives way to the next that the use
 
 import asyncio
 import sys
-from contextlib import closing
 from pathlib import Path
 
 from titan_elastic.compat.before_monarch import wait_for_monarch_at_exit
@@ -32,12 +31,11 @@ def _main(handover: Handover) -> int:
         host = Host(HostState(epoch.host, attach.interface.address))
         host.code = attach.code
         log_to(run_dir / "logs" / "controller.log", host.warn)
-        held, lock, state = succession.adopt(run_dir, epoch, host.warn)
+        held, state = succession.adopt(run_dir, epoch)
         host.connect(AgentSocket(handover.agent_socket, attach))
         cluster = OnCluster(held, certificate, attach.environment)
         try:
-            with closing(lock):
-                return await run_job(host, handover.launch, state, lock, cluster)
+            return await run_job(host, handover.launch, state, cluster)
         finally:
             await host.close()
 

@@ -1,14 +1,18 @@
 """The controller's entry: checks a job, starts or adopts it, and returns the exit code."""
 
 import asyncio
+import errno
 import os
 import secrets
 import signal
 import socket
+import ssl
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -29,14 +33,17 @@ from titan_elastic.controller.succession import STEPPED_DOWN, HeldEpoch, Stepped
 from titan_elastic.ipc import journal, tls
 from titan_elastic.ipc.child_messages import CheckJob
 from titan_elastic.ipc.journal import JobState
-from titan_elastic.ipc.network import LOOPBACK, Interface, find_interface, reserve_port
-from titan_elastic.job import epochs, run_lock
+from titan_elastic.ipc.network import LOOPBACK, Interface, find_controllers_interface, reserve_port
+from titan_elastic.job import epochs, presence, run_folder, run_lock
 from titan_elastic.job.code import snapshot
 from titan_elastic.job.spec import JobSource, JobSpec, LaunchSpec
 from titan_elastic.protocol.digest import digest
 from titan_elastic.report.history import read_history
 from titan_elastic.report.status import status_of
 from titan_elastic.version import __version__
+
+# For this long, a launch tries a run folder whose server is out.
+_OUTAGE_SECONDS, _OUTAGE_INTERVAL = 300.0, 5.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,7 @@ class RunOptions:
 
     dry_run: bool = False
     leave_on_sigterm: bool = False
+    requeue: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,7 @@ def launch(
     environment, interface, certificate = dict(os.environ), LOOPBACK, None
     with ExitStack() as stack:
         if runs_on_other_hosts(source) and not options.dry_run:
-            interface = find_interface(peek_setting(source, "interface"))
+            interface = find_controllers_interface(peek_setting(source, "interface"))
             tls.make_authority()
             certificate = stack.enter_context(tls.identity(interface.address))
             use_tls(certificate, interface)
@@ -103,8 +111,8 @@ async def _check_and_run(
     code = snapshot.take(surroundings.environment, os.getcwd(), spec.script)
     async with this_machine(surroundings.interface, surroundings.environment, code) as host:
         loop = asyncio.get_running_loop()
-        for number in signal.SIGINT, signal.SIGTERM:
-            may_leave = options.leave_on_sigterm and number == signal.SIGTERM
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
+            may_leave = options.leave_on_sigterm and number != signal.SIGINT
             loop.add_signal_handler(number, host.post, SignalReceived(number, may_leave))
         job = await check_job(
             host,
@@ -123,6 +131,9 @@ async def _check_and_run(
             raise ConfigError(
                 "--leave-on-sigterm needs a job on a cluster: set fault_tolerance.launcher"
             )
+        is_allocated = job.cluster.launcher == "slurm" and "SLURM_JOB_ID" in os.environ
+        if options.requeue and not is_allocated:
+            raise ConfigError('--requeue needs launcher = "slurm", inside the job of an sbatch')
         if job.problems and not surroundings.certificate:  # On a cluster, this host does not train.
             raise ConfigError(job.problems[0])
         ranks_to_show(default="")  # A malformed LOG_RANK is refused before the folder is touched.
@@ -131,7 +142,7 @@ async def _check_and_run(
         if options.leave_on_sigterm and (state := _collect_ending(spec, job)):
             print(f"the job has {state} while it had no controller. Run this again to start anew")
             return 0
-        exit_code = await _run_fault_tolerant(host, spec, job, surroundings)
+        exit_code = await _run_fault_tolerant(host, spec, job, surroundings, options)
         try:
             afterwards(Path(job.run_dir))
         except ConfigError as error:
@@ -140,7 +151,7 @@ async def _check_and_run(
 
 
 async def _run_fault_tolerant(
-    host: Host, spec: LaunchSpec, job: JobSpec, surroundings: _Surroundings
+    host: Host, spec: LaunchSpec, job: JobSpec, surroundings: _Surroundings, options: RunOptions
 ) -> int:
     with reserve_port(host.address) as port_holder:
         spec = replace(
@@ -153,19 +164,17 @@ async def _run_fault_tolerant(
             with closing(run_lock.claim(Path(job.run_dir), host.warn)) as lock:
                 return await run_job(host, spec, JobState.at_launch(job, spec.launch_id), lock)
 
-        try:
-            held, lock, state = await _take_epoch(host, spec, job)
-        except OSError as error:
-            raise ConfigError(
-                f"job.dump_folder: cannot write to {job.run_dir}: {error.strerror}"
-            ) from None
+        context = surroundings.certificate.context(ssl.Purpose.SERVER_AUTH)
+        held, state = await _despite_outages(
+            host, job, partial(_take_epoch, host, spec, job, context)
+        )
+        state.requeues |= options.requeue
         launch_id = state.launch_id
         secret = tls.launch_secret(launch_id)
         spec = replace(spec, launch_id=launch_id, secret=secret, journal_dir=str(held.folder))
         cluster = OnCluster(held, surroundings.certificate, surroundings.environment)
         try:
-            with closing(lock):
-                return await run_job(host, spec, state, lock, cluster)
+            return await run_job(host, spec, state, cluster)
         except ConfigError:
             held.close(has_ended=not state.is_adopted)
             raise
@@ -176,7 +185,7 @@ def _collect_ending(spec: LaunchSpec, job: JobSpec) -> str:
 
     A controller that its scheduler brings back too late must not launch the job again.
     """
-    folder = epochs.folder_of(Path(job.run_dir))
+    folder = presence.folder_of(Path(job.run_dir))
     with suppress(OSError, ConfigError):
         last = epochs.look(folder)
         if not (last.has_ended and last.epoch and last.epoch.is_interim):
@@ -193,17 +202,33 @@ def _command_digest(spec: LaunchSpec) -> str:
     return digest(spec.source.text, spec.source.flags, spec.trainer)
 
 
+async def _despite_outages(
+    host: Host, job: JobSpec, take_epoch: Callable[[], Awaitable[tuple[HeldEpoch, JobState]]]
+) -> tuple[HeldEpoch, JobState]:
+    """Tries again while the run folder fails, since a scheduler takes a refusal for final."""
+    deadline = time.monotonic() + _OUTAGE_SECONDS
+    while True:
+        try:
+            return await take_epoch()
+        except OSError as error:
+            if not run_folder.is_passing(error) or time.monotonic() > deadline:
+                raise ConfigError(run_lock.cannot_write(Path(job.run_dir), error)) from None
+            print(f"WARNING {job.run_dir}: {error.strerror}. Trying again", file=sys.stderr)
+            await succession.pause(host.inbox, _OUTAGE_INTERVAL)
+
+
 async def _take_epoch(
-    host: Host, spec: LaunchSpec, job: JobSpec
-) -> tuple[HeldEpoch, run_lock.Lock, JobState]:
+    host: Host, spec: LaunchSpec, job: JobSpec, context: ssl.SSLContext
+) -> tuple[HeldEpoch, JobState]:
     """Begins a launch in the run folder, or adopts the one that runs there with no controller."""
     run_dir = Path(job.run_dir)
-    folder, present_code = epochs.folder_of(run_dir), host.code
+    folder, present_code = presence.folder_of(run_dir), host.code
+    run_folder.check(run_dir)
     while True:
-        number, live = await succession.find_live_epoch(job, host.inbox)
+        number, live = await succession.find_live_job(job, host.inbox, context)
         epoch = epochs.Epoch(
             number=number + 1,
-            launch_id=live.launch_id if live else spec.launch_id,
+            launch_id=live.epoch.launch_id if live else spec.launch_id,
             version=__version__,
             command_digest=_command_digest(spec),
             host=socket.gethostname(),
@@ -211,23 +236,24 @@ async def _take_epoch(
         )
         if not live:
             host.use_code(present_code)
-            lock = run_lock.claim(run_dir, host.warn)
+            signs = presence.read(folder)
+            run_lock.clear(run_dir, [each for each in signs if not each.epoch])
             if epochs.take(folder, epoch):
                 succession.begin_launch(folder, epoch.launch_id)
                 state = JobState.at_launch(job, epoch.launch_id, epoch.number)
-                return HeldEpoch(folder, epoch), lock, state
-            lock.close()
+                presence.remove(folder, signs)
+                return HeldEpoch(folder, epoch), state
             continue
         succession.check_adoption(run_dir, live, epoch)
         if not journal.read(folder, epoch.launch_id):
-            raise ConfigError(f"{run_lock.in_use(run_dir)}. Its journal cannot be read")
+            raise OSError(errno.EIO, "the journal of the job that runs there cannot be read")
         if not (code := journal.read_code(folder, epoch.launch_id)):
-            raise ConfigError(f"{run_lock.in_use(run_dir)}. The copy of its code cannot be read")
+            raise OSError(errno.EIO, "the code of the job that runs there cannot be read")
         if code != host.code:  # The metrics writer runs on this host.
             host.use_code(code)
             await check_job(host, CheckJob(spec))  # The job trains on while that is imported.
         elif epochs.take(folder, epoch):
-            return succession.adopt(run_dir, epoch, host.warn)
+            return succession.adopt(run_dir, epoch)
 
 
 def _ngpu() -> int:

@@ -59,6 +59,7 @@ def peek_setting(source: JobSource, key: str) -> str:
     value = parser.parse_known_args(source.flags)[0].value
     with contextlib.suppress(tomllib.TOMLDecodeError, RecursionError, KeyError, TypeError):
         value = tomllib.loads(source.text)["fault_tolerance"][key] if value is None else value
+    value = ",".join(map(str, value)) if isinstance(value, list) else value
     return value.strip() if isinstance(value, str) else ""
 
 

@@ -1,7 +1,9 @@
 """What the controller does to replicas: starts as many as are wanted, admits and ends them."""
 
 import dataclasses
+import math
 import signal
+import time
 from collections.abc import Callable, Iterable
 from itertools import count
 from pathlib import Path
@@ -15,7 +17,7 @@ from titan_elastic.controller.recorder import Recorder
 from titan_elastic.controller.services import Services
 from titan_elastic.ipc.agent_messages import Kill, PrepareTrainers, SendSignal, StartRanks
 from titan_elastic.ipc.child_messages import RankAssignment
-from titan_elastic.ipc.journal import DeviceRange, Incarnation, JobState, Stage
+from titan_elastic.ipc.journal import DeviceRange, Incarnation, JobState, Retirement, Stage
 from titan_elastic.ipc.trainer_messages import (
     Admit,
     InjectFaults,
@@ -156,8 +158,8 @@ class Replicas:
             return
         holders = sorted(
             holder.replica
-            for holder in self._staying_holders()
-            if not self._is_on_retiring_host(holder)
+            for holder in self._state.staying_holders
+            if not self._retirements(holder)
         )
         is_safe = not surplus.issuperset(holders)
         # Until then some of them keep the state. The rest make room for those that are to get it.
@@ -218,13 +220,29 @@ class Replicas:
         elif not incarnation.has_ended:
             self._cluster.send(incarnation, Kill(incarnation.id))
 
-    def move_off_retiring_hosts(self) -> None:
-        """Asks those on retiring hosts to leave, as soon as the state is safe without them."""
-        for incarnation in self._state.incarnations.values():
-            if incarnation.is_leaving or not self._is_on_retiring_host(incarnation):
+    def move_off_retiring_hosts(self, seconds_to_leave: float) -> None:
+        """Asks those on retiring hosts to leave, once the state is safe and they are to go.
+
+        One whose deadline is only that many seconds away leaves in any case, and saves if it must.
+        """
+        state = self._state
+        staying = [each for each in state.incarnations.values() if not each.is_leaving]
+        # How many more hosts the job has than it needs, if nobody else leaves.
+        room = self._cluster.usable_hosts + sum(len(self._retirements(each)) for each in staying)
+        room -= state.size.wanted * state.job.cluster.hosts_per_replica
+        for incarnation in staying:
+            if not (retirements := self._retirements(incarnation)):
                 continue
-            others = (each for each in self._staying_holders() if each is not incarnation)
-            if incarnation.stage is not Stage.ADMITTED or any(others):
+            deadline = min(each.deadline or math.inf for each in retirements)
+            is_safe = incarnation.stage is not Stage.ADMITTED or any(
+                each is not incarnation for each in state.staying_holders
+            )
+            is_only_replica = len(state.size.expected) == 1  # No other would come to copy it.
+            is_wanted = room >= len(retirements) or not all(each.may_stay for each in retirements)
+            if time.time() + seconds_to_leave >= deadline or (
+                is_wanted and (is_safe or (is_only_replica and deadline < math.inf))
+            ):
+                room -= len(retirements)
                 self.ask_to_leave(incarnation)
 
     def remove_from_quorum(self, incarnation: Incarnation) -> None:
@@ -258,17 +276,9 @@ class Replicas:
             for peer in self._state.admitted:
                 self._cluster.forward(peer, PeerLost(incarnation.id))
 
-    def _staying_holders(self) -> list[Incarnation]:
-        """Returns the incarnations that hold the state, and have not been asked to leave."""
-        return [
-            each
-            for each in self._state.admitted
-            if each.replica in self._state.holders
-            if each.has_committed and each.step and not each.is_leaving
-        ]
-
-    def _is_on_retiring_host(self, incarnation: Incarnation) -> bool:
-        return any(map(self._cluster.is_retiring, self._cluster.hosts_of(incarnation)))
+    def _retirements(self, incarnation: Incarnation) -> list[Retirement]:
+        hosts = filter(self._cluster.has, self._cluster.hosts_of(incarnation))
+        return [host.state.retirement for host in hosts if host.state.retirement]
 
     # What the operator asks of them.
 

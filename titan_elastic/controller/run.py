@@ -25,7 +25,7 @@ from titan_elastic.controller.upkeep import maintaining
 from titan_elastic.ipc import tls
 from titan_elastic.ipc.agent_messages import AgentLost, ExitCause, Exited, Forward, StartRanks
 from titan_elastic.ipc.child_messages import RankAssignment, StoreAddress
-from titan_elastic.ipc.journal import JobState
+from titan_elastic.ipc.journal import JobState, Outcome
 from titan_elastic.ipc.trainer_messages import Warned
 from titan_elastic.job import events, run_lock
 from titan_elastic.job.epochs import Epoch
@@ -48,30 +48,31 @@ class OnCluster:
 
 
 async def run_job(
-    host: Host,
-    spec: LaunchSpec,
-    state: JobState,
-    lock: run_lock.Lock,
-    on_cluster: OnCluster | None = None,
+    host: Host, spec: LaunchSpec, state: JobState, claim: run_lock.Lock | OnCluster
 ) -> int:
-    """Runs a fault-tolerant job in the folder that `lock` is on, and returns the exit code.
+    """Runs a fault-tolerant job in the folder that `claim` is on, and returns the exit code.
 
     Raises SteppedDown if the job goes on without this controller.
     """
     run_dir = Path(state.job.run_dir)
-    log, held = EventLog(run_dir, host.warn), on_cluster.held if on_cluster else None
+    on_cluster = claim if isinstance(claim, OnCluster) else None
+    holder = claim.held if isinstance(claim, OnCluster) else claim
+    log, outcome = EventLog(run_dir, host.warn), None
     on_lock_lost = partial(host.post, CannotContinue(run_lock.in_use(run_dir)))
-    async with maintaining(run_dir, lock, log, host.warn, on_lock_lost, held, state.is_adopted):
-        with _open_recorder(state, host, log) as recorder:
-            cluster = await _open_cluster(host, spec, state, recorder, on_cluster)
-            if held and state.is_adopted:
-                _record_adoption(recorder, state, held.epoch)
-            else:
-                _record_start(recorder, state.job, is_on_cluster=on_cluster is not None)
-            exit_code = await _supervise(host, spec, state, cluster, recorder)
-            if held:
-                held.close(has_ended=True)
-            return exit_code
+    try:
+        async with maintaining(run_dir, holder, log, host.warn, on_lock_lost, state.is_adopted):
+            with _open_recorder(state, host, log) as recorder:
+                cluster = await _open_cluster(host, spec, state, recorder, on_cluster)
+                if on_cluster and state.is_adopted:
+                    _record_adoption(recorder, state, on_cluster.held.epoch)
+                else:
+                    _record_start(recorder, state.job, is_on_cluster=on_cluster is not None)
+                outcome = await _supervise(host, spec, state, cluster, recorder)
+    finally:
+        if on_cluster:
+            on_cluster.held.close(has_ended=outcome is not None)
+    await cluster.leave_scheduler(outcome)  # Last, since that may end this process.
+    return outcome.code
 
 
 async def _open_cluster(
@@ -80,15 +81,17 @@ async def _open_cluster(
     """Await nothing between this and `Supervisor.run`: the connector's tasks would begin."""
     if not on_cluster:
         return OneMachine(state, recorder, host)
-    held, certificate = on_cluster.held, on_cluster.certificate
-    launcher = await asyncio.to_thread(make_launcher, state, held.epoch.is_interim)
-    connector = Connector(launcher, host, certificate, on_cluster.environment, spec, state, held)
+    held, certificate, environment = on_cluster.held, on_cluster.certificate, on_cluster.environment
+    launcher = await asyncio.to_thread(
+        make_launcher, state, held.epoch.is_interim, environment, host.address
+    )
+    connector = Connector(launcher, host, certificate, environment, spec, state, held)
     return Workers(state, recorder, connector, held)
 
 
 async def _supervise(
     host: Host, spec: LaunchSpec, state: JobState, cluster: Cluster, recorder: Recorder
-) -> int:
+) -> Outcome:
     run_dir, ranks = Path(state.job.run_dir), ranks_to_show(default="")
 
     def shown_logs(replicas: Iterable[int]) -> list[Path]:
@@ -125,7 +128,7 @@ async def _supervise(
             detail=outcome.detail,
         )
     )
-    return outcome.code
+    return outcome
 
 
 def _record_adoption(recorder: Recorder, state: JobState, epoch: Epoch) -> None:

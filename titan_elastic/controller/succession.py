@@ -3,18 +3,23 @@
 import asyncio
 import contextlib
 import shutil
+import ssl
 import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.host import Inbox, SignalReceived
 from titan_elastic.controller.preflight import CheckInterrupted
 from titan_elastic.ipc import journal
-from titan_elastic.ipc.journal import JobState
-from titan_elastic.job import epochs, run_lock
+from titan_elastic.ipc.journal import HostState, JobState
+from titan_elastic.ipc.lease import greet
+from titan_elastic.ipc.worker_messages import Greeting
+from titan_elastic.job import epochs, presence, run_lock
 from titan_elastic.job.epochs import Epoch, Sighting, TermRecordFile
-from titan_elastic.job.run_folder import Warn
+from titan_elastic.job.presence import Presence
+from titan_elastic.job.process_log import print_line
 from titan_elastic.job.spec import JobSpec
 from titan_elastic.protocol.messages import TermRecord
 
@@ -24,6 +29,8 @@ STEPPED_DOWN = 3
 _TRUSTED_SECONDS = 1.0
 # A controller whose event loop stands still for this long no longer renews its epoch.
 _STUCK_SECONDS = 60.0
+# How long a controller whose epoch is over gets to finish writing.
+_HANDOVER_SECONDS = 1.5
 
 
 class SteppedDown(Exception):
@@ -44,6 +51,9 @@ class HeldEpoch:
         self._record = TermRecordFile(folder, epoch.launch_id)
         self._is_closed = threading.Event()
         self._renewing = threading.Lock()
+        self._presence = Presence(folder, print_line, epoch.number)
+        with contextlib.suppress(OSError):
+            self._presence.renew()
         threading.Thread(target=self._keep_renewing, name="epoch", daemon=True).start()
 
     def is_over(self, look_now: bool = False) -> bool:
@@ -70,6 +80,8 @@ class HeldEpoch:
             self._is_closed.set()
         if has_ended:
             epochs.end(self.folder, self.epoch.number)
+        elif self._successor:
+            self._presence.close()
 
     def _look(self) -> None:
         started = _clock()
@@ -87,8 +99,9 @@ class HeldEpoch:
             with self._renewing:
                 is_due = _clock() >= renewed_at + self.renewal_interval
                 is_stuck = _clock() - self._asked_at > _STUCK_SECONDS
-                if is_due and not (self._is_closed.is_set() or is_stuck):
-                    epochs.renew(self.folder, self.epoch.number)
+                if is_due and not (self._is_closed.is_set() or is_stuck or self._successor):
+                    with contextlib.suppress(OSError):
+                        self._presence.renew()
                     renewed_at = _clock()
             with contextlib.suppress(OSError):
                 record = None if self.first_term else self._record.read()
@@ -96,31 +109,62 @@ class HeldEpoch:
                     self.first_term = record.term
 
 
-async def find_live_epoch(job: JobSpec, inbox: Inbox) -> tuple[int, Epoch | None]:
-    """Returns the number of the newest epoch, and that epoch if its controller is alive.
+class LiveJob(NamedTuple):
+    """A launch that has been found running."""
+
+    epoch: Epoch
+    # Whether it has a controller that does not give way.
+    is_controlled: bool
+
+
+async def find_live_job(
+    job: JobSpec, inbox: Inbox, context: ssl.SSLContext
+) -> tuple[int, LiveJob | None]:
+    """Returns the number of the newest epoch, and its job if that is alive. Raises OSError.
 
     A launch that has not ended is watched for as long as its hosts would need to start a successor.
+    Its hosts are then asked too, since this host's view of the folder may be out of date.
     """
-    folder = epochs.folder_of(Path(job.run_dir))
+    folder = presence.folder_of(Path(job.run_dir))
     first = latest = epochs.look(folder)
     for _ in range(
         int(epochs.longest_succession_seconds(job.cluster.host_timeout) / epochs.INTERVAL)
     ):
         if latest.has_ended:
-            break
+            return latest.number, None
         if latest != first and latest.epoch:
-            return latest.number, latest.epoch
-        with contextlib.suppress(TimeoutError):
-            delivery = await asyncio.wait_for(inbox.get(), epochs.INTERVAL)
-            if isinstance(delivery.message, SignalReceived):
-                raise CheckInterrupted(128 + delivery.message.number)
+            return latest.number, LiveJob(latest.epoch, not latest.epoch.is_interim)
+        await pause(inbox, epochs.INTERVAL)
         latest = epochs.look(folder)
+    if (epoch := latest.epoch) and (state := journal.read(folder, epoch.launch_id)):
+        greetings = await asyncio.gather(*(_ask(each, context) for each in state.hosts.values()))
+        if running := [each for each in greetings if each and each.launch_id == epoch.launch_id]:
+            is_controlled = any(each.is_lent for each in running) and not epoch.is_interim
+            return latest.number, LiveJob(epoch, is_controlled)
     return latest.number, None
 
 
-def check_adoption(run_dir: Path, live: Epoch, own: Epoch) -> None:
-    """Raises ConfigError unless the controller of `own` may take the job from that of `live`."""
-    if not live.is_interim:
+async def pause(inbox: Inbox, seconds: float) -> None:
+    """Waits for at most that long before a launch. Raises CheckInterrupted on a signal."""
+    with contextlib.suppress(TimeoutError):
+        delivery = await asyncio.wait_for(inbox.get(), seconds)
+        if isinstance(delivery.message, SignalReceived):
+            raise CheckInterrupted(128 + delivery.message.number)
+
+
+async def _ask(host: HostState, context: ssl.SSLContext) -> Greeting | None:
+    _, address, port, _ = host.worker
+    with contextlib.suppress(OSError):
+        lease, greeting = await greet(address, port, context)
+        lease.close()
+        return greeting
+    return None
+
+
+def check_adoption(run_dir: Path, job: LiveJob, own: Epoch) -> None:
+    """Raises ConfigError unless the controller of `own` may take that job."""
+    live = job.epoch
+    if job.is_controlled:
         raise ConfigError(f"{run_lock.in_use(run_dir)}. Its controller is on {live.host}")
     advice = f"To start anew, first run: titan-elastic stop {run_dir}"
     if live.version != own.version:
@@ -132,14 +176,21 @@ def check_adoption(run_dir: Path, live: Epoch, own: Epoch) -> None:
         )
 
 
-def adopt(run_dir: Path, epoch: Epoch, warn: Warn) -> tuple[HeldEpoch, run_lock.Lock, JobState]:
+def adopt(run_dir: Path, epoch: Epoch) -> tuple[HeldEpoch, JobState]:
     """Takes the folder from the controller before. Call it once `epoch` has begun."""
-    held = HeldEpoch(epochs.folder_of(run_dir), epoch)
-    lock = run_lock.adopt(run_dir, warn, epoch.number)  # That one writes no more after this.
+    held = HeldEpoch(presence.folder_of(run_dir), epoch)
+    # That one removes its sign when it writes no more. While an interim one started, it had time.
+    deadline = time.monotonic() + (0 if epoch.is_interim else _HANDOVER_SECONDS)
+    with contextlib.suppress(OSError):
+        while earlier := [each for each in presence.read(held.folder) if each.epoch < epoch.number]:
+            if time.monotonic() >= deadline:
+                presence.remove(held.folder, earlier)
+                break
+            time.sleep(0.05)
     if not (adopted := journal.read(held.folder, epoch.launch_id)):
         raise ConfigError(f"the journal in {held.folder} cannot be read")
     adopted.adopt(epoch.number)
-    return held, lock, adopted
+    return held, adopted
 
 
 def begin_launch(folder: Path, launch_id: str) -> None:

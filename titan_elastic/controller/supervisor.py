@@ -15,6 +15,7 @@ from titan_elastic.controller.hangs import HangMonitor
 from titan_elastic.controller.host import (
     CannotContinue,
     Delivery,
+    Evicted,
     Host,
     HostReady,
     HostUnfit,
@@ -71,17 +72,14 @@ from titan_elastic.ipc.trainer_messages import (
     Warned,
     WentBack,
 )
-from titan_elastic.ipc.worker_messages import Preempted
 from titan_elastic.job import events
 from titan_elastic.job.faults import LASTING_KINDS
 from titan_elastic.job.spec import JobSpec, LaunchSpec
 from titan_elastic.policy.hangs import Phase, wait_for_laggards
-from titan_elastic.policy.host_health import Stragglers
+from titan_elastic.policy.host_health import Stragglers, seconds_to_leave
 
 # The failures that the job's own code is likely to be the cause of.
 _EXCEPTION_KINDS = (FailureKind.EXCEPTION, FailureKind.OUT_OF_MEMORY, FailureKind.EXIT)
-# How long the last holder stays on a preempted host, for another replica to copy its state.
-_HANDOVER_TIMEOUT = 15.0
 # With this many hosts unfit and none fit, the fault is the job's.
 _MAX_UNFIT_HOSTS = 3
 
@@ -129,6 +127,7 @@ class Supervisor:
         self._was_finished_before = False
         # The traceback or stack dump of the last failure since the last commit.
         self._last_detail = ""
+        self._slot_seconds = 0.0
 
     async def run(self) -> Outcome:
         """Starts or adopts the job, and returns its outcome once its trainers are gone or given up.
@@ -169,13 +168,20 @@ class Supervisor:
         if stall := self._recorder.stalls.tick(self._hangs.activity_of):
             self._recorder.write(stall)
         self._recorder.refresh()
-        self._replicas.move_off_retiring_hosts()
+        self._follow_deadlines()
         self._replicas.adjust()
         if reason := self._cluster.shortage():
             self._ending.fail(reason)
         if reason := self._cluster.tick():
             self._ending.fail(reason)
         self._cluster.write_journal()
+
+    def _follow_deadlines(self) -> None:
+        """Has replicas leave the hosts that the scheduler is about to take."""
+        seconds = seconds_to_leave(self._slot_seconds, self._state.saves.seconds)
+        self._replicas.move_off_retiring_hosts(seconds)
+        if self._cluster.seconds_left < seconds:
+            self._ending.stop_for_lack_of_time()
 
     async def _handle_while(self, condition: Callable[[], bool]) -> None:
         while condition() and not self._ending.is_abandoned:
@@ -271,8 +277,9 @@ class Supervisor:
                 self._host_unfit(host_name, reason)
             case Resumed():
                 self._host_resumed(host, message)
-            case Preempted():
-                self._host_preempted(host)
+            case Evicted(notice):
+                self._cluster.retire(host, notice)
+                self._follow_deadlines()
             case LeaseBroken(reason, age):
                 self._host_lost(host, reason, age)
             case AgentLost(reason) if host is not self._local:
@@ -283,9 +290,10 @@ class Supervisor:
                 raise SteppedDown(f"{reason}. The job's hosts go on without this controller")
             case AgentLost(reason):
                 self._ending.lose_local_agent(reason)
-            case SignalReceived(leaves_job=True):
+            case SignalReceived(number, leaves_job=True):
                 self._cluster.write_journal()
-                raise SteppedDown("SIGTERM: this controller leaves, and the job's hosts go on")
+                why = signal.Signals(number).name
+                raise SteppedDown(f"{why}: this controller leaves, and the job's hosts go on")
             case SignalReceived(number):
                 self._ending.stop_on_signal(signal.Signals(number))
             case CannotContinue(reason):
@@ -446,6 +454,7 @@ class Supervisor:
             replicas.prepare_trainers(self._cluster.hosts_of(incarnation))
         state.holders = commit.replicas
         if commit.slot_seconds:
+            self._slot_seconds = commit.slot_seconds
             replicas.warm_up_policy.add_slot(commit.slot_seconds)
             self._judge_speed(incarnation, commit.slot_seconds)
 
@@ -476,6 +485,7 @@ class Supervisor:
         self._hangs.saved(saved.step)
         self._hangs.durations.add(Phase.CHECKPOINT, saved.seconds)
         self._replicas.restart_policy.saved()
+        self._state.saves.seconds = max(self._state.saves.seconds, saved.seconds)
         self._state.saves.step, self._state.saves.error = saved.step, ""
         self._recorder.reported(replica, saved)
 
@@ -571,13 +581,6 @@ class Supervisor:
         for name in set(resumed.names) - set(self._state.incarnations):
             host.send(SendSignal(name, signal.SIGTERM) if name in resumed.admitted else Kill(name))
         self._cluster.answered(host)
-
-    def _host_preempted(self, host: Host) -> None:
-        self._cluster.retire(host, "preempted", avoid=False)
-        timeout = _HANDOVER_TIMEOUT if len(self._state.size.expected) > 1 else 0.0
-        for incarnation in self._state.on(host.id):
-            self._local.call_later(timeout, partial(self._replicas.ask_to_leave, incarnation))
-        self._replicas.move_off_retiring_hosts()
 
     def _host_lost(self, host: Host, reason: str, age: float) -> None:
         self._cluster.lose(host, reason)

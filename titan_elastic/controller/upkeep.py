@@ -11,7 +11,6 @@ from titan_elastic.controller.succession import HeldEpoch
 from titan_elastic.ipc import requests
 from titan_elastic.ipc.operator_messages import OperatorRequest
 from titan_elastic.job import run_lock
-from titan_elastic.job.pulse import Pulse
 from titan_elastic.job.run_folder import Warn
 
 
@@ -24,36 +23,35 @@ def _refuse(request: OperatorRequest) -> str:
 @asynccontextmanager
 async def maintaining(
     run_dir: Path,
-    lock: run_lock.Lock,
+    holder: run_lock.Lock | HeldEpoch,
     log: EventLog | None,
     warn: Warn,
     on_lock_lost: Callable[[], None],
-    held: HeldEpoch | None = None,
     is_adopting: bool = False,
 ) -> AsyncIterator[None]:
     """Makes those files again if they are deleted, for the length of the block.
 
     It calls `on_lock_lost` if the folder turns out to belong to an older job that still runs. A job
     without fault tolerance has no `log`, and its requests are refused here. On a cluster,
-    nothing is touched once the `held` epoch is over.
+    nothing is touched once the holder's epoch is over.
     """
 
+    def is_kept() -> bool:
+        return not holder.is_over() if isinstance(holder, HeldEpoch) else holder.keep()
+
     def is_ours() -> bool:
-        if not (held and held.is_over()):
-            if lock.keep():
-                return True
-            if not (held and held.is_over(look_now=True)):
-                on_lock_lost()
+        if is_kept():
+            return True
+        if not isinstance(holder, HeldEpoch):
+            on_lock_lost()
         if log:
             log.abandon()
         return False
 
     async def maintain() -> None:
-        pulse = Pulse(run_dir, warn)
         while is_ours():
             if log:
                 log.mend()
-                pulse.beat()
             else:
                 with suppress(OSError, ValueError):
                     requests.serve(run_dir, _refuse)
@@ -69,5 +67,5 @@ async def maintaining(
         yield
     finally:
         task.cancel()
-        if log and not (held and held.is_over()) and lock.keep():
+        if log and is_kept():
             log.close()

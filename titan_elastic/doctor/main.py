@@ -40,16 +40,16 @@ class _Findings:
     failed = False
 
     def ok(self, topic: str, text: str) -> None:
-        self._show("ok", topic, text)
+        self.show("ok", topic, text)
 
     def note(self, topic: str, text: str) -> None:
-        self._show("note", topic, text)
+        self.show("note", topic, text)
 
     def fail(self, topic: str, text: str) -> None:
-        self.failed = True
-        self._show("FAIL", topic, text)
+        self.show("FAIL", topic, text)
 
-    def _show(self, verdict: str, topic: str, text: str) -> None:
+    def show(self, verdict: str, topic: str, text: str) -> None:
+        self.failed |= verdict == "FAIL"
         print(f"{verdict:<5}{topic:<10}{text}", flush=True)
 
 
@@ -129,8 +129,11 @@ def probe_processes(environment: dict[str, str]) -> Iterator[Callable[[str], Pro
             probe.close()
 
 
-def main() -> int:
-    """Runs every check, and returns the exit code: 1 if any has failed."""
+def main(check_job: Callable[[Callable[[str, str, str], None]], None] | None = None) -> int:
+    """Runs every check, and returns the exit code: 1 if any has failed.
+
+    `check_job` comes last. It shows each finding as a verdict, a topic and a text.
+    """
     findings = _Findings()
     vendor = masks.vendor()
     _check_versions(findings)
@@ -154,6 +157,11 @@ def main() -> int:
             findings.ok(topic, f"over {way}{shared}, {outcome}")
     except (ConfigError, ProbeFailed) as error:
         findings.fail(topic, str(error))
+    try:
+        if check_job:
+            check_job(findings.show)
+    except ConfigError as error:
+        findings.fail("job", str(error))
     return int(findings.failed)
 
 

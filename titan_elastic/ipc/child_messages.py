@@ -49,9 +49,9 @@ class RunLighthouse(Message, frozen=True):
     address: str
     # The key with which to sign death notices.
     secret: str
-    # The path of the lock that keeps a second lighthouse of the same run folder waiting. It is
+    # The folder through which it keeps a second lighthouse of the run folder waiting. It is
     # empty for one that succeeds another of its launch.
-    lock: str
+    presence_folder: str
     # The path of the process's log.
     log: str
     # On a cluster, the epoch that it belongs to.
@@ -64,9 +64,9 @@ class RunLighthouse(Message, frozen=True):
         cls, launch: LaunchSpec, run_dir: Path, epoch: int, expected: tuple[int, ...] | None
     ) -> Self:
         """`expected` is None unless the launch has had another lighthouse."""
-        lock = str(run_dir / ".lighthouse.lock") if expected is None else ""
+        folder = str(run_dir / ".lighthouse") if expected is None else ""
         log = str(run_dir / "logs" / "lighthouse.log")
-        return cls(launch.lighthouse, launch.secret, lock, log, epoch, expected or ())
+        return cls(launch.lighthouse, launch.secret, folder, log, epoch, expected or ())
 
 
 class WriteMetrics(Message, frozen=True):

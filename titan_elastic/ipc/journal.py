@@ -7,6 +7,7 @@ what the agents repeat. Only a controller of the same release reads a journal.
 
 import contextlib
 import os
+import signal
 import time
 import uuid
 from dataclasses import dataclass
@@ -25,6 +26,9 @@ from titan_elastic.job.spec import JobSpec
 from titan_elastic.policy.sizing import JobSize
 from titan_elastic.protocol.messages import Roster
 
+_WRITES_IN_AN_EPOCH = 10**9
+_READ_TRIES = 5
+
 
 class Retirement(Struct, frozen=True):
     """Why a host is to be given up."""
@@ -33,6 +37,18 @@ class Retirement(Struct, frozen=True):
     reason: str
     # Whether the launcher should not offer the host again.
     avoid: bool
+    # When the scheduler takes the host, in Unix seconds.
+    deadline: float | None = None
+    # Whether its replica trains on until another host is there. If not, it leaves when it can.
+    may_stay: bool = False
+    # Whether the deadline is only the worker's guess.
+    is_guess: bool = False
+
+    def updated(self, news: "Retirement") -> "Retirement":
+        """Returns what holds now that there is a second reason."""
+        timed = self if news.deadline is None or (news.is_guess and self.deadline) else news
+        may_stay = self.may_stay and news.may_stay
+        return Retirement(self.reason, self.avoid, timed.deadline, may_stay, timed.is_guess)
 
 
 class HostState(Struct):
@@ -131,6 +147,10 @@ class Outcome:
     # Whether trainers may still be saving, and must be left to end by themselves.
     has_orphans: bool = False
 
+    @property
+    def is_out_of_time(self) -> bool:
+        return self.name == "stopped" and self.code == 128 + signal.SIGUSR1
+
 
 @dataclass
 class SaveStatus:
@@ -141,6 +161,8 @@ class SaveStatus:
     # The last save that failed, and why. The error is empty once a later one has worked.
     failed_step: int = 0
     error: str = ""
+    # The longest that one has taken.
+    seconds: float = 0.0
 
 
 class JobState(Struct, kw_only=True, dict=True):
@@ -180,6 +202,8 @@ class JobState(Struct, kw_only=True, dict=True):
     outcome: Outcome | None = None
     # Whether the operator has asked for `stop --without-checkpoint`.
     may_end_unsaved: bool = False
+    # Whether the job was launched with `--requeue`.
+    requeues: bool = False
 
     def __post_init__(self) -> None:
         # Whether this state comes from an earlier controller.
@@ -205,6 +229,16 @@ class JobState(Struct, kw_only=True, dict=True):
         """The incarnations that may be in the quorum."""
         return [each for each in self.incarnations.values() if each.stage is Stage.ADMITTED]
 
+    @property
+    def staying_holders(self) -> list[Incarnation]:
+        """The incarnations that hold the state, and have not been asked to leave."""
+        return [
+            each
+            for each in self.admitted
+            if each.replica in self.holders
+            if each.has_committed and each.step and not each.is_leaving
+        ]
+
     def on(self, host_id: str) -> list[Incarnation]:
         """Returns the incarnations that have ranks on a host."""
         return [each for each in self.incarnations.values() if host_id in each.host_ids]
@@ -224,9 +258,18 @@ class JobState(Struct, kw_only=True, dict=True):
 
 
 def write(folder: Path, state: JobState) -> None:
-    """Replaces the journal of its epoch, and removes those of earlier ones. Raises OSError."""
-    _replace(folder / f"journal-{state.epoch}", state)
-    epochs.remove_older(folder, "journal", state.epoch)
+    """Writes the next journal of its epoch, and removes the earlier ones. Raises OSError.
+
+    Each has a new name, since another host's mount may have cached what was under an old one.
+    """
+    number = 1 + max(_numbers(folder, state.epoch), default=state.epoch * _WRITES_IN_AN_EPOCH)
+    _replace(folder / f"journal-{number}", state)
+    epochs.remove_older(folder, "journal", number)
+
+
+def _numbers(folder: Path, epoch: int) -> list[int]:
+    numbers = epochs.numbered(folder, "journal")
+    return [each for each in numbers if each // _WRITES_IN_AN_EPOCH == epoch]
 
 
 def _replace(path: Path, content: Struct, mode: int = 0o666) -> None:
@@ -255,12 +298,13 @@ def read_code(folder: Path, launch_id: str) -> Snapshot | None:
 
 
 def exists(folder: Path, epoch: int) -> bool:
-    return (folder / f"journal-{epoch}").is_file()
+    """Raises OSError."""
+    return bool(_numbers(folder, epoch))
 
 
 def read(folder: Path, launch_id: str) -> JobState | None:
     """Returns the launch's newest journal, or None if none can be read."""
-    for _ in range(2):  # The first try may meet one that is just being removed.
+    for _ in range(_READ_TRIES):  # A try may meet one that is just being removed.
         with contextlib.suppress(OSError, ValueError, IndexError):
             path = folder / f"journal-{epochs.numbered(folder, 'journal')[-1]}"
             with run_folder.open_to_read(path) as file:

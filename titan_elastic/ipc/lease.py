@@ -9,13 +9,15 @@ import asyncio
 import contextlib
 import errno
 import socket
+import ssl
 import time
 from typing import Any
 
 from titan_elastic.ipc.codec import Message, decode, encode
-from titan_elastic.ipc.worker_messages import KeepAlive
+from titan_elastic.ipc.worker_messages import Greeting, KeepAlive
 
 _KEEP_ALIVE_INTERVAL = 0.25
+CONNECT_TIMEOUT = 3.0
 
 
 class LeaseTimeout(OSError):
@@ -87,3 +89,16 @@ class Lease:
             self.heard_at = time.monotonic()
             return line
         raise LeaseTimeout(f"no sign of life for {timeout:g} s")
+
+
+async def greet(host: str, port: int, context: ssl.SSLContext) -> tuple[Lease, Greeting]:
+    """Connects to a worker, and returns its first message too. Raises OSError."""
+    async with asyncio.timeout(CONNECT_TIMEOUT):
+        # The certificate names an IP address, and the user may have listed a host name.
+        found = await asyncio.get_running_loop().getaddrinfo(host, None, family=socket.AF_INET)
+        lease = Lease(*await asyncio.open_connection(str(found[0][4][0]), port, ssl=context))
+        try:
+            return lease, await lease.receive(Greeting)
+        except BaseException:
+            lease.close()
+            raise

@@ -21,7 +21,7 @@ from titan_elastic.job.run_folder import Warn
 POLL_INTERVAL = 0.25
 # It leaves time for the hosts of a cluster to replace a lost controller.
 _ANSWER_TIMEOUT = 30.0
-# The timeout if no controller seems to hold the run folder's lock.
+# The timeout if no controller seems to run.
 _UNLOCKED_TIMEOUT = 3.0
 _MAX_MESSAGE_BYTES = 1 << 20
 _MAX_NAME_BYTES = 255
@@ -67,7 +67,7 @@ def ask(run_dir: Path, request: OperatorRequest) -> str:
     Raises ConfigError if the job refuses, or if none answers.
     """
     folder, key = _folder(run_dir), uuid.uuid4().hex
-    # A free lock only shortens the wait: some shared file systems hide other hosts' locks.
+    # It only shortens the wait if none seems to run: the job may be about to renew its sign.
     is_held = run_lock.is_held(run_dir)
     deadline = time.monotonic() + (_ANSWER_TIMEOUT if is_held else _UNLOCKED_TIMEOUT)
     while is_held and not folder.is_dir() and time.monotonic() < deadline:

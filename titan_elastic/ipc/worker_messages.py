@@ -22,6 +22,8 @@ class Greeting(Message, frozen=True, tag="greeting"):
     version: str
     # The launch whose agent runs on the host, or empty.
     launch_id: str = ""
+    # Whether a controller has the host.
+    is_lent: bool = False
 
 
 class Claim(Message, frozen=True, tag="claim"):
@@ -39,6 +41,8 @@ class Claim(Message, frozen=True, tag="claim"):
     epoch: int = 0
     # Whether it wants the host as an earlier controller of the launch has left it.
     adopts: bool = False
+    # The folder in which the controller renews its `Presence`. The host must see that.
+    folder: str = ""
 
 
 class HostLent(Message, frozen=True):
@@ -68,6 +72,15 @@ class Unfit(Message, frozen=True):
 
 class Preempted(Message, frozen=True):
     """The worker has been told to exit, so its replica should leave at a step boundary."""
+
+    # The seconds until it is killed, as far as it knows.
+    seconds: float
+
+
+class Readiness(Message, frozen=True):
+    """The controller says whether the job can count on this host, and so lose another."""
+
+    is_ready: bool
 
 
 class KeepAlive(Message, frozen=True):

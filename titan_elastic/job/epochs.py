@@ -1,30 +1,26 @@
 """Says which controller is in charge of a job on a cluster, with one file for each epoch.
 
 A controller takes the next epoch by creating its file, which only one can do. The highest number
-counts. While it runs it renews the file's time, and a host starts a successor if that stands still.
+counts. While it runs it renews its `Presence`, and a host starts a successor if that stands still.
 The record of the newest term, which only one side of a partition can replace, lies beside them.
 """
 
 import contextlib
 import json
-import os
 import re
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from titan_elastic.job.run_folder import open_to_read
+from titan_elastic.job import presence
+from titan_elastic.job.presence import Sign
+from titan_elastic.job.run_folder import names_in, open_to_read
 from titan_elastic.protocol.messages import TermRecord
 
 # The seconds between two renewals, and between two looks of whoever watches for them.
 INTERVAL = 0.25
-# For `status`, which cannot watch, an epoch is alive for this long after a renewal.
-_RECENT_SECONDS = 20.0
-# Some file systems keep only whole seconds.
 _SHORTEST_TIMEOUT = 2.0
-_ENDED = 0
 _NAME = re.compile(r"([0-9]+)-([0-9]+)-([\w-]*)")
 
 
@@ -52,16 +48,9 @@ class Sighting:
     number: int = 0
     # It is None if there is no file, or while that is being written.
     epoch: Epoch | None = None
-    # The time of its last renewal, in nanoseconds.
-    renewed: int = _ENDED
-
-    @property
-    def has_ended(self) -> bool:
-        return self.renewed == _ENDED
-
-
-def folder_of(run_dir: Path) -> Path:
-    return run_dir / ".controller"
+    signs: tuple[Sign, ...] = ()
+    # Whether its launch is over.
+    has_ended: bool = True
 
 
 def succession_seconds(host_timeout: float) -> float:
@@ -84,11 +73,7 @@ def longest_succession_seconds(host_timeout: float) -> float:
 
 def numbered(folder: Path, kind: str) -> list[int]:
     """Returns the numbers of the files named KIND-NUMBER, from low to high. Raises OSError."""
-    try:
-        names = os.listdir(folder)
-    except FileNotFoundError:
-        return []
-    matches = (re.fullmatch(rf"{kind}-([0-9]+)", name) for name in names)
+    matches = (re.fullmatch(rf"{kind}-([0-9]+)", name) for name in names_in(folder))
     return sorted(int(match[1]) for match in matches if match)
 
 
@@ -103,12 +88,12 @@ def look(folder: Path) -> Sighting:
     """Returns the newest epoch. Raises OSError if the folder cannot be read."""
     while numbers := numbered(folder, "epoch"):
         path = _path(folder, numbers[-1])
-        # It is opened, since NFS may answer a plain `stat` from its cache.
         with contextlib.suppress(FileNotFoundError), open_to_read(path) as file:
             epoch = None
             with contextlib.suppress(ValueError, RecursionError):
                 epoch = msgspec.convert(json.load(file), Epoch)
-            return Sighting(numbers[-1], epoch, os.fstat(file.fileno()).st_mtime_ns)
+            signs = tuple(each for each in presence.read(folder) if each.epoch == numbers[-1])
+            return Sighting(numbers[-1], epoch, signs, numbers[-1] in numbered(folder, "ended"))
         if numbered(folder, "epoch") == numbers:  # Otherwise a successor has just removed it.
             return Sighting(numbers[-1])
     return Sighting()
@@ -127,26 +112,17 @@ def take(folder: Path, epoch: Epoch) -> bool:
         path.unlink(missing_ok=True)  # Or half a file would end the controller before.
         raise
     remove_older(folder, "epoch", epoch.number)
+    remove_older(folder, "ended", epoch.number + 1)
     return numbered(folder, "epoch")[-1:] == [epoch.number]
-
-
-def renew(folder: Path, number: int) -> None:
-    """Shows that the epoch's controller is alive. It needs no room on the disk."""
-    with contextlib.suppress(OSError):
-        os.utime(_path(folder, number))
 
 
 def end(folder: Path, number: int) -> None:
     """Shows that the launch is over, so that nobody takes it up."""
     with contextlib.suppress(OSError):
-        os.utime(_path(folder, number), ns=(_ENDED, _ENDED))
-
-
-def was_renewed_lately(run_dir: Path) -> bool:
-    """Returns whether a cluster job seems to run. It relies on clocks, so it is for display."""
-    with contextlib.suppress(OSError):
-        return abs(time.time() - look(folder_of(run_dir)).renewed / 1e9) < _RECENT_SECONDS
-    return False
+        (folder / f"ended-{number}").touch()
+        presence.remove(
+            folder, [each for each in presence.read(folder) if 0 < each.epoch <= number]
+        )
 
 
 def _path(folder: Path, number: int) -> Path:
@@ -161,10 +137,7 @@ class TermRecordFile:
 
     def read(self) -> TermRecord | None:
         """Returns the record, or None if there is none."""
-        try:
-            matches = filter(None, map(_NAME.fullmatch, os.listdir(self._folder)))
-        except FileNotFoundError:
-            return None
+        matches = filter(None, map(_NAME.fullmatch, names_in(self._folder)))
         return max((TermRecord(int(m[1]), int(m[2]), m[3]) for m in matches), default=None)
 
     def create(self, record: TermRecord) -> None:

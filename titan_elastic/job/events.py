@@ -319,7 +319,8 @@ class Stopping(Event, tag="stopping", frozen=True, kw_only=True):
     """The job has been asked to stop, and will do so after the step under way."""
 
     signal: str | None
-    """The signal's name, such as "SIGTERM". None for `titan-elastic stop`."""
+    """The signal's name, such as "SIGTERM". None for `titan-elastic stop` or a
+    scheduler's deadline."""
 
 
 CHECKSUM_VERSION = 2

@@ -1,4 +1,4 @@
-"""Sends a child process's output to its log file. Trouble with that file never stops training."""
+"""Sends a process's output to its log file. Trouble with that file never stops training."""
 
 import contextlib
 import io
@@ -13,6 +13,8 @@ from titan_elastic.job import run_folder
 from titan_elastic.job.run_folder import Warn
 
 _CHECK_INTERVAL = 2.0
+# It is set in a child of the fork server once its agent no longer copies its output.
+AGENT_IS_GONE = threading.Event()
 
 
 class _ErrorIgnoringFile(io.FileIO):
@@ -30,10 +32,10 @@ def print_line(text: str) -> None:
         print(f"{time.strftime('%H:%M:%S')}  {text}", flush=True)
 
 
-def log_to(path: Path, warn: Warn) -> None:
+def log_to(path: Path, warn: Warn, once: threading.Event | None = None) -> None:
     """Appends this process's output, that of C libraries too, to a file.
 
-    While there can be no such file, the output goes where it went before.
+    Until `once` is set, and while there can be no such file, the output goes where it went before.
     """
 
     def connect() -> None:
@@ -45,6 +47,10 @@ def log_to(path: Path, warn: Warn) -> None:
 
     def keep_connected() -> None:
         """Makes a deleted log again. It would go on taking room, and nobody could read it."""
+        if once:
+            once.wait()
+            with contextlib.suppress(OSError):
+                connect()
         while True:
             time.sleep(_CHECK_INTERVAL)
             with contextlib.suppress(OSError):
@@ -63,7 +69,8 @@ def log_to(path: Path, warn: Warn) -> None:
         for descriptor in (1, 2)
     )
     try:
-        connect()
+        if not once:
+            connect()
     except OSError as error:
         warn(f"cannot write {path}: {error.strerror}. That process runs without a log")
     threading.Thread(target=keep_connected, name="log", daemon=True).start()

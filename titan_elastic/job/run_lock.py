@@ -1,103 +1,80 @@
-"""The lock that a running job holds on its run folder.
-
-It keeps a second job out, and tells `status` and `stop` whether the controller is alive.
-"""
+"""Keeps a second job out of the run folder of a job on one machine. A cluster's has its epochs."""
 
 import contextlib
-import fcntl
-import os
 import time
 from pathlib import Path
 
 from titan_elastic.config import ConfigError
-from titan_elastic.job import epochs, run_folder
+from titan_elastic.job import presence, run_folder
+from titan_elastic.job.presence import Liveness, Presence, Sign
 from titan_elastic.job.run_folder import Warn
 
-_FILE_NAME = ".controller.lock"
-_TRIES = 5
-# How long a controller whose epoch is over gets to let go of the lock.
-_HANDOVER_SECONDS = 1.5
+_RENEWAL_INTERVAL = 1.0
+# A controller on another machine gets this long to show that it is alive.
+_WATCH_SECONDS = 8.0
 
 
 class Lock:
-    """A `flock` that is taken again if its file is deleted. It ends with `close` or the process."""
+    """A `Presence` before which no other has begun. It ends with `close` or the process."""
 
-    def __init__(self, path: Path, warn: Warn, created_at: float | None = None) -> None:
-        self._path, self._warn = path, warn
-        self._descriptor: int | None = None
-        self._created_at = created_at or time.time()
-
-    def take(self) -> bool:
-        """Tries to take the lock, and returns False if another process holds it.
-
-        On a file system without locks it warns and returns True. Raises OSError if the file cannot
-        be made.
-        """
-        descriptor = run_folder.open_to_write(self._path, self._warn)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            return False
-        except OSError as error:
-            self._warn(f"cannot lock {self._path}: {error.strerror}. Launch no second job there")
-        self.close()
-        self._descriptor = descriptor
-        # `keep` compares the jobs' ages. A full disk has room for a file's time, but not for text.
-        with contextlib.suppress(OSError):
-            os.utime(descriptor, (self._created_at, self._created_at))
-        return True
+    def __init__(self, run_dir: Path, warn: Warn) -> None:
+        """Raises OSError."""
+        self._folder = presence.folder_of(run_dir)
+        # The first sign that was seen of each other controller.
+        self._others: dict[object, Sign] = {}
+        self._presence = Presence(self._folder, warn)
+        self._presence.renew()
+        self._renewed_at = time.monotonic()
 
     def keep(self) -> bool:
-        """Takes the lock again if its file has gone. Returns False if an older job has it now.
+        """Renews the sign. Returns False if an older job or one on a cluster has the folder.
 
-        Call it often. A newer job that started while the file was gone loses the lock, and learns
-        that from its own next call.
+        Call it often. A newer job that has started while the sign was deleted, or while this
+        controller was frozen on another machine, learns from its own next call that it must go.
         """
-        if self._descriptor is not None and run_folder.is_at(self._descriptor, self._path):
-            return True
+        own = self._presence.sign
         with contextlib.suppress(OSError):  # The next call tries again.
-            run_folder.make_folder(self._path.parent, self._warn)
-            if not self.take() and _is_locked(self._path):
-                if self._path.stat().st_mtime < self._created_at:
-                    return False
-                self._path.unlink()
-                self.take()
+            signs = presence.read(self._folder)
+            if any(self._lives(each) for each in signs if each.epoch or each.owner < own.owner):
+                return False
+            if own not in signs or time.monotonic() > self._renewed_at + _RENEWAL_INTERVAL:
+                self._presence.renew()
+                self._renewed_at = time.monotonic()
         return True
 
     def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
+        self._presence.close()
+
+    def _lives(self, sign: Sign) -> bool:
+        """A sign may also be a copy, as from a backup."""
+        if (is_running := sign.is_running()) is not None:
+            return is_running
+        return self._others.setdefault(sign.owner, sign) != sign or sign.is_recent
 
 
 def claim(run_dir: Path, warn: Warn) -> Lock:
     """Takes the lock for a controller, making the run folder if need be.
 
-    Raises `ConfigError` if a job is running there or the folder cannot be written.
+    Raises `ConfigError` if a job is running there or the folder cannot be used.
     """
-    lock = Lock(run_dir / _FILE_NAME, warn)
     try:
-        run_dir.mkdir(parents=True, exist_ok=True)
-        for _ in range(_TRIES):
-            if lock.take():
-                return lock
-            time.sleep(0.05)  # `is_held` takes it for an instant.
+        run_folder.check(run_dir)
+        clear(run_dir, presence.read(presence.folder_of(run_dir)))
+        lock = Lock(run_dir, warn)
     except OSError as error:
-        raise ConfigError(f"job.dump_folder: cannot write to {run_dir}: {error.strerror}") from None
-    raise ConfigError(in_use(run_dir))
-
-
-def adopt(run_dir: Path, warn: Warn, epoch: int) -> Lock:
-    """Takes the lock for a controller that adopts a job, even from one that is frozen."""
-    # Each epoch counts as older than the one before, so that `keep` decides for the newest.
-    lock = Lock(run_dir / _FILE_NAME, warn, created_at=1e9 - epoch)
-    deadline = time.monotonic() + _HANDOVER_SECONDS
-    with contextlib.suppress(OSError):
-        while not lock.take() and time.monotonic() < deadline:
-            time.sleep(0.05)
-    lock.keep()
+        raise ConfigError(cannot_write(run_dir, error)) from None
+    if not lock.keep():
+        lock.close()
+        raise ConfigError(in_use(run_dir))
     return lock
+
+
+def clear(run_dir: Path, signs: list[Sign]) -> None:
+    """Removes those signs, or raises ConfigError if one is of a job that lives."""
+    folder = presence.folder_of(run_dir)
+    if presence.is_any_alive(folder, signs, _WATCH_SECONDS):
+        raise ConfigError(in_use(run_dir))
+    presence.remove(folder, signs)
 
 
 def in_use(run_dir: Path) -> str:
@@ -105,18 +82,10 @@ def in_use(run_dir: Path) -> str:
     return f"job.dump_folder: a job is running in {run_dir}. Stop it, or pick another folder"
 
 
+def cannot_write(run_dir: Path, error: OSError) -> str:
+    return f"job.dump_folder: cannot write to {run_dir}: {error.strerror}"
+
+
 def is_held(run_dir: Path) -> bool:
-    """Returns whether a controller is running in the folder, as far as this host can tell.
-
-    On a cluster that includes the seconds in which one controller follows another.
-    """
-    return _is_locked(run_dir / _FILE_NAME) or epochs.was_renewed_lately(run_dir)
-
-
-def _is_locked(path: Path) -> bool:
-    try:
-        with run_folder.open_to_read(path) as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+    """Returns whether any kind of job seems to have a controller in the folder."""
+    return presence.liveness(run_dir) is not Liveness.GONE

@@ -83,12 +83,14 @@ class ClusterSpec(Struct, frozen=True, kw_only=True):
     host_timeout: float
     # The seconds for which a job that has no controller and cannot train is kept.
     controller_timeout: float = 600.0
-    # The network interface between hosts, or empty for the default route's.
+    # The network to train over, or empty for the one on which each worker listens.
     interface: str
     # Arguments for sbatch.
     slurm_options: list[str]
     # The label selector that finds the worker pods.
     kubernetes_selector: str
+    # What SLURM runs on a node in place of titan-elastic.
+    worker_command: list[str] = []
 
 
 class JobSpec(Struct, frozen=True, kw_only=True):

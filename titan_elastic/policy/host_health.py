@@ -14,6 +14,7 @@ _TIMES_SLOWER = 1.15
 _SECONDS_SLOWER = 0.05
 # Below this factor a replica only gets less work, which costs less than giving up its hosts.
 _TIMES_SLOWER_TO_MOVE = 1.5
+_FEWEST_SECONDS_TO_LEAVE = 15.0
 
 
 class HostFailures:
@@ -81,3 +82,11 @@ class Stragglers:
                 self._medians[replica] / peers, lower_quartile > _TIMES_SLOWER_TO_MOVE * peers
             )
         return None
+
+
+def seconds_to_leave(slot_seconds: float, save_seconds: float) -> float:
+    """Returns how long before a scheduler's deadline a replica must be asked to leave.
+
+    It ends its step, which may have two slots, and saves. Either may take twice as long as usual.
+    """
+    return _FEWEST_SECONDS_TO_LEAVE + 2 * (2 * slot_seconds + save_seconds)

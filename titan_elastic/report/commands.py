@@ -85,7 +85,7 @@ def save(run_dir: Path) -> Path:
 
 def stop(run_dir: Path, without_checkpoint: bool) -> int:
     """Has a job stop, waits until it has ended, prints how, and returns the exit code."""
-    # A host that does not see the job's lock can tell only from the log that the job is over.
+    # If the lock is just being made again, only the log can tell that the job is over.
     sees_lock = run_lock.is_held(run_dir)
     print(requests.ask(run_dir, Stop(without_checkpoint)), flush=True)
     last_reason, next_read_at, seen_alive_at = "", 0.0, time.monotonic()

@@ -91,7 +91,9 @@ def describe(event: events.Event) -> str | None:
         case events.Warning():
             return f"WARNING {event.text}"
         case events.Stopping(signal=None):
-            return "stopping after this step, as asked"
+            return "stopping after this step"
+        case events.Stopping(signal="SIGUSR1"):
+            return "SIGUSR1: stopping after this step"
         case events.Stopping():
             return f"{event.signal}: stopping after this step; once more to stop at once"
     return None

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import UNSET
 
 from titan_elastic.config import ConfigError
-from titan_elastic.job import checkpoint_index, pulse, run_folder, run_lock
+from titan_elastic.job import checkpoint_index, presence, run_folder
 from titan_elastic.job.event_file import FILE_NAME, overflow_of, read_events
 from titan_elastic.job.events import Event, JobEnded, JobStarted, ReplicaStarted, Restored, Step
 from titan_elastic.report.goodput import BETWEEN_LAUNCHES, TRAINING
@@ -121,7 +121,7 @@ def read_history(run_dir: Path) -> JobHistory:
     Raises `ConfigError` if the event log cannot be read or holds no launch.
     """
     # Ask before reading the log, or a job that ends in between would seem to have died.
-    is_live = run_lock.is_held(run_dir)
+    liveness = presence.liveness(run_dir)
     path = run_dir / FILE_NAME
     try:
         events, write_error = list(read_events(run_dir, skimmed=True)), overflow_of(run_dir).error
@@ -131,7 +131,7 @@ def read_history(run_dir: Path) -> JobHistory:
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
     history = history_of(events, run_dir)
-    history.is_live = is_live
+    history.is_live = liveness is not presence.Liveness.GONE
     if write_error:
         history.folder_problem = f"the event log cannot be written: {write_error}"
     elif run_folder.is_full(run_dir) and not (history.launches and history.current.ended):
@@ -140,8 +140,7 @@ def read_history(run_dir: Path) -> JobHistory:
         is_foreign = not events and not history.folder_problem and path.stat().st_size
         what = "is not an event log of titan-elastic" if is_foreign else "tells of no job yet"
         raise ConfigError(". ".join(filter(None, [f"{path} {what}", history.folder_problem])))
-    if is_live and not history.current.ended:
-        history.is_silent = pulse.has_stopped(run_dir)
+    history.is_silent = liveness is presence.Liveness.SILENT and not history.current.ended
     history.newest_checkpoints = _newest_checkpoints(history.current)
     return history
 

@@ -19,7 +19,9 @@ from titan_elastic.ipc.child_messages import (
     WithdrawDeathNotice,
 )
 from titan_elastic.ipc.quorum_entries import QuorumEntry, is_from_replica, pack, participant_name
-from titan_elastic.job.run_lock import Lock
+from titan_elastic.job import presence
+from titan_elastic.job.presence import Presence
+from titan_elastic.job.run_folder import Warn
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.messages import DeathNotice
 from titan_elastic.replica.heartbeat import HeartbeatSender
@@ -29,7 +31,7 @@ _HEARTBEAT_TIMEOUT_MS = 2000
 # A replica that still sends heartbeats is waited for, however slow. Others judge hangs.
 _JOIN_TIMEOUT_MS = 10**10
 _TICK_MS = 50
-_LOCK_INTERVAL = 0.25
+_RENEWAL_INTERVAL, _WATCH_SECONDS = 0.5, 3.0
 _STAND_IN_REQUEST_TIMEOUT = timedelta(milliseconds=50)
 
 
@@ -71,30 +73,33 @@ class _StandIn(threading.Thread):
         self.join()
 
 
-def _hold_lock(lock: Lock) -> None:
-    """Waits for a lock on the run folder, and keeps it until this process exits.
+def _wait_for_earlier_launch(folder: Path, warn: Warn) -> None:
+    """Returns once no other lighthouse lives, and shows that this one does until it exits.
 
     The trainers of a killed launch may still be saving. Their lighthouse exits after them, so this
     holds the next launch back until they are done.
     """
 
-    def keep() -> None:
+    def keep_renewing() -> None:
+        own = Presence(folder, warn)
         while True:
-            time.sleep(_LOCK_INTERVAL)
-            lock.keep()
+            with contextlib.suppress(OSError):
+                own.renew()
+            time.sleep(_RENEWAL_INTERVAL)
 
     with contextlib.suppress(OSError):  # Where no file can be made, none can be saved either.
-        while not lock.take():
-            time.sleep(_LOCK_INTERVAL)
-    threading.Thread(target=keep, name="lock", daemon=True).start()
+        while presence.is_any_alive(folder, signs := presence.read(folder), _WATCH_SECONDS):
+            time.sleep(_RENEWAL_INTERVAL)
+        presence.remove(folder, signs)
+    threading.Thread(target=keep_renewing, name="presence", daemon=True).start()
 
 
 def serve(channel: Channel, task: RunLighthouse) -> None:
     """Runs the lighthouse until the channel has closed and no replica is left."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     HeartbeatSender(channel).switch(Phase.WAITING)
-    if task.lock:
-        _hold_lock(Lock(Path(task.lock), channel.warn))
+    if task.presence_folder:
+        _wait_for_earlier_launch(Path(task.presence_folder), channel.warn)
     socket_keys.use_secret(task.secret)
     server = LighthouseServer(task.address, 1, _JOIN_TIMEOUT_MS, _TICK_MS, _HEARTBEAT_TIMEOUT_MS)
     client = LighthouseClient(f"http://{task.address}", timedelta(seconds=60))

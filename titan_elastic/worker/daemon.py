@@ -9,6 +9,7 @@ import ssl
 import subprocess
 import sys
 import tempfile
+import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +21,9 @@ from titan_elastic.compat.before_monarch import claim_log_folder
 from titan_elastic.compat.linux import adopt_orphans
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc.codec import encode
+from titan_elastic.ipc.doctor_messages import Diagnose
 from titan_elastic.ipc.lease import Lease, LeaseTimeout
-from titan_elastic.ipc.network import Interface, find_interface, reserve_port
+from titan_elastic.ipc.network import Interface, address_towards, find_interface, reserve_port
 from titan_elastic.ipc.tls import identity
 from titan_elastic.ipc.worker_messages import (
     Announcement,
@@ -31,20 +33,26 @@ from titan_elastic.ipc.worker_messages import (
     LeaseBegan,
     LeaseEnded,
     Preempted,
+    Readiness,
     Unavailable,
     Unfit,
     describe_version_mismatch,
 )
+from titan_elastic.job import presence, run_folder
 from titan_elastic.job.process_log import print_line
 from titan_elastic.version import __version__
+from titan_elastic.worker.diagnosis import serve_doctor
 
 _MONARCH_HOST = "titan_elastic.worker.monarch_host"
 _RESIDENT = "titan_elastic.agent.resident"
 # A socket's whole path may have only 107 bytes.
 _LONGEST_FOLDER = 70
 _CLAIM_TIMEOUT = 10.0
+_FOLDER_TIMEOUT = 60.0
 # With --once, the worker exits if no job has claimed it after this long.
 _UNCLAIMED_SECONDS = 120.0
+# A worker that no job has wanted for this long is ready, or a rollout with no job would never end.
+_READY_WHEN_IDLE_SECONDS = 30.0
 # A little more than a fork server gives its trainers to save.
 _LEFTOVER_GRACE = 630.0
 # How long an agent that was given up gets to exit, before a claim is told to try again.
@@ -61,16 +69,29 @@ class WorkerOptions:
     name: str
     announce: Path | None
     once: bool
+    controller: str = ""
+    grace: float = 30.0
+    ready_file: Path | None = None
 
 
 def serve(options: WorkerOptions) -> int:
-    """Runs the worker until it is signalled or, with `once`, has served a job. Returns 0."""
+    """Runs the worker until it is signalled or, with `once`, has served a job.
+
+    Returns the signal's number, or zero.
+    """
     adopt_orphans()
     claim_log_folder()
-    interface = find_interface(options.interface)
+    choice = options.interface
+    if options.controller and not choice:
+        try:
+            choice = address_towards(options.controller)
+        except OSError as error:
+            raise ConfigError(f"no route to {options.controller}: {error.strerror}") from None
+    interface = find_interface(choice)
+    worker = _Worker(options, interface)
     with identity(interface.address) as own:
-        asyncio.run(_Worker(options, interface).serve(own.context(ssl.Purpose.CLIENT_AUTH)))
-    return 0
+        asyncio.run(worker.serve(own.context(ssl.Purpose.CLIENT_AUTH)))
+    return worker.signal_number
 
 
 class _ResidentAgent:
@@ -121,13 +142,17 @@ class _Worker:
         self._epoch = 0
         self._agent: _ResidentAgent | None = None
         self._last_launch_id: str | None = None
-        self._is_preempted = False
+        # The first signal that has told it to exit, and when it expects to be killed.
+        self.signal_number, self._killed_at = 0, 0.0
+        self._has_doctor = False
+        self._is_ready: bool | None = None
         self._done = asyncio.Event()
 
     async def serve(self, context: ssl.SSLContext) -> None:
         options, address, loop = self._options, self._interface.address, asyncio.get_running_loop()
         for number in signal.SIGTERM, signal.SIGUSR1, signal.SIGINT:
-            loop.add_signal_handler(number, self._preempt)
+            loop.add_signal_handler(number, self._preempt, number)
+        self._show_readiness(False)
         try:
             server = await asyncio.start_server(self._accept, address, options.port, ssl=context)
         except OSError as error:
@@ -138,13 +163,19 @@ class _Worker:
             draft = options.announce.with_name(f".{options.announce.name}.draft")
             draft.write_bytes(encode(Announcement(options.name, address, port)))
             draft.rename(options.announce)
-        if options.once:
-            loop.call_later(_UNCLAIMED_SECONDS, self._end_if_unclaimed)
+        busy_at = time.monotonic()
         try:
             while not self._done.is_set():
                 await asyncio.sleep(5 * _POLL_INTERVAL)
-                has_served = options.once and self._last_launch_id and not self._running_launch()
-                if not self._lease and (has_served or self._is_preempted):
+                if self._lease or self._running_launch() or self._has_doctor:
+                    busy_at = time.monotonic()
+                elif options.once and (
+                    self._last_launch_id or time.monotonic() > busy_at + _UNCLAIMED_SECONDS
+                ):
+                    self._done.set()
+                elif time.monotonic() > busy_at + _READY_WHEN_IDLE_SECONDS:
+                    self._show_readiness(True)
+                if self.signal_number and not self._lease:
                     self._done.set()
         finally:
             server.close()
@@ -152,15 +183,23 @@ class _Worker:
                 self._agent.close()
         await _wait_for_descendants(kill=False)
 
-    def _end_if_unclaimed(self) -> None:
-        if self._last_launch_id is None:
-            self._done.set()
+    def _show_readiness(self, is_ready: bool) -> None:
+        if (path := self._options.ready_file) and is_ready != self._is_ready:
+            try:
+                path.touch() if is_ready else path.unlink(missing_ok=True)
+            except OSError as error:
+                print_line(f"cannot change {path}: {error.strerror}")
+        self._is_ready = is_ready
 
-    def _preempt(self) -> None:
-        self._is_preempted = True
+    def _preempt(self, number: int) -> None:
+        if not self.signal_number:
+            self.signal_number, self._killed_at = number, time.monotonic() + self._options.grace
         if self._lease:
             print_line("preempted: leaving at a step boundary")
-            self._lease.send(Preempted())
+            self._tell_of_preemption(self._lease)
+
+    def _tell_of_preemption(self, lease: Lease) -> None:
+        lease.send(Preempted(self._killed_at - time.monotonic()))
 
     def _running_launch(self) -> str:
         """Returns the id of the launch whose agent runs here, if any."""
@@ -170,18 +209,34 @@ class _Worker:
         """Greets a controller, and accepts or refuses its claim."""
         with contextlib.closing(Lease(reader, writer)) as lease:
             try:
-                lease.send(replace(self._greeting, launch_id=self._running_launch()))
-                claim: Claim = await lease.receive(Claim, _CLAIM_TIMEOUT)
+                launch_id, is_lent = self._running_launch(), self._lease is not None
+                lease.send(replace(self._greeting, launch_id=launch_id, is_lent=is_lent))
+                claim: Claim | Diagnose = await lease.receive(Claim | Diagnose, _CLAIM_TIMEOUT)
             except OSError:
                 return
             if claim.version != __version__:
                 reason = describe_version_mismatch(worker=__version__, controller=claim.version)
-                print_line(f"refused job {claim.launch_id}: {reason}")
+                who = f"job {claim.launch_id}" if isinstance(claim, Claim) else "the doctor"
+                print_line(f"refused {who}: {reason}")
                 lease.send(Unfit(reason))
-            elif refusal := await self._make_way(claim):
+            elif isinstance(claim, Diagnose):
+                await self._serve_doctor(lease, claim)
+            elif refusal := await _why_folder_fails(lease, claim) or await self._make_way(claim):
                 lease.send(Unavailable(refusal))
             else:
                 await self._serve_claim(lease, claim)
+
+    async def _serve_doctor(self, lease: Lease, task: Diagnose) -> None:
+        if self._lease or self._running_launch() or self._has_doctor:
+            return lease.send(Unavailable("it is serving a job"))
+        self._has_doctor = True
+        try:
+            interface = find_interface(task.interface or self._interface.address)
+            await serve_doctor(lease, replace(task, interface=interface.address))
+        except ConfigError as error:
+            lease.send(Unfit(str(error)))
+        finally:
+            self._has_doctor = False
 
     async def _make_way(self, claim: Claim) -> str:
         """Returns why the claim cannot be served now, or else nothing."""
@@ -196,7 +251,8 @@ class _Worker:
             async with asyncio.timeout(_AGENT_EXIT_SECONDS):
                 while self._running_launch() and not self._lease:
                     await asyncio.sleep(_POLL_INTERVAL)
-        if self._lease or self._running_launch() or self._is_preempted or self._done.is_set():
+        is_ending = self.signal_number or self._done.is_set()
+        if self._lease or self._running_launch() or self._has_doctor or is_ending:
             return "it is serving another job"
         return "the job's processes there have ended" if claim.adopts else ""
 
@@ -207,6 +263,7 @@ class _Worker:
         keeping_alive = asyncio.create_task(lease.keep_alive(claim.timeout))
         try:
             if not claim.adopts:
+                self._show_readiness(False)
                 await self._clear_host(claim)
                 self._agent, self._epoch = _ResidentAgent(claim.launch_id), claim.epoch
             elif self._agent:
@@ -241,11 +298,12 @@ class _Worker:
 
     async def _lend_host(self, lease: Lease, claim: Claim) -> None:
         """Runs a Monarch host for the controller, and raises OSError when the lease ends."""
-        interface = self._interface
+        interface = listening = self._interface
         if claim.interface not in ("", interface.name):
             interface = find_interface(claim.interface)
-        with identity(interface.address) as own, reserve_port(interface.address) as port_holder:
-            address = f"tls://{interface.address}:{port_holder.getsockname()[1]}"
+        # The controller has reached this address, and may have no route to the trainers' network.
+        with identity(listening.address) as own, reserve_port(listening.address) as port_holder:
+            address = f"tls://{listening.address}:{port_holder.getsockname()[1]}"
             with subprocess.Popen(
                 [sys.executable, "-m", _MONARCH_HOST, address],
                 env=os.environ | own.monarch_environment(),
@@ -258,11 +316,27 @@ class _Worker:
                         raise ConfigError("Monarch did not start; see the worker's output")
                     print_line(f"serving job {claim.launch_id} on {address}")
                     lease.send(HostLent(address, interface, self._agent.socket_path))
-                    if self._is_preempted:  # An earlier controller may not have acted on it.
-                        lease.send(Preempted())
-                    await lease.receive(Claim)  # The controller sends nothing more.
+                    if self.signal_number:  # An earlier controller may not have acted on it.
+                        self._tell_of_preemption(lease)
+                    while True:
+                        self._show_readiness((await lease.receive(Readiness)).is_ready)
                 finally:
                     host.kill()
+
+
+async def _why_folder_fails(lease: Lease, claim: Claim) -> str:
+    """Returns why this host could not follow the job's controllers, or else nothing."""
+    if claim.adopts or not claim.folder:
+        return ""
+    folder, keeping_alive = Path(claim.folder), asyncio.create_task(lease.keep_alive(claim.timeout))
+    try:
+        looking = asyncio.to_thread(presence.is_seen_at_once, folder)
+        with contextlib.suppress(TimeoutError):
+            if await asyncio.wait_for(looking, _FOLDER_TIMEOUT):
+                return ""
+        return run_folder.unseen(folder.parent)
+    finally:
+        keeping_alive.cancel()
 
 
 def _running_descendants() -> list[psutil.Process]:

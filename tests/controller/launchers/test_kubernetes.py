@@ -1,14 +1,28 @@
 """The manifests and the launcher against a real API server. Local processes stand in for pods."""
 
+import json
+import signal
 import socket
 import subprocess
 import sys
+import time
 import tomllib
 from urllib.error import HTTPError
 
 import pytest
+import yaml
 from harness import DETERMINISTIC, ROOT, clean_run, wait_until
-from kube_cluster import MANIFESTS, PROGRAMS, WORKERS, Cluster, Namespace, command_of, free_ports
+from kube_cluster import (
+    JOBSET,
+    MANIFESTS,
+    PROGRAMS,
+    WORKERS,
+    Cluster,
+    Kubelets,
+    Namespace,
+    command_of,
+    free_ports,
+)
 
 from titan_elastic.adapters.titan import layout
 from titan_elastic.adapters.titan_0_2.job import load
@@ -23,6 +37,8 @@ from kubernetes.config import incluster_config
 from titan_elastic.controller.launchers import kubernetes
 
 TOML = ROOT / "configs" / "llama3_8b_mi355_kubernetes.toml"
+JOBSET_SCHEMA = ROOT.parent / "shared" / "jobset" / "jobset.x-k8s.io_jobsets.yaml"
+LONG = DETERMINISTIC | {"training.steps": 100}
 AWKWARD = """it's a "run" for $HOME, $(POD_IP) and $$"""
 
 
@@ -61,7 +77,7 @@ def launcher(tmp_path, monkeypatch):
     monkeypatch.setattr(kubernetes, "_LIST_SECONDS", 0)
 
     def make(selector=WORKERS):
-        return kubernetes.Kubernetes(Request(tmp_path, AWKWARD, 2, [], "lo", [], selector))
+        return kubernetes.Kubernetes(Request(tmp_path, AWKWARD, 2, [], "127.0.0.1", [], selector))
 
     return make
 
@@ -100,12 +116,14 @@ def test_the_manifests_are_accepted_and_fit_the_toml(namespace):
 
     path = f"/apis/networking.k8s.io/v1/namespaces/{namespace.name}/networkpolicies/titan-elastic"
     policy = namespace.cluster.call("GET", path)["spec"]
-    assert policy["ingress"] == [{"from": [{"podSelector": policy["podSelector"]}]}]
+    own_pods, prometheus = policy["ingress"]
+    assert own_pods == {"from": [{"podSelector": policy["podSelector"]}]}
+    assert prometheus["ports"] == [{"protocol": "TCP", "port": section["prometheus_port"]}]
     [(label, value)] = policy["podSelector"]["matchLabels"].items()
     assert len(namespace.pods(f"{label}={value}")) == count + 1
 
 
-def test_the_service_account_can_only_list_and_delete_its_own_pods(cluster, namespace):
+def test_the_service_account_reaches_only_its_own_pods_and_jobs(cluster, namespace):
     def rules(token, where):
         path = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews"
         status = cluster.call("POST", path, {"spec": {"namespace": where}}, token)["status"]
@@ -120,7 +138,8 @@ def test_the_service_account_can_only_list_and_delete_its_own_pods(cluster, name
         return [rule for rule in rules(namespace.token, where) if rule not in common]
 
     role = {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "delete"]}
-    assert beyond_anybodys(namespace.name) == [role]
+    jobs = {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["get"]}
+    assert beyond_anybodys(namespace.name) == [role, jobs]
     assert beyond_anybodys("default") == []
     with pytest.raises(HTTPError, match="403"):
         namespace.call("GET", "secrets", token=namespace.token)
@@ -255,6 +274,136 @@ def test_a_server_that_does_not_answer_is_waited_for(cluster, launcher, monkeypa
 
 
 @pytest.mark.long
+@pytest.mark.skipif(not JOBSET_SCHEMA.exists(), reason=f"JobSet's {JOBSET_SCHEMA} is absent")
+def test_the_jobset_is_valid_against_its_schema(cluster, namespace):
+    schemas = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+    cluster.call("POST", schemas, yaml.safe_load(JOBSET_SCHEMA.read_text()))
+    wait_until(lambda: "jobsets" in cluster.kubectl("api-resources", "-oname"), "the schema")
+    namespace.kubectl("apply", "--validate=strict", "-f", JOBSET)
+    with pytest.raises(AssertionError, match="unknown field"):
+        text = JOBSET.read_text().replace("successPolicy", "successRule")
+        namespace.kubectl("apply", "--validate=strict", "-f-", input=text)
+
+
+def test_the_jobsets_pods_pass_as_restricted_and_fit_the_toml(cluster, namespace):
+    labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+    cluster.call("PATCH", f"/api/v1/namespaces/{namespace.name}", {"metadata": {"labels": labels}})
+    jobset, budget = yaml.safe_load_all(JOBSET.read_text())
+    for part in jobset["spec"]["replicatedJobs"]:
+        job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": part["name"]}}
+        namespace.kubectl(
+            "apply", "--validate=strict", "-f-", input=json.dumps(job | part["template"])
+        )
+    section = tomllib.loads(TOML.read_text())["fault_tolerance"]
+    count = section["group_size"] + section["spare_hosts"]
+    wait_until(lambda: len(namespace.pods(section["kubernetes_selector"])) == count, "all pods")
+    wait_until(lambda: namespace.pods("app=titan-elastic-controller"), "the controller's pod")
+    assert budget["spec"]["minAvailable"] == count - 1
+
+
+def test_deadlines_cordons_and_reasons_come_from_the_cluster(
+    cluster, namespace, launcher, monkeypatch
+):
+    monkeypatch.setattr(kubernetes, "_NODES_SECONDS", 0)
+    namespace.deploy(replicas=3, port=1234)
+    evicted, _ = namespace.schedule("evicted", "127.0.0.2"), namespace.schedule("old", "127.0.0.3")
+    stuck = namespace.schedule("stuck", "127.0.0.4", phase="Pending")["metadata"]["name"]
+    waiting = {"name": "worker", "state": {"waiting": {"reason": "ImagePullBackOff"}}}
+    namespace.call("PATCH", f"pods/{stuck}/status", {"status": {"containerStatuses": [waiting]}})
+    node = {"metadata": {"name": "old"}, "spec": {"unschedulable": True}}
+    cluster.call("POST", "/api/v1/nodes", node)
+    ours = launcher()
+    keys = {worker.name: worker.key for worker in ours.poll()}
+    assert ours.problems == ["a worker's pod does not start: ImagePullBackOff"]
+    assert ours.notices == {}  # It may not list nodes yet.
+
+    text = (MANIFESTS / "optional" / "nodes.yaml").read_text().replace("llama", namespace.name)
+    cluster.kubectl("apply", "--validate=strict", "-f-", input=text)
+    namespace.call("DELETE", f"pods/{evicted['metadata']['name']}?gracePeriodSeconds=3000")
+    wait_until(lambda: ours.poll() and len(ours.notices) == 2, "both notices")
+    assert 2000 < ours.notices[keys["evicted"]].deadline - time.time() <= 3000
+    assert (ours.notices[keys["old"]].deadline, ours.notices[keys["old"]].may_stay) == (None, True)
+
+
+def test_a_pod_is_not_deleted_if_that_would_fail_its_job(namespace, launcher):
+    namespace.run_workers_of_jobset(1, port=1234, backoffLimitPerIndex=None, backoffLimit=0)
+    namespace.schedule("lost", "127.0.0.2")
+    ours = launcher()
+    [lost] = ours.poll()
+    with pytest.raises(LauncherError, match="would fail the Job workers"):
+        ours.discard(lost, avoid=False)
+    assert (namespace.terminating(), ours.poll()) == ([], [lost])
+
+
+@pytest.fixture
+def training(namespace, start, tmp_path):
+    """Starts a job on two workers. Returns it, its kubelets, and a wait in which those work."""
+    subprocess.run([sys.executable, "-m", "titan_elastic", "credentials"], check=True)
+    kubelets = Kubelets(namespace, start, tmp_path)
+    job = start(LONG | {"launcher": "kubernetes", "interface": "lo", "group_size": 2}, paced=True)
+
+    def work_until(condition, what):
+        wait_until(lambda: kubelets.work() or condition() or job.process.poll(), what)
+        assert job.process.poll() is None, job.console
+
+    return job, kubelets, work_until
+
+
+def ready_nodes(namespace):
+    pods = [pod for pod in namespace.pods() if "deletionTimestamp" not in pod["metadata"]]
+    is_ready = {"type": "Ready", "status": "True"}.items()
+    return {
+        pod["spec"]["nodeName"]
+        for pod in pods
+        if any(is_ready <= each.items() for each in pod["status"].get("conditions", []))
+    }
+
+
+def check_no_step_is_lost_and_no_checkpoint_read(job):
+    job.release().wait()
+    assert [event["step"] for event in job.events("step")] == list(range(1, 101))
+    assert [event for event in job.events("restored") if event["step"]] == []
+    assert job.states() == clean_run(LONG).states()
+
+
+@pytest.mark.long
+def test_a_rolling_restart_of_all_workers_loses_no_step(namespace, training):
+    job, kubelets, work_until = training
+    namespace.deploy(replicas=2, port=free_ports(1)[0])
+    work_until(lambda: len(ready_nodes(namespace)) == 2 and job.events("step"), "both workers")
+    namespace.kubectl("rollout", "restart", "deployment/titan-elastic-worker")
+    work_until(lambda: kubelets.exit_codes, "the first to leave")
+
+    [last_holder] = set(kubelets.running) & {
+        pod["metadata"]["name"]
+        for pod in namespace.pods()
+        if pod["spec"].get("nodeName") in ("node-2", "node-3")
+    }
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": last_holder}}
+    with pytest.raises(HTTPError, match="429"):
+        namespace.call("POST", f"pods/{last_holder}/eviction?dryRun=All", eviction)
+    work_until(lambda: ready_nodes(namespace) == {"node-4", "node-5"}, "the new workers")
+
+    check_no_step_is_lost_and_no_checkpoint_read(job)
+    assert job.faults() == [] and kubelets.exit_codes == [-signal.SIGTERM] * 2
+
+
+@pytest.mark.long
+def test_an_indexed_job_replaces_a_lost_pod_and_a_deleted_one(namespace, training):
+    job, kubelets, work_until = training
+    namespace.run_workers_of_jobset(2, port=free_ports(1)[0])
+    work_until(lambda: len(ready_nodes(namespace)) == 2 and job.events("step"), "both workers")
+    lost, deleted = kubelets.running
+    kubelets.running.pop(lost).kill_all()  # With its node, so that nothing reports the exit.
+    work_until(lambda: ready_nodes(namespace) == {"node-3", "node-4"}, "another pod")
+    namespace.call("DELETE", f"pods/{deleted}")
+    work_until(lambda: ready_nodes(namespace) == {"node-4", "node-5"}, "a second one")
+
+    check_no_step_is_lost_and_no_checkpoint_read(job)
+    assert [kind for _, kind in job.faults()] == ["host lost"]
+
+
+@pytest.mark.soak
 def test_a_job_grows_loses_a_worker_and_its_controller_and_ends_as_a_clean_one(namespace, start):
     program = [sys.executable, "-m", "titan_elastic"]
     subprocess.run([*program, "credentials"], check=True)

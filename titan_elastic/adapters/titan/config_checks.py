@@ -164,6 +164,8 @@ def _converted(key: str, annotation: Any, value: Any) -> Any:
         return bool(value)
     if key == "activation_checkpoint.selective_ac_option" and type(value) is int:
         return str(value)
+    if key == "fault_tolerance.interface" and type(value) is list:
+        return ",".join(map(str, value))
     if annotation == list[str] and type(value) is str and not key.startswith("fault_tolerance."):
         return [item.strip() for item in value.split(",") if item.strip()]
     return value

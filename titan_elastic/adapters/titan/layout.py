@@ -110,6 +110,8 @@ def resolve(
 def _group_size(section: Any) -> int:
     """Returns the number of slots: the config's, or else as many as the hosts have room for."""
     hosts = 0
+    if section.worker_command and section.launcher != "slurm":
+        raise ConfigError('fault_tolerance.worker_command needs launcher = "slurm"')
     if section.launcher == "local":
         for key, default in ("hosts", []), ("hosts_per_replica", 1), ("spare_hosts", 0):
             if getattr(section, key) != default:
@@ -121,8 +123,9 @@ def _group_size(section: Any) -> int:
         needed = replicas * section.hosts_per_replica
         if hosts < needed:
             raise ConfigError(f"fault_tolerance.hosts lists {hosts}, but the job needs {needed}")
-    elif section.launcher == "slurm":
-        hosts = int(os.environ.get("SLURM_JOB_NUM_NODES", 0))
+    elif section.launcher == "slurm" and "SLURM_JOB_ID" in os.environ:
+        is_one_kind = "SLURM_HET_SIZE" not in os.environ  # Or it counts only the first component.
+        hosts = int(os.environ.get("SLURM_JOB_NUM_NODES", 0)) * is_one_kind
     group_size = section.group_size or (hosts - section.spare_hosts) // section.hosts_per_replica
     if group_size < 1:
         raise ConfigError("set fault_tolerance.group_size, the number of slots and replicas")

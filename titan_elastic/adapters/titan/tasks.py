@@ -38,7 +38,7 @@ from titan_elastic.job import launch_script
 from titan_elastic.job.code import data_files
 from titan_elastic.job.code.digests import module_digests
 from titan_elastic.job.faults import check_survivable, parse_schedule
-from titan_elastic.job.process_log import log_to
+from titan_elastic.job.process_log import AGENT_IS_GONE, log_to
 from titan_elastic.job.spec import ClusterSpec, JobSpec, LaunchSpec
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.comm.cross_replica import open_store
@@ -72,7 +72,7 @@ def train(channel: Channel, task: PrepareTrainer) -> None:
         environment.pose_as_own_host()
 
     assignment = channel.receive(RankAssignment)
-    log_to(Path(assignment.log), channel.warn)
+    log_to(Path(assignment.log), channel.warn, once=AGENT_IS_GONE)
     job.start_logging()
     heartbeat = HeartbeatSender(channel)
     if assignment.rank == 0:
@@ -197,6 +197,7 @@ def _cluster_spec(section: Any, replicas: int) -> ClusterSpec:
         interface=section.interface,
         slurm_options=section.slurm_options,
         kubernetes_selector=section.kubernetes_selector,
+        worker_command=section.worker_command,
     )
 
 

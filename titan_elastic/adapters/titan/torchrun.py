@@ -3,7 +3,6 @@
 import logging
 import os
 import pkgutil
-import socket
 import uuid
 from urllib.parse import urlsplit
 
@@ -16,6 +15,7 @@ from titan_elastic.adapters.titan.layout import JobLayout, resolve
 from titan_elastic.adapters.titan.rank import Rank, train_rank
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc import tls
+from titan_elastic.ipc.network import address_towards
 from titan_elastic.job import launch_script
 from titan_elastic.job.code.digests import module_digests
 from titan_elastic.job.spec import JobSource
@@ -77,22 +77,9 @@ def _train_as_replica(job: TitanJob, layout: JobLayout, warnings: list[str]) -> 
         replica=section.replica_id,
         incarnation_id=uuid.uuid4().hex[:12],
         lighthouse=lighthouse,
-        host=_address_towards(lighthouse),
+        host=address_towards(urlsplit(lighthouse).hostname or ""),
         roster=Roster(revision=0, wanted=layout.replicas, numbers=layout.replicas),
         secret=os.environ.get("TITAN_ELASTIC_SECRET") or tls.default_secret(),
     )
     sign_objects(identity.secret)
     train_rank(job, Rank(layout, identity, AgentLink(), HeartbeatSender(None)))
-
-
-def _address_towards(lighthouse: str) -> str:
-    """Returns this host's address on the interface that reaches the lighthouse.
-
-    The host's name may resolve to another interface, or to none.
-    """
-    url = urlsplit(lighthouse)
-    addresses = socket.getaddrinfo(url.hostname, url.port, type=socket.SOCK_DGRAM)
-    family, kind, _, _, target = addresses[0]
-    with socket.socket(family, kind) as udp:
-        udp.connect(target)  # This picks a route, and sends nothing.
-        return str(udp.getsockname()[0])

@@ -1,10 +1,11 @@
-"""Finds workers among the pods of a Deployment, and deletes lost ones so that it makes more."""
+"""Finds workers among the pods of a Deployment or a Job, and deletes lost ones to get others."""
 
 import contextlib
 import json
 import os
 import time
 from collections.abc import Callable
+from datetime import datetime
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from kubernetes import client, config
 from urllib3.exceptions import HTTPError
 
 from titan_elastic.config import ConfigError
-from titan_elastic.controller.launchers.base import LauncherError, Request, WorkerAddress
+from titan_elastic.controller.launchers.base import Launcher, LauncherError, Request, WorkerAddress
+from titan_elastic.ipc.journal import Retirement
 
 # Monarch's KubernetesJob is of no use here: it has fixed ports and plain TCP.
 
@@ -21,6 +23,9 @@ _NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 # The name of the container port on which a worker listens. Users' manifests have it.
 _PORT_NAME = "door"
 _LIST_SECONDS = 2.0
+_NODES_SECONDS = 15.0
+# A container that waits for one of these is on its way.
+_ORDINARY_WAITS = "ContainerCreating", "PodInitializing"
 _TIMEOUT_SECONDS = (3.0, 10.0)  # To connect, and to read.
 # A Deployment replaces a pod as soon as it is terminating, so nothing waits for the kubelet. With 0
 # the pod would vanish at once, and its successor could be put on the dead node that it left free.
@@ -35,11 +40,11 @@ class _Refused(LauncherError):
         self.status = status
 
 
-class Kubernetes:
-    """The `Launcher` for the pods that `fault_tolerance.kubernetes_selector` selects."""
+class Kubernetes(Launcher):
+    """Offers the pods that `fault_tolerance.kubernetes_selector` selects.
 
-    # A deleted pod would only be replaced, and the Role does not cover the Deployment.
-    gives_hosts_back = False
+    It gives no host back: a deleted pod would only be replaced.
+    """
 
     def __init__(self, request: Request) -> None:
         self._selector = request.kubernetes_selector.strip()
@@ -52,7 +57,10 @@ class Kubernetes:
         settings.retries = 0  # The controller tries again itself.
         self._api = client.CoreV1Api(client.ApiClient(settings))
         self._listing: list[WorkerAddress] | LauncherError = []
-        self._next_listing = 0.0
+        self._next_listing = self._next_node_listing = 0.0
+        self._cordoned: set[str] = set()
+        # By a worker's key, the name of the Job that owns its pod.
+        self._jobs: dict[str, str] = {}
         self._found_any = False
         self._discarded: set[WorkerAddress] = set()
         self._to_delete: set[WorkerAddress] = set()
@@ -82,16 +90,17 @@ class Kubernetes:
             raise self._listing.with_traceback(None)
         return [worker for worker in self._listing if worker not in self._discarded]
 
+    def warned(self, address: WorkerAddress) -> None:
+        self._next_listing = 0.0
+
     def discard(self, address: WorkerAddress, avoid: bool) -> None:
+        if not avoid and (job := self._jobs.get(address.key)):
+            self._check_survives_a_loss(job)
         self._discarded.add(address)
         # A pod that stays keeps its node full, so that no other worker is put there.
         if not avoid:
             self._to_delete.add(address)
             self._delete_pod_of(address)
-
-    def memory(self) -> dict[str, str]:
-        """Returns nothing, since the API server knows the pods."""
-        return {}
 
     def close(self) -> None:
         """Closes the connections. The Deployment is the user's, and serves the next controller."""
@@ -115,6 +124,15 @@ class Kubernetes:
         pods = self._pods()
         workers = [worker for pod in pods if (worker := _worker_address(pod))]
         self._found_any |= bool(workers)
+        self._list_cordoned_nodes()
+        self.notices = {_key(pod): notice for pod in pods if (notice := self._notice(pod))}
+        self.problems = sorted(set(filter(None, map(_why_waiting, pods))))
+        self._jobs = {
+            _key(pod): owner["name"]
+            for pod in pods
+            for owner in pod["metadata"].get("ownerReferences", [])
+            if owner["kind"] == "Job" and "deletionTimestamp" not in pod["metadata"]
+        }
         # Until a worker has been seen, an empty list may well be a mistake that waiting won't mend.
         if not self._found_any and not any(map(_port, pods)):
             raise LauncherError(
@@ -124,9 +142,38 @@ class Kubernetes:
             )
         return workers
 
+    def _notice(self, pod: dict[str, Any]) -> Retirement | None:
+        metadata = pod["metadata"]
+        if killed_at := metadata.get("deletionTimestamp"):
+            return Retirement("preempted", False, datetime.fromisoformat(killed_at).timestamp())
+        if pod["spec"].get("nodeName") in self._cordoned:
+            return Retirement("drained", avoid=False, may_stay=True)
+        return None
+
+    def _list_cordoned_nodes(self) -> None:
+        if time.monotonic() >= self._next_node_listing:
+            self._next_node_listing = time.monotonic() + _NODES_SECONDS
+            with contextlib.suppress(LauncherError):  # The right to list nodes is optional.
+                nodes = self._call_api(
+                    "list nodes", self._api.list_node, field_selector="spec.unschedulable=true"
+                )
+                self._cordoned = {node["metadata"]["name"] for node in nodes["items"] or []}
+
+    def _check_survives_a_loss(self, name: str) -> None:
+        """Raises LauncherError if the loss of one pod may fail that Job, and so end all others."""
+        read = client.BatchV1Api(self._api.api_client).read_namespaced_job
+        job = self._call_in_namespace("get jobs", read, name=name)
+        if job["spec"].get("backoffLimit", 0) <= job.get("status", {}).get("failed", 0):
+            raise LauncherError(
+                f"a lost worker's pod is not deleted, since that would fail the Job {name}. Give "
+                "it a backoffLimitPerIndex, as in configs/kubernetes/jobset"
+            )
+
     def _pods(self) -> list[dict[str, Any]]:
         call = self._api.list_namespaced_pod
-        return self._call_api("list", call, label_selector=self._selector)["items"] or []
+        return (
+            self._call_in_namespace("list pods", call, label_selector=self._selector)["items"] or []
+        )
 
     def _delete_pod_of(self, worker: WorkerAddress) -> None:
         name, _, uid = worker.key.partition("/")
@@ -140,22 +187,23 @@ class Kubernetes:
             dry_run=[dry_run] if dry_run else None,
         )
         try:
-            self._call_api("delete", self._api.delete_namespaced_pod, name=name, body=body)
+            self._call_in_namespace(
+                "delete pods", self._api.delete_namespaced_pod, name=name, body=body
+            )
         except _Refused as error:
             # Either way that pod is gone. A conflict means that another now has its name.
             if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                 raise
 
-    def _call_api(self, verb: str, call: Callable[..., Any], **arguments: Any) -> Any:
-        failure = f"cannot {verb} pods in namespace {self._namespace}"
+    def _call_in_namespace(self, what: str, call: Callable[..., Any], **arguments: Any) -> Any:
+        what = f"{what} in namespace {self._namespace}"
+        return self._call_api(what, call, namespace=self._namespace, **arguments)
+
+    def _call_api(self, what: str, call: Callable[..., Any], **arguments: Any) -> Any:
+        failure = f"cannot {what}"
         try:
             # Plain JSON: the client's models are slow to build, and refuse what they do not know.
-            response = call(
-                namespace=self._namespace,
-                _preload_content=False,
-                _request_timeout=_TIMEOUT_SECONDS,
-                **arguments,
-            )
+            response = call(_preload_content=False, _request_timeout=_TIMEOUT_SECONDS, **arguments)
             if response.status < HTTPStatus.MULTIPLE_CHOICES:
                 return json.loads(response.data)
             status, text = response.status, _explain(response.status, response.data)
@@ -201,9 +249,28 @@ def _worker_address(pod: dict[str, Any]) -> WorkerAddress | None:
     port, address = _port(pod), status.get("podIP")
     if not (port and address):
         return None
-    return WorkerAddress(
-        pod["spec"]["nodeName"], address, port, f"{metadata['name']}/{metadata['uid']}"
-    )
+    return WorkerAddress(pod["spec"]["nodeName"], address, port, _key(pod))
+
+
+def _key(pod: dict[str, Any]) -> str:
+    return f"{pod['metadata']['name']}/{pod['metadata']['uid']}"
+
+
+def _why_waiting(pod: dict[str, Any]) -> str:
+    """Returns the scheduler's or the kubelet's reason why a pod does not start, if it has one."""
+    status = pod.get("status", {})
+    reasons = [
+        each
+        for each in status.get("conditions", [])
+        if (each["type"], each["status"]) == ("PodScheduled", "False")
+    ]
+    for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+        waiting = container.get("state", {}).get("waiting")
+        reasons += [waiting] if waiting and waiting.get("reason") not in _ORDINARY_WAITS else []
+    if not reasons or "deletionTimestamp" in pod["metadata"]:
+        return ""
+    texts = reasons[0].get("reason"), reasons[0].get("message")
+    return ": ".join(filter(None, ["a worker's pod does not start", *texts]))
 
 
 def _explain(status: int, body: str | bytes | None) -> str:

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from titan_elastic.config import ConfigError
-from titan_elastic.controller.launchers.base import DEFAULT_PORT, Request, WorkerAddress
+from titan_elastic.controller.launchers.base import DEFAULT_PORT, Launcher, Request, WorkerAddress
 
 
-class Listed:
+class Listed(Launcher):
     """The `Launcher` for `fault_tolerance.hosts`. It starts and stops nothing."""
-
-    gives_hosts_back = False
 
     def __init__(self, request: Request) -> None:
         self._workers = [_worker_address(host) for host in request.hosts]
@@ -21,7 +19,6 @@ class Listed:
         self.add(list(request.memory))
 
     def add(self, hosts: Sequence[str]) -> list[tuple[str, bool]]:
-        """Lists more hosts, or none if one is malformed. Returns each name, and if it is new."""
         known = {(worker.address, worker.port): worker for worker in self._workers}
         results = []
         for worker in [_worker_address(host, key="--host") for host in hosts]:
@@ -41,14 +38,8 @@ class Listed:
     def poll(self) -> list[WorkerAddress]:
         return self._workers
 
-    def discard(self, address: WorkerAddress, avoid: bool) -> None:
-        """Does nothing: there are no other hosts, and the next poll finds one that comes back."""
-
     def memory(self) -> dict[str, str]:
         return dict.fromkeys(self.added, "")
-
-    def close(self) -> None:
-        """Does nothing: the workers stay for the next job."""
 
 
 def _worker_address(host: str, key: str = "fault_tolerance.hosts") -> WorkerAddress:
