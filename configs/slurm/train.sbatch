@@ -7,6 +7,7 @@
 #
 #SBATCH --job-name=titan-elastic
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --no-kill
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -20,8 +21,8 @@ controller=
 trap 'kill -USR1 "$controller"' USR1
 trap : TERM
 
-# A controller that was killed or has left is run again, and adopts the job.
-for _ in 1 2 3 4 5; do
+# A controller that has left, crashed or was killed is run again, and adopts the job.
+for try in 1 2 3 4 5; do
   titan-elastic run --requeue "$@" --fault_tolerance.launcher=slurm &
   controller=$!
   while kill -0 "$controller" 2>/dev/null; do
@@ -29,6 +30,11 @@ for _ in 1 2 3 4 5; do
   done
   wait "$controller"
   code=$?
-  ((code == 3 || code == 137)) || break
+  ((code == 3 || code == 134 || code == 137 || code == 139)) || break
+done
+# If that was refused, as after an edit of the TOML, an interim controller still has the job.
+while ((try > 1)) && squeue --steps --noheader --jobs="$SLURM_JOB_ID" --format=%j |
+  grep -qx titan-elastic; do
+  sleep 30
 done
 exit "$code"

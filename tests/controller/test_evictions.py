@@ -9,6 +9,7 @@ import pytest
 from titan_elastic.controller.host import Evicted, SignalReceived
 from titan_elastic.ipc.agent_messages import Exited, SendSignal
 from titan_elastic.ipc.journal import Outcome, Retirement
+from titan_elastic.ipc.operator_messages import Stop
 from titan_elastic.ipc.trainer_messages import CheckpointSaved
 
 FIRST, SECOND = "run.1", "run.2"
@@ -50,6 +51,32 @@ def test_the_last_holder_leaves_in_time_to_save_by_the_schedulers_own_deadline(t
     job.state.saves.seconds = 2000
     job.tick()
     assert is_leaving(host)
+
+
+def test_a_last_holder_allows_for_computing_every_slot(launch):
+    job = launch(on_cluster=True, group_size=16)
+    host, _ = job.join("a"), job.join("b")
+    job.admit(FIRST, SECOND)
+    job.commit(1, FIRST, seconds=100)
+    job.deliver(None, evicted(3000), host=host)
+    assert is_leaving(host)
+
+
+def test_a_save_that_was_never_timed_is_taken_to_be_long(training):
+    job, host, _ = training
+    job.commit(2, FIRST)
+    job.deliver(None, evicted(120), host=host)
+    assert is_leaving(host)
+
+
+def test_a_stop_during_the_last_save_prevents_the_requeue(training):
+    job, *_ = training
+    job.commit(1, FIRST, SECOND)
+    job.state.requeues = True
+    job.deliver(None, SignalReceived(signal.SIGUSR1))
+    job.ask(Stop(without_checkpoint=False))
+    asyncio.run(job.cluster.leave_scheduler(job.state.outcome))
+    assert job.connector.is_requeued is False
 
 
 def test_a_save_is_remembered_for_its_length(training):

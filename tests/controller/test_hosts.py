@@ -144,14 +144,14 @@ def test_an_added_host_works_as_a_spare_and_stands_in_for_a_lost_one(network):
 
 _SLOW_IMPORT = """
 import os, sys, time
-if "HYPERACTOR_MESH_BOOTSTRAP_MODE" in os.environ:
+if "HYPERACTOR_MESH_BOOTSTRAP_MODE" in os.environ and not os.path.exists(os.environ["SLEPT"]):
     open(os.environ["SLEPT"], "w").close()
     time.sleep(35)
 """
 
 
 @pytest.mark.soak
-def test_hosts_may_import_slowly_and_train_on_a_network_that_the_controller_lacks(
+def test_hosts_may_import_slowly_at_first_and_train_on_a_network_that_the_controller_lacks(
     network, tmp_path
 ):
     net = network(hosts=2)

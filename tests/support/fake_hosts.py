@@ -92,7 +92,7 @@ class FakeConnector:
     def tell_readiness(self, ready):
         self.ready = ready
 
-    async def finish(self, requeue):
+    async def finish(self, requeue, cancel):
         self.is_requeued = requeue
 
     def adopt(self):

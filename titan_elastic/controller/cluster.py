@@ -346,17 +346,18 @@ class Workers(Cluster):
 
     async def leave_scheduler(self, outcome: Outcome) -> None:
         state = self._state
-        requeue = state.requeues and outcome.is_out_of_time
+        requeue = state.requeues and outcome.is_out_of_time and not state.is_stopped_by_operator
         if requeue and not (state.term or self._connector.launcher.is_preempted):
             requeue, news = False, "not requeued, since its time ran out before its first step"
         elif requeue and not state.job.saves_checkpoints:
             requeue, news = False, "not requeued, since it writes no checkpoints"
         else:
-            news = "requeued" if requeue else ""
+            news = "to be requeued" if requeue else ""
         if news:
             print(f"the job is {news}", flush=True)
         try:
-            await self._connector.finish(requeue)
+            # SLURM takes minutes to notice that the script's node has died.
+            await self._connector.finish(requeue, state.requeues and self._held.epoch.is_interim)
         except LauncherError as error:
             print(f"WARNING {error}", file=sys.stderr)
 

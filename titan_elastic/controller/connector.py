@@ -28,6 +28,7 @@ from titan_elastic.controller.host import (
     LeaseBroken,
     MonarchAgent,
     attach,
+    spawn_process,
 )
 from titan_elastic.controller.launchers.base import Launcher, LauncherError, Request, WorkerAddress
 from titan_elastic.controller.launchers.choose import open_launcher
@@ -63,6 +64,8 @@ _UNREACHABLE_WARN_SECONDS = 15.0
 _UNREACHABLE_GIVE_UP_SECONDS = 60.0
 _REPEAT_WARNING_SECONDS = 900.0
 _CHECK_TIMEOUT = 900
+# For this long the scheduler's deadline is awaited, before the worker's own guess counts.
+_DEADLINE_SECONDS = 5.0
 # A host that has been silent for this long may be on the other side of a partition.
 _SILENT_SECONDS = 1.0
 # One try to reach an adopted host may fail only because this controller is busy with hundreds.
@@ -90,6 +93,7 @@ def make_launcher(
         state.launcher_memory,
         cluster.worker_command,
         environment,
+        job.spare_hosts,
     )
     if not is_interim or cluster.launcher == "hosts":
         return open_launcher(cluster.launcher, request)
@@ -244,10 +248,10 @@ class Connector:
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._call_launcher(self.launcher.close)
 
-    async def finish(self, requeue: bool) -> None:
+    async def finish(self, requeue: bool, cancel: bool) -> None:
         """See `Launcher.finish`. Raises LauncherError."""
         loop = asyncio.get_running_loop()
-        await loop.run_in_executor(self._launcher_thread, self.launcher.finish, requeue)
+        await loop.run_in_executor(self._launcher_thread, self.launcher.finish, requeue, cancel)
 
     def _warn(self, text: str) -> None:
         if time.monotonic() - self._warned_at.get(text, -math.inf) > _REPEAT_WARNING_SECONDS:
@@ -440,13 +444,15 @@ class Connector:
                 time.time() + preempted.seconds,
                 self.launcher.replaces_warned_hosts,
             )
-            worker.host.post(Evicted(Retirement("preempted", False, deadline, may_stay, True)))
+            guess = Evicted(Retirement("preempted", False, deadline, may_stay, is_guess=True))
+            delay = _DEADLINE_SECONDS if self.launcher.knows_deadlines else 0.0
+            asyncio.get_running_loop().call_later(delay, worker.host.post, guess)
             # Not awaited, since the lease must be watched while the scheduler is slow.
             self._launcher_thread.submit(self.launcher.warned, worker.address)
 
     async def _use_host(self, worker: _Attempt, lent: HostLent, greeting: Greeting) -> None:
         """Reaches the host's agent, and leaves the host to the supervisor until it is released."""
-        mesh, adopted = await attach(lent.monarch), worker.host
+        procs, adopted = await spawn_process(await attach(lent.monarch)), worker.host
         address = worker.address
         host = adopted or Host(
             HostState(address.name, lent.interface.address, greeting.instance, astuple(address))
@@ -461,7 +467,7 @@ class Connector:
             code=self.code,
         )
         worker.host = host
-        host.connect(MonarchAgent(mesh, first, lent.agent_socket))
+        host.connect(MonarchAgent(procs, first, lent.agent_socket))
         if not adopted:
             await self._check_and_join(worker, host)
         await asyncio.shield(worker.released)

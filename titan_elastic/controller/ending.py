@@ -65,6 +65,7 @@ class JobEnding:
 
     def stop_on_request(self, without_checkpoint: bool) -> None:
         """Stops the job with exit code 0, so that a scheduler does not start it again."""
+        self._state.is_stopped_by_operator = True
         self._state.may_end_unsaved |= without_checkpoint
         self._stop(None, code=0)
         if self._state.may_end_unsaved and self._state.saves.error:

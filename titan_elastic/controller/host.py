@@ -40,6 +40,7 @@ _CLOSE_TIMEOUT = 30
 _POLL_TIMEOUT = 60
 # The first answer waits for imports, which take minutes from a cold network disk.
 _FIRST_POLL_TIMEOUT = 900
+_SPAWN_TIMEOUT, _SPAWN_TRIES = 35, 10
 _CLOCK_READINGS = 200
 
 
@@ -140,9 +141,9 @@ class AgentHandle(Protocol):
 class MonarchAgent:
     """Starts the agent's actor on a host, and is the `AgentHandle` for it."""
 
-    def __init__(self, mesh: Any, attach: Attach, agent_socket: str = "") -> None:
-        """`mesh` is Monarch's host mesh of that one host."""
-        self.procs = mesh.spawn_procs(name="agent")
+    def __init__(self, procs: Any, attach: Attach, agent_socket: str = "") -> None:
+        """`procs` is what `spawn_process` has returned."""
+        self.procs = procs
         self._actor = self.procs.spawn("agent", Agent, attach, agent_socket)
 
     def submit(self, command: Command) -> None:
@@ -261,16 +262,30 @@ async def attach(address: str) -> Any:
     return mesh
 
 
+async def spawn_process(mesh: Any) -> Any:
+    """Returns a new process of Monarch on that host. Raises ConnectionError.
+
+    Whatever its timeouts are, Monarch never reports one that has taken over 30 s to start, as on a
+    cold network disk. The next finds the files cached. The late ones idle until the host ends.
+    """
+    for _ in range(_SPAWN_TRIES):
+        procs = mesh.spawn_procs(name="agent")
+        with suppress(TimeoutError):
+            await running_time.wait_for(procs.initialized, _SPAWN_TIMEOUT)
+            return procs
+    raise ConnectionError("Python keeps taking over 30 s to import Monarch. Use a faster disk")
+
+
 @asynccontextmanager
 async def this_machine(
     interface: Interface, environment: dict[str, str], code: Snapshot
 ) -> AsyncIterator[Host]:
     """Starts an agent on the controller's own host, and kills its processes after the block."""
     prepare_monarch()
-    mesh = await this_host_quietly()
+    procs = await spawn_process(await this_host_quietly())
     host = Host(HostState("localhost", interface.address))
     host.code = code
-    host.connect(MonarchAgent(mesh, Attach(environment, os.getcwd(), interface, code=code)))
+    host.connect(MonarchAgent(procs, Attach(environment, os.getcwd(), interface, code=code)))
     try:
         yield host
     finally:

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from titan_elastic.config import ConfigError
 from titan_elastic.controller import succession
 from titan_elastic.controller.host import Host, SignalReceived, this_machine, use_tls
+from titan_elastic.controller.launchers.slurm import check_is_same_allocation
 from titan_elastic.controller.log_tail import ranks_to_show
 from titan_elastic.controller.preflight import (
     CheckInterrupted,
@@ -245,8 +246,9 @@ async def _take_epoch(
                 return HeldEpoch(folder, epoch), state
             continue
         succession.check_adoption(run_dir, live, epoch)
-        if not journal.read(folder, epoch.launch_id):
+        if not (running := journal.read(folder, epoch.launch_id)):
             raise OSError(errno.EIO, "the journal of the job that runs there cannot be read")
+        check_is_same_allocation(running.launcher_memory, os.environ)
         if not (code := journal.read_code(folder, epoch.launch_id)):
             raise OSError(errno.EIO, "the code of the job that runs there cannot be read")
         if code != host.code:  # The metrics writer runs on this host.

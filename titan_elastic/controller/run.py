@@ -35,6 +35,8 @@ from titan_elastic.report.prometheus import Exporter
 
 # The name of the ranks of a job without fault tolerance.
 _PLAIN_GROUP = "unsupervised"
+# So many of the earlier launches' saves tell how long the next will take.
+_SAVES_TIMED = 5
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ async def run_job(
     on_cluster = claim if isinstance(claim, OnCluster) else None
     holder = claim.held if isinstance(claim, OnCluster) else claim
     log, outcome = EventLog(run_dir, host.warn), None
+    earlier = [each.seconds for each in log.events if isinstance(each, events.Checkpoint)]
+    state.saves.seconds = state.saves.seconds or max(earlier[-_SAVES_TIMED:], default=0.0)
     on_lock_lost = partial(host.post, CannotContinue(run_lock.in_use(run_dir)))
     try:
         async with maintaining(run_dir, holder, log, host.warn, on_lock_lost, state.is_adopted):

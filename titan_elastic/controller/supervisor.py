@@ -1,6 +1,7 @@
 """The controller's main loop: it takes each message from the inbox until the job has ended."""
 
 import contextlib
+import math
 import signal
 import time
 from collections.abc import Callable
@@ -178,7 +179,12 @@ class Supervisor:
 
     def _follow_deadlines(self) -> None:
         """Has replicas leave the hosts that the scheduler is about to take."""
-        seconds = seconds_to_leave(self._slot_seconds, self._state.saves.seconds)
+        state, job = self._state, self._state.job
+        # Those that stay compute the slots of those that have left.
+        slots = 1 if job.shrink else math.ceil(job.group_size / max(1, len(state.staying_holders)))
+        is_timed = state.saves.seconds or state.step <= 1 or not job.saves_checkpoints
+        save_seconds = state.saves.seconds if is_timed else None
+        seconds = seconds_to_leave(max(2, slots) * self._slot_seconds, save_seconds)
         self._replicas.move_off_retiring_hosts(seconds)
         if self._cluster.seconds_left < seconds:
             self._ending.stop_for_lack_of_time()

@@ -200,7 +200,8 @@ class JobState(Struct, kw_only=True, dict=True):
     saves: SaveStatus = field(default_factory=SaveStatus)
     # It is set once the job is ending. No replica is started after that.
     outcome: Outcome | None = None
-    # Whether the operator has asked for `stop --without-checkpoint`.
+    # Whether the operator has asked for `stop`, and for `stop --without-checkpoint`.
+    is_stopped_by_operator: bool = False
     may_end_unsaved: bool = False
     # Whether the job was launched with `--requeue`.
     requeues: bool = False

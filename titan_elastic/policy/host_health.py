@@ -15,6 +15,8 @@ _SECONDS_SLOWER = 0.05
 # Below this factor a replica only gets less work, which costs less than giving up its hosts.
 _TIMES_SLOWER_TO_MOVE = 1.5
 _FEWEST_SECONDS_TO_LEAVE = 15.0
+# What a save is taken to need if none has been timed.
+_UNKNOWN_SAVE_SECONDS = 60.0
 
 
 class HostFailures:
@@ -84,9 +86,10 @@ class Stragglers:
         return None
 
 
-def seconds_to_leave(slot_seconds: float, save_seconds: float) -> float:
+def seconds_to_leave(step_seconds: float, save_seconds: float | None) -> float:
     """Returns how long before a scheduler's deadline a replica must be asked to leave.
 
-    It ends its step, which may have two slots, and saves. Either may take twice as long as usual.
+    It ends its step, and saves. Either may take twice as long as usual.
     """
-    return _FEWEST_SECONDS_TO_LEAVE + 2 * (2 * slot_seconds + save_seconds)
+    save_seconds = _UNKNOWN_SAVE_SECONDS if save_seconds is None else save_seconds
+    return _FEWEST_SECONDS_TO_LEAVE + 2 * (step_seconds + save_seconds)

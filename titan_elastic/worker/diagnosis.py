@@ -14,6 +14,8 @@ from titan_elastic.ipc.lease import Lease
 from titan_elastic.ipc.worker_messages import Unfit
 
 _PROBE = "titan_elastic.doctor.link_probe"
+# It is longer than the doctor waits for the other hosts.
+_DOCTOR_TIMEOUT = 1200.0
 
 
 async def serve_doctor(doctor: Lease, task: Diagnose) -> None:
@@ -39,7 +41,7 @@ async def serve_doctor(doctor: Lease, task: Diagnose) -> None:
             with contextlib.suppress(OSError):
                 probe.send(task)
                 while True:
-                    probe.send(await doctor.receive(TryLink))
+                    probe.send(await doctor.receive(TryLink, _DOCTOR_TIMEOUT))
         finally:
             answering.cancel()
             process.kill()

@@ -19,7 +19,12 @@ from slurm_cluster import Cluster, why_not
 
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.launchers.base import LauncherError, Request, WorkerAddress
-from titan_elastic.controller.launchers.slurm import queue, slurm_launcher, workers
+from titan_elastic.controller.launchers.slurm import (
+    check_is_same_allocation,
+    queue,
+    slurm_launcher,
+    workers,
+)
 from titan_elastic.ipc import tls
 
 ODD = """it's "$HOME" `id` 100%j"""
@@ -264,7 +269,7 @@ def test_preempted_workers_train_on_until_their_replacements_have_come(cluster, 
     ],
 )
 def test_the_scripts_try_again_only_after_an_error_that_may_pass(tmp_path, script, code, again):
-    for name, status in ("titan-elastic", code), ("scontrol", 0):
+    for name, status in ("titan-elastic", code), ("scontrol", 0), ("squeue", 0):
         (tmp_path / name).write_text(f'#!/bin/sh\nprintf %s "$1"\nexit {status}\n')
         (tmp_path / name).chmod(0o755)
     environment = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "SLURM_JOB_ID": "1"}
@@ -307,6 +312,9 @@ def test_steps_pass_over_a_dead_node_follow_a_drain_and_take_a_node_back(
         assert len({lost.name, drained.name, third.name}) == 3
         assert list(launcher.notices) == [drained.key] and launcher.notices[drained.key].may_stay
 
+        with pytest.raises(ConfigError, match="still running in SLURM job 1"):
+            check_is_same_allocation(launcher.memory(), {"SLURM_JOB_ID": "2"})
+
         launcher.discard(third, avoid=True)
         launcher.resize(4, held=1)
         assert third.name not in [each.name for each in workers_of(launcher, 3)]
@@ -315,6 +323,22 @@ def test_steps_pass_over_a_dead_node_follow_a_drain_and_take_a_node_back(
         launcher.add([third.name])
         assert len({each.name for each in workers_of(launcher, 4)}) == 4
         launcher.close()
+
+
+@pytest.mark.long
+def test_a_drained_node_is_no_spare_and_a_cancelled_job_is_not_requeued(
+    cluster, one_host, quick_queue
+):
+    request = in_allocation(cluster, replace(one_host, count=2, spare_hosts=1), "-N2", "-t60")
+    cluster.run("scontrol", "update", "NodeName=node2", "State=DRAIN", "Reason=test")
+    with cluster.inside():
+        launcher = slurm_launcher(request)
+        [worker] = workers_of(launcher, 1)
+        assert worker.name == "node1" and "node2" not in launcher.memory()
+        launcher.close()
+        cluster.run("scancel", "1")
+        launcher.finish(requeue=True, cancel=False)
+    wait_until(lambda: cluster.queue("%T", states="all") == ["CANCELLED"], "the job to end")
 
 
 @pytest.mark.soak

@@ -47,6 +47,7 @@ class Request:
     worker_command: list[str] = field(default_factory=list)
     environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     """The user's environment, without Monarch's variables."""
+    spare_hosts: int = 0
 
 
 class LauncherError(Exception):
@@ -63,6 +64,8 @@ class Launcher(ABC):
 
     gives_hosts_back = False
     """Whether a host that a smaller job no longer needs should be discarded, to free it."""
+    knows_deadlines = False
+    """Whether a notice follows soon after `warned`."""
     replaces_warned_hosts = False
     """Whether another host can come while one that was told to exit is still there."""
 
@@ -113,5 +116,8 @@ class Launcher(ABC):
     def close(self) -> None:  # noqa: B027
         """Gives back all that `poll` asked for."""
 
-    def finish(self, requeue: bool) -> None:  # noqa: B027
-        """Ends the scheduler's job that holds the controller, if need be, or has it run again."""
+    def finish(self, requeue: bool, cancel: bool) -> None:  # noqa: B027
+        """Has the scheduler's job that holds the controller run again, or else ends it.
+
+        Without `cancel` it is ended only if its script is known to be lost.
+        """

@@ -46,6 +46,8 @@ class Kubernetes(Launcher):
     It gives no host back: a deleted pod would only be replaced.
     """
 
+    knows_deadlines = True
+
     def __init__(self, request: Request) -> None:
         self._selector = request.kubernetes_selector.strip()
         if not self._selector:

@@ -39,7 +39,7 @@ class JobLauncher(Launcher):
     One job for all would not do, because SLURM ends all of a job that loses its first node.
     """
 
-    gives_hosts_back = replaces_warned_hosts = True
+    gives_hosts_back = knows_deadlines = replaces_warned_hosts = True
 
     def __init__(self, request: Request) -> None:
         require("sbatch", "squeue", "scancel", "scontrol")

@@ -1,5 +1,6 @@
 """Starts a step on each node of an existing allocation."""
 
+import math
 import re
 import subprocess
 import time
@@ -22,6 +23,10 @@ from titan_elastic.controller.launchers.slurm.workers import (
 from titan_elastic.ipc.journal import Retirement
 
 STEP_EXIT_SECONDS = 10.0
+# The key of the allocation's id in the launcher's memory.
+ALLOCATION = "allocation id"
+# By this much, our clock may be behind SLURM's.
+_END_SECONDS = 5.0
 # srun waits for a dead node until SLURM has noticed. After this long, a free one is tried too.
 _START_SECONDS = 120.0
 # srun would apply these to our one task: the allocation's totals, or one task's share of a node.
@@ -76,7 +81,7 @@ class StepLauncher(Launcher):
         self._nodes = {
             name: _Node(step=_Step(WorkerStart(request, start), srun=None))
             for name, start in request.memory.items()
-            if name != EXCLUDED
+            if name not in (EXCLUDED, ALLOCATION)
         }
         if request.memory:
             return
@@ -139,6 +144,8 @@ class StepLauncher(Launcher):
     def discard(self, address: WorkerAddress, avoid: bool) -> None:
         if not (node := self._nodes.get(address.name)):
             return
+        if address.key in self.notices:  # If it is used again, it may be given up again.
+            node.backoff.fail()
         if avoid or (node.step and node.step.worker.id == address.key):
             self._stop(node)
         if avoid and address.name not in self._excluded:
@@ -146,7 +153,7 @@ class StepLauncher(Launcher):
 
     def memory(self) -> dict[str, str]:
         starts = {name: step.worker.id for name, step in self._steps().items()}
-        return starts | {EXCLUDED: " ".join(self._excluded)}
+        return starts | {EXCLUDED: " ".join(self._excluded), ALLOCATION: self._allocation}
 
     def close(self) -> None:
         for node in self._nodes.values():
@@ -155,13 +162,16 @@ class StepLauncher(Launcher):
             time.sleep(0.05)
             self._reap()
 
-    def finish(self, requeue: bool) -> None:
-        if not (job := self._job):
-            return
-        if requeue:
-            run("scontrol", "requeue", job.name)
-        elif job.batch_host and job.batch_host not in self._expanded[job.nodes]:
-            run("scancel", job.name)  # Its script is lost, so it would idle until its time limit.
+    def finish(self, requeue: bool, cancel: bool) -> None:
+        is_over = time.time() > (self.ends_at or math.inf) - _END_SECONDS
+        last, self._queue = self._job, Queue()
+        self._follow_allocation()
+        job = self._job
+        # One that SLURM is ending before its time has been cancelled, and must stay so.
+        if requeue and last and (is_over or (job and job.state == "RUNNING")):
+            run("scontrol", "requeue", last.name)
+        elif job and job.batch_host and (cancel or job.batch_host not in self._expanded[job.nodes]):
+            run("scancel", job.name)  # Or it would idle until its time limit.
 
     def _steps(self) -> dict[str, _Step]:
         return {name: node.step for name, node in self._nodes.items() if node.step}
@@ -181,8 +191,8 @@ class StepLauncher(Launcher):
             if not node.step and node.backoff.is_over() and name not in self._excluded
         )
         names = [name for *_, name in free if name not in drained][: max(0, self._count - staying)]
-        # A drained node is better than none.
-        lacking = max(0, self._count - len(self._steps()) - len(names))
+        # A drained node is better than a missing replica.
+        lacking = max(0, self._count - self._request.spare_hosts - len(self._steps()) - len(names))
         return names + [name for *_, name in free if name in drained][:lacking]
 
     def _follow_allocation(self) -> bool:
