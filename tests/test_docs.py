@@ -30,7 +30,15 @@ NAMES_OF_0_4 = {
     "torchtitan_recipes.tests.models.llama3",
 }
 # Those of other programs, which our code has no need to name.
-FOREIGN_NAMES = {"dmesg", "hostNetwork", "nohup", "transformers", "xxh128sum"}
+FOREIGN_NAMES = {
+    *("PartitionTimeLimit", "KillWait", "GraceTime", "ImagePullBackOff"),
+    *("waitForPodsReady", "recoveryTimeout", "0s", "restricted"),
+    "dmesg",
+    "hostNetwork",
+    "nohup",
+    "transformers",
+    "xxh128sum",
+}
 
 
 def prose(page):

@@ -400,7 +400,7 @@ def test_a_worker_that_keeps_failing_is_tried_ever_less_often(monkeypatch):
 def test_a_quiet_queue_is_read_ever_less_often(monkeypatch):
     clock, reads = SimpleNamespace(now=0.0, monotonic=lambda: clock.now), []
     monkeypatch.setattr(queue, "time", clock)
-    monkeypatch.setattr(queue, "run", lambda *_: reads.append(clock.now) or "")
+    monkeypatch.setattr(queue, "run", lambda *_, **__: reads.append(clock.now) or "")
     ours = queue.Queue()
     for clock.now in range(60):
         ours.read()
