@@ -36,7 +36,7 @@ def test_a_drain_a_restart_a_dead_host_and_a_partition_leave_no_trace(start, net
     assert job.faults() == job.events("regroup") == []
 
     net.workers[drained].process.terminate()
-    net.workers[drained].wait()
+    net.workers[drained].wait(code=-signal.SIGTERM)
     net.start_worker(drained)
     net.workers[killed].kill_all()
     assert wait_for_all_replicas(job, starts=4)[1] == [drained]

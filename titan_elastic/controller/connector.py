@@ -440,13 +440,11 @@ class Connector:
             preempted: Preempted = await lease.receive(Preempted, self._claim.timeout)
             if not (worker.host and worker.has_joined):
                 raise ConnectionError("it was preempted")
-            deadline, may_stay = (
-                time.time() + preempted.seconds,
-                self.launcher.replaces_warned_hosts,
-            )
-            guess = Evicted(Retirement("preempted", False, deadline, may_stay, is_guess=True))
+            notice = Retirement("preempted", False, may_stay=self.launcher.replaces_warned_hosts)
+            worker.host.post(Evicted(notice))
+            guess = replace(notice, deadline=time.time() + preempted.seconds, is_guess=True)
             delay = _DEADLINE_SECONDS if self.launcher.knows_deadlines else 0.0
-            asyncio.get_running_loop().call_later(delay, worker.host.post, guess)
+            asyncio.get_running_loop().call_later(delay, worker.host.post, Evicted(guess))
             # Not awaited, since the lease must be watched while the scheduler is slow.
             self._launcher_thread.submit(self.launcher.warned, worker.address)
 

@@ -213,8 +213,13 @@ def test_one_sbatch_goes_through_a_dead_node_a_preemption_and_a_time_limit(clust
     urgent = "--partition=urgent", "--nodes=3", "--exclusive", "--output=/dev/null", "--wrap=true"
     cluster.run("sbatch", *urgent)
     wait_for_both(run, starts=5)
-    cluster.run("scontrol", "update", f"JobId={job.console.strip()}", "EndTime=now+45")
-    wait_until(lambda: len(run.events("job_ended")) == 2, "the time to run out")
+    # The shorter limit would hold for the next launch too, so that waits until it is undone.
+    update = "scontrol", "update", f"JobId={job.console.strip()}"
+    cluster.run("scontrol", "update", "PartitionName=main", "State=DOWN")
+    cluster.run(*update, "EndTime=now+45")
+    wait_until(lambda: cluster.queue("%T") == ["PENDING"], "the time to run out")
+    cluster.run(*update, "TimeLimit=60")
+    cluster.run("scontrol", "update", "PartitionName=main", "State=UP")
     job.release()
     wait_until(lambda: len(run.events("job_ended")) == 3 and not cluster.queue(), "the end")
 
