@@ -363,9 +363,9 @@ class Workers(Cluster):
 
     def _ready_hosts(self) -> set[str]:
         """Returns the ids of those that hold the state, and of spares if nobody is missing."""
-        state = self._state
-        ready = {host_id for each in state.staying_holders for host_id in each.host_ids}
-        if len(state.staying_holders) >= state.size.wanted:
+        holders = self._state.staying_holders
+        ready = {host_id for each in holders for host_id in each.host_ids}
+        if len(holders) >= self._state.size.wanted:
             ready.update(devices.host_id for devices in self._free)
         return ready
 

@@ -23,13 +23,14 @@ import psutil
 from titan_elastic.config import ConfigError
 from titan_elastic.devices import health, masks, rdma
 from titan_elastic.devices.environment import NO_SCRATCH_RECLAIM, for_trainers
+from titan_elastic.ipc.network import LOOPBACK
 
 _PACKAGES = ("titan-elastic", "torch", "torchtitan", "torchft", "torchmonarch", "torchao")
 _RESOLVE_TIMEOUT = 5.0
 _REPLICAS = 3
 # Seconds for each answer of a probe. Importing torch from a cold network disk can take a minute.
 TIMEOUT = 120.0
-OVER_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo"}
+OVER_LOOPBACK = LOOPBACK.for_collectives()
 # Stands in for the missed heartbeats, and lets the survivors get stuck before they are told.
 _NOTICE_DELAY = 0.3
 

@@ -233,10 +233,11 @@ class JobState(Struct, kw_only=True, dict=True):
     @property
     def staying_holders(self) -> list[Incarnation]:
         """The incarnations that hold the state, and have not been asked to leave."""
+        holders = set(self.holders)
         return [
             each
             for each in self.admitted
-            if each.replica in self.holders
+            if each.replica in holders
             if each.has_committed and each.step and not each.is_leaving
         ]
 
