@@ -45,7 +45,7 @@ def measure(repeats):
     save = median(seconds for run in runs for seconds in run.save_seconds)
     # By part: the seconds that it takes, and how often a step has it.
     parts = {
-        "the weights' checksum": (digest, 2),
+        "the weights' checksum": (digest, 3),
         "the optimizer's checksum": (2 * digest, 1 / CHECKSUM_INTERVAL),
         "the gradient's norm": (time_alone(lambda each: squared_norm(each).value()), 1),
         "an audit": (audit, 1 / FaultTolerance.audit_interval),

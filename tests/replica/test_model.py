@@ -385,6 +385,24 @@ def test_weights_that_change_between_two_steps_need_no_majority_to_be_found(size
         assert job.reached["Restored"] == (size == 1)
 
 
+@pytest.mark.parametrize("company", ["none", "a peer", "a peer that dies", "a joiner"])
+def test_a_bit_that_flips_between_the_vote_and_the_optimizer_step_is_found(company):
+    size = 1 if company == "none" else 2
+    with SimulatedJob(size, checkpoint_interval=4, heals_in_background=True) as job:
+        job.alive[0].session._prefers_background_heal = lambda: True
+        job.train_to(4)
+        job.kill([1] if company == "a joiner" else [])
+        job.train_to(5)
+        job.restart_the_dead()
+        job.flip_a_bit_after_the_vote(0)
+        assert job.meet_until(lambda: job.unnoticed_states, 4)
+        job.kill([1] if company == "a peer that dies" else [])
+        job.train_to(9)
+        [corrupt] = job.unnoticed_states
+        assert not any(each.history.includes(corrupt) for each in job.alive.values())
+        assert job.reached["Restored"] == (company != "a peer")
+
+
 def test_a_dispute_saves_each_side_and_binds_a_replica_that_has_missed_it():
     with SimulatedJob(2, checkpoint_interval=2) as job:
         job.train_to(5)

@@ -17,6 +17,8 @@ from titan_elastic.replica.tensors import Digest, Pending
 
 # However many hold the weights, they are noted after one commit in this many.
 _COMMITS_BETWEEN_NOTES = 16
+# With fewer holders than this, a vote cannot tell whose weights have changed.
+_FEWEST_TO_OUTVOTE = 3
 
 
 class Vote(NamedTuple):
@@ -28,7 +30,7 @@ class Vote(NamedTuple):
 
 
 class Checksums:
-    """Call `survey`, `for_vote`, `after_commit` and `final` on all ranks."""
+    """Call `survey`, `for_vote`, `before_step`, `after_commit` and `final` on all ranks."""
 
     def __init__(self, parts: SessionParts) -> None:
         self.context, self.member = parts.context, parts.member
@@ -43,6 +45,8 @@ class Checksums:
         self._is_donated = False
         # Its first digest of the weights of a version.
         self._first: tuple[StateVersion, Pending[int]] | None = None
+        # The first and the last digest of the weights that the last optimizer step began with.
+        self._before_step: tuple[Pending[int], ...] = ()
         # The version and the amount of work at the time of `_vote`.
         self._voted_at: object = None
         # Whether any rank has found then that its state had changed since it was donated.
@@ -71,14 +75,15 @@ class Checksums:
                 self._last, self._is_donated = (version, whole), False
             was_misdonated = not self.weights_move and self._misdonated == version
             has_changed = not self.weights_move and first.value() != weights.value()
-            return weights.value(), whole, has_changed or was_misdonated, was_misdonated
+            has_changed |= was_misdonated or self._had_changed_before_the_step()
+            return weights.value(), whole, has_changed, was_misdonated
 
         def conclude(*by_rank: Sequence[float]) -> None:
             of_weights, whole = (digest_number([int(each) for each in own]) for own in by_rank[:2])
             self._vote = Vote(of_weights, any(by_rank[2]), whole if rest else None)
             self._voted_at, self._was_misdonated = (version, passes), any(by_rank[3])
 
-        return Survey(figures, conclude, [weights, first, *rest])
+        return Survey(figures, conclude, [weights, first, *self._before_step, *rest])
 
     def for_vote(self, is_whole_due: bool) -> Vote:
         """Returns the checksums for a report. That of the weights follows the last pass.
@@ -98,27 +103,40 @@ class Checksums:
         vote, self._vote = self._vote, self._vote._replace(whole=None)
         return vote
 
+    def before_step(self, holders: int) -> None:
+        """Notes the weights again if too few hold them. The step would hide a change since the vote.
+
+        The next survey looks at the note, so this does not wait for the device.
+        """
+        self._before_step = ()
+        if holders < _FEWEST_TO_OUTVOTE and self._first and not self.weights_move:
+            self._before_step = self._first[1], self._of_the_weights()
+
     def after_commit(self, holders: int) -> None:
         """Notes the new weights if too few hold them for a vote to tell whose have changed.
 
         It also does now and then, to learn whether the job's own code changes them.
         """
         self.weights_move |= self._vote.weights_have_changed
-        is_due = holders < 3 or self.member.step % _COMMITS_BETWEEN_NOTES == 1
+        is_due = holders < _FEWEST_TO_OUTVOTE or self.member.step % _COMMITS_BETWEEN_NOTES == 1
         if is_due and not self.weights_move and (version := self.member.state_version):
             self._first = version, self._of_the_weights()
 
     def for_donation(self) -> int:
-        """Returns this rank's digest as it was voted on, or else as it is right after a commit."""
+        """Returns this rank's digest as it was voted on, or else as it is right after a commit.
+
+        For a state that is known to be corrupt it returns zero, so that the joiner refuses it.
+        """
         if self._last[0] != self.member.state_version:
-            self._last = self.member.state_version, self.of_this_rank()
+            is_corrupt = self._had_changed_before_the_step()
+            self._last = self.member.state_version, 0 if is_corrupt else self.of_this_rank()
         self._is_donated = True
         self.member.request_checksum()
         return self._last[1]
 
     def forget(self) -> None:
-        """Call before a heal, which may bring other tensors under the same version."""
-        self._last, self._is_donated = (None, 0), False
+        """Call before a heal or a load. A heal may bring other tensors under the same version."""
+        self._last, self._is_donated, self._before_step = (None, 0), False, ()
         self._first = self._voted_at = self._misdonated = None
 
     def final(self) -> int:
@@ -126,6 +144,9 @@ class Checksums:
         with self.context.heartbeat(Phase.EXCHANGE):
             [by_rank] = self.context.intra_replica.gather(self.of_this_rank())
         return digest_number([int(value) for value in by_rank])
+
+    def _had_changed_before_the_step(self) -> bool:
+        return not self.weights_move and len({each.value() for each in self._before_step}) > 1
 
     def _of_the_weights(self) -> Pending[int]:
         return Digest(self.shared_state.weight_tensors()).pending()

@@ -190,6 +190,7 @@ class Session:
         self._saves.wait_for_staging()
         with heartbeat(Phase.APPLY):
             self._injector.inject_due("apply", plan.outcome.step)
+            self._checksums.before_step(len(plan.quorum.holders))
             self._is_applying = True
             self._work.finished.keep_only([])
             self.seeder.seed_step(self._member.state_version)
@@ -480,6 +481,7 @@ class Session:
                     member.adopt(before)
                     return
                 step, is_final = loaded.step, loaded.is_final
+                self._checksums.forget()
                 cursors = self.streams.cursors  # The load has set these.
                 self.streams.load_state_dict({"cursors": cursors, "positions": loaded.positions})
                 self.context.send_from_rank_0(Restored(step, is_final))

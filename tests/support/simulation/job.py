@@ -304,6 +304,18 @@ class SimulatedJob:
         self.unnoticed_states.add(model.history)
         self.report_again([replica])
 
+    def flip_a_bit_after_the_vote(self, replica):
+        """Flips one just before its next optimizer step, which carries it into the next state."""
+        process = self.alive[replica]
+        injector, self._has_flipped_a_bit = process.session._injector, True
+
+        def flip_once(phase, step, gradients=None):
+            if phase == "apply":
+                process.model.has_a_late_flip = True
+                del injector.inject_due
+
+        injector.inject_due = flip_once
+
     def diverge(self, replica, from_step):
         """Has each optimizer step of that replica give other weights than its peers'."""
         self._has_flipped_a_bit, self.diverging = True, (replica, from_step)

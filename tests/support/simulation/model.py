@@ -58,7 +58,10 @@ class Digest:
     """Stands in for that of tensors. The model has only one, its weights."""
 
     def __init__(self, models):
-        self._value = sum(getattr(each.weights, "checksum", -1) + each.clamp for each in models)
+        self._value = sum(
+            getattr(each.weights, "checksum", -1) + each.clamp + each.has_a_late_flip
+            for each in models
+        )
 
     def pending(self):
         return Pending([], lambda: self._value)
@@ -69,6 +72,8 @@ class Model:
 
     sums_in_place = True
     nbytes = 1
+    # Whether a bit has flipped since the gradients were computed.
+    has_a_late_flip = False
 
     def __init__(self, process):
         self.process, self._settings = process, process.job.settings
@@ -183,7 +188,9 @@ class Model:
         self.process.raise_if_due("apply", plan.outcome)
         self.weights = self.moments = self.process.job.commit(self.process, plan, sums)
         replica, from_step = self.process.job.diverging
-        if replica == self.process.replica and plan.outcome.step >= from_step:
+        diverges = replica == self.process.replica and plan.outcome.step >= from_step
+        if diverges or self.has_a_late_flip:
+            self.has_a_late_flip = False
             self.flip_a_bit()
             self.process.job.unnoticed_states.add(self.history)
 
