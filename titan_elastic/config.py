@@ -149,3 +149,7 @@ class FaultTolerance:
     worker_command: list[str] = field(default_factory=list)
     """What SLURM runs on a node in place of titan-elastic, such as ["apptainer", "exec", "--rocm",
     "image.sif", "titan-elastic"]. Options at its start go to srun, as for Pyxis."""
+
+    snapshot_budget_percent: float = 1.0
+    """While only one replica holds the state, it keeps snapshots in host memory, as often as this
+    share of its time allows. 0 turns them off."""

@@ -40,6 +40,7 @@ CASES = [
     *("round in the group", "commit with no lighthouse"),
     *("overlapped sum of several passes", "garbled sum"),
     *("failure on one rank", "controller gives up"),
+    *("snapshot", "snapshot loaded", "shard passed over"),
 ]
 
 

@@ -31,6 +31,9 @@ class LogCopier:
         self._is_ending, self._has_ended = threading.Event(), asyncio.Event()
         threading.Thread(target=self._keep_copying, name="log", daemon=True).start()
 
+    def move_to(self, log: Path) -> None:
+        self._log = log
+
     async def finish(self) -> None:
         """Call it once the child has exited."""
         self._is_ending.set()

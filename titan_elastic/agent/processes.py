@@ -8,10 +8,12 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from typing import Any, assert_never
 
 from titan_elastic import adapters
 from titan_elastic.agent.fork_client import Child, ForkClient
+from titan_elastic.agent.keeper import Keeper
 from titan_elastic.agent.notifications import Notifications
 from titan_elastic.agent.watcher import FirstMessage, ProcessWatcher
 from titan_elastic.config import ConfigError
@@ -30,13 +32,16 @@ from titan_elastic.ipc.agent_messages import (
     FromAgent,
     HealthChecked,
     JoinLaunch,
+    KeeperChanged,
     Kill,
     KillHung,
+    MoveLogs,
     Notification,
     NotificationBatch,
     PrepareTrainers,
     SendSignal,
     Started,
+    StartKeeper,
     StartProcess,
     StartRanks,
     UseCode,
@@ -63,7 +68,7 @@ _MONARCH_VARIABLES = re.compile(r"HYPERACTOR_|MONARCH_|BOOTSTRAP_")
 # How many servers are asked for one child, if they are killed before they answer.
 _FORK_TRIES = 3
 
-_ForGroup = Forward | SendSignal | Kill | KillHung | CloseChannel
+_ForGroup = Forward | SendSignal | Kill | KillHung | MoveLogs | CloseChannel
 
 
 class Forker:
@@ -133,6 +138,7 @@ class Processes:
         self._shares_forker = shares_forker
         self._watchers: dict[str, ProcessWatcher] = {}
         self._warm_trainers: list[Child] = []
+        self._keeper: Keeper | None = None
         # What the check of the job found. Only ECC errors since then make the host unfit.
         self._health_at_start: health.Health | None = None
         # On a cluster, the lighthouse to use, and the groups that have been told of one.
@@ -159,6 +165,8 @@ class Processes:
                     self._run_in_background(self._start(command))
             case PrepareTrainers(launch, count):
                 self._run_in_background(self._prepare_trainers(launch, count))
+            case StartKeeper(host, secret):
+                self._start_keeper(host, secret)
             case CheckHealth():
                 self._run_in_background(self._check_health())
             case CloseAgent():
@@ -196,9 +204,25 @@ class Processes:
                 await asyncio.sleep(0.01)
         else:
             await self._forker.close()
+        if self._keeper:
+            await asyncio.to_thread(self._keeper.close)
         for task in self._tasks - {asyncio.current_task()}:
             task.cancel()
         self._notify(AgentClosed())
+
+    def _start_keeper(self, host: str, secret: str) -> None:
+        def tell(is_in_use: bool) -> None:
+            assert self._keeper
+            self._notify(KeeperChanged(self._keeper.address, is_in_use))
+
+        if not self._keeper:
+            on_first_use = partial(asyncio.get_running_loop().call_soon_threadsafe, tell, True)
+            try:
+                self._keeper = Keeper(host, secret, on_first_use)
+            except OSError as error:
+                self._notify(Warned(f"no snapshots can be kept at {host}: {error}"))
+            else:
+                tell(False)
 
     def _notify(self, message: FromAgent, name: str | None = None) -> None:
         self.notifications.add(Notification(message, time.monotonic(), name))
@@ -227,6 +251,8 @@ class Processes:
                 watcher.kill()
             case KillHung(hang=hang):
                 self._run_in_background(watcher.kill_hung(hang))
+            case MoveLogs(logs=logs):
+                watcher.move_logs(logs)
             case CloseChannel():
                 watcher.close_channels()
             case _:
@@ -264,6 +290,10 @@ class Processes:
 
     async def _start_ranks(self, command: StartRanks) -> None:
         count = len(command.assignments)
+        devices = {each.device for each in command.assignments}
+        # A spare that has made way for these ranks may still have their devices' memory.
+        while any(each.is_killed and each.devices & devices for each in self._watchers.values()):
+            await asyncio.sleep(0.01)
         await self._prepare_trainers(command.launch, count)
         if command.name in self._starting:
             children, self._warm_trainers = self._warm_trainers[:count], self._warm_trainers[count:]

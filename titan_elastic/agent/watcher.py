@@ -94,7 +94,8 @@ class ProcessWatcher:
         self._ranks: dict[int, _Rank] = {}
         self._copiers: list[LogCopier] = []
         self._cause: ExitCause | None = None
-        self._is_killed = False
+        self.is_killed = False
+        self.devices = {each.device for each in first_messages if isinstance(each, RankAssignment)}
         # The first sign of trouble. A hang began some time before it was found.
         self._failed_at = math.inf
         for child, message in zip(children, first_messages, strict=True):
@@ -124,6 +125,10 @@ class ProcessWatcher:
         for rank in self._ranks.values():
             rank.child.send(message)
 
+    def move_logs(self, logs: Sequence[str]) -> None:
+        for copier, log in zip(self._copiers, logs, strict=True):
+            copier.move_to(Path(log))
+
     def close_channels(self) -> None:
         for rank in self._ranks.values():
             rank.child.close_channel()
@@ -134,8 +139,8 @@ class ProcessWatcher:
 
     def kill(self) -> None:
         """Kills all processes. A death from this does not count as a failure."""
-        if not self._is_killed:
-            self._is_killed = True
+        if not self.is_killed:
+            self.is_killed = True
             for rank in self._ranks.values():
                 rank.child.kill()
             self._report(Killed())
@@ -143,7 +148,7 @@ class ProcessWatcher:
     async def kill_hung(self, hang: Hang) -> None:
         """Kills all processes, once the one that hangs has dumped its stacks."""
         rank = self._ranks[hang.rank]
-        if self._is_killed or self._cause or rank.child.exit_code.done():
+        if self.is_killed or self._cause or rank.child.exit_code.done():
             return
         if rank.error:  # It is stuck in its exit, and the exception says more.
             self.kill()
@@ -195,7 +200,7 @@ class ProcessWatcher:
             return
         self._failed_at = min(self._failed_at, exited_at)
         is_secondary = bool(rank.error and rank.error.is_communicator_error)
-        was_killed_here = self._is_killed and code in (-signal.SIGKILL, None) and not rank.error
+        was_killed_here = self.is_killed and code in (-signal.SIGKILL, None) and not rank.error
         is_better_cause = self._cause is None or (
             self._cause.kind is FailureKind.COMMUNICATOR and not is_secondary
         )
@@ -220,7 +225,7 @@ class ProcessWatcher:
                     self._notify(Notification(message, sent.at, self._name, number))
 
     async def _report_heartbeats(self) -> None:
-        while not self._is_killed:
+        while not self.is_killed:
             before = time.monotonic()
             # All watchers report at the same moments, so that one call of Monarch carries them all.
             await asyncio.sleep(_REPORT_INTERVAL - before % _REPORT_INTERVAL)
@@ -239,7 +244,7 @@ class ProcessWatcher:
 
     async def _look_for_signs_of_life(self) -> None:
         probes = [(rank, SignsOfLife(rank.child.pid)) for rank in self._ranks.values()]
-        while not self._is_killed:
+        while not self.is_killed:
             await asyncio.sleep(_SIGNS_OF_LIFE_INTERVAL)
             for rank, signs in probes:
                 is_needed = rank.heartbeat.phase in OPEN_ENDED_PHASES

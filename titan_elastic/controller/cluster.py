@@ -8,7 +8,7 @@ import contextlib
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from titan_elastic.config import ConfigError
 from titan_elastic.controller.connector import Connector
@@ -100,10 +100,37 @@ class Cluster:
 
     def take(self, count: int) -> list[DeviceRange] | None:
         """Returns that many free ranges, or None if there are too few."""
-        if len(self._free) < count:
+        ranges = self.find_free(count)
+        return ranges if ranges and self.claim(ranges) else None
+
+    def take_any(self, count: int) -> list[DeviceRange] | None:
+        """Like `take`, for when no replica runs or will start. Retiring hosts count too."""
+        ranges = [each for each in self._all_ranges() if each not in self._barred]
+        hosts = self._state.hosts
+        ranges.sort(key=lambda e: (not hosts[e.host_id].is_keeper_in_use, e not in self._free))
+        self._free = ranges
+        return self.take(count)
+
+    def find_free(
+        self, count: int, except_for: Collection[DeviceRange] = ()
+    ) -> list[DeviceRange] | None:
+        """Returns what `take` would. A host keeps its place, since it has those ranks' shards."""
+        chosen = [each for each in self._free if each not in except_for][:count]
+        if len(chosen) < count:
             return None
-        taken, self._free = self._free[:count], self._free[count:]
-        return taken
+        placed = {self.host(each.host_id).state.position: each for each in chosen}
+        placed = {at: placed[at] for at in range(count) if at in placed}
+        rest = (each for each in chosen if each not in placed.values())
+        return [placed.get(at) or next(rest) for at in range(count)]
+
+    def claim(self, ranges: Sequence[DeviceRange]) -> bool:
+        """Takes these ranges, if all of them are free."""
+        if not set(ranges).issubset(self._free):
+            return False
+        self._free = [each for each in self._free if each not in ranges]
+        for position, devices in enumerate(ranges):
+            self.host(devices.host_id).state.position = position
+        return True
 
     def give_back(self, devices: DeviceRange) -> None:
         """Frees a range. It is taken first, so a replica restarts in place and not on a spare."""
@@ -148,6 +175,9 @@ class Cluster:
             self._recorder.write(events.HostLost(host=host.name, cause=cause))
             self._remove(host)
             self.count_failure(host)
+
+    def _all_ranges(self) -> list[DeviceRange]:
+        return [DeviceRange(host.id) for host in self.hosts if host not in self._idle_adopted]
 
     def _release(self, host: Host) -> None:
         assert host.state.retirement
@@ -246,6 +276,10 @@ class OneMachine(Cluster):
 
     def _name_of(self, devices: DeviceRange) -> str:
         return f"{self._local.name} (from device {devices.first_device})"
+
+    def _all_ranges(self) -> list[DeviceRange]:
+        ranks = self._state.job.ranks
+        return [DeviceRange(self._local.id, index * ranks) for index in range(self._ranges)]
 
     def _divide(self, replicas: int) -> None:
         new = range(self._ranges, replicas)

@@ -92,6 +92,21 @@ class JobEnding:
         if self._state.may_end_unsaved:
             self.is_abandoned = True
 
+    def save_snapshot(self) -> bool:
+        """Call once no trainer is left. Returns whether one is started, to save a snapshot."""
+        state, saves = self._state, self._state.saves
+        if self.is_abandoned or state.may_end_unsaved or saves.error:
+            return False
+        if not (state.job.saves_checkpoints and state.outcome and state.outcome.name != "finished"):
+            return False
+        if state.snapshot_step <= (saves.step or 0) or not self._replicas.start_to_save():
+            return False
+        text = (
+            f"no trainer is left, so one starts to save the snapshot of step {state.snapshot_step}"
+        )
+        self._recorder.write(events.Warning(text=text))
+        return True
+
     def abandon_after_grace(self) -> None:
         """Gives the remaining processes a last while to exit."""
         self._local.call_later(_EXIT_GRACE, self._abandon)
@@ -124,6 +139,7 @@ class JobEnding:
         self._state.outcome = outcome
         if outcome.name != "stopped":
             self._next_signal_abandons = True
+        self._replicas.spares.make_way()
         for incarnation in self._state.incarnations.values():
             self._replicas.ask_to_leave(incarnation)
 

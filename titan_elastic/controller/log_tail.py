@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from urllib.parse import quote
 
 from titan_elastic.config import ConfigError
 from titan_elastic.job.run_folder import open_to_read
@@ -15,6 +16,11 @@ _INTERVAL = 0.2
 def log_path(run_dir: Path, replica: int, rank: int) -> Path:
     """Returns the path of a rank's log, which all its incarnations append to."""
     return run_dir / "logs" / f"replica{replica}_rank{rank}.log"
+
+
+def spare_log_path(run_dir: Path, host: str, rank: int) -> Path:
+    """Returns the path of a rank's log for as long as it is a spare's."""
+    return run_dir / "logs" / f"spare_{quote(host, safe='')}_rank{rank}.log"
 
 
 def ranks_to_show(default: str) -> list[int]:

@@ -75,11 +75,12 @@ class Recorder:
             self._console.follow(event)
             match event:
                 case events.JobStarted():
-                    state.term = state.step = self._validated_step = 0
+                    state.term = state.step = state.snapshot_step = self._validated_step = 0
                 case events.Validation():
                     self._validated_step = event.step
                 case events.Step():
                     state.term, state.step, state.waiting_for = event.term, event.step, None
+                    state.snapshot_step = event.snapshot_step or state.snapshot_step
                 case events.Restored(step=step) | events.Rewind(to_step=step):
                     state.step, self._validated_step = step, min(self._validated_step, step)
                 case events.Waiting():
@@ -153,6 +154,8 @@ class Recorder:
     def committed(self, commit: messages.Committed) -> None:
         """Logs a new step, after the units that it has left out."""
         step, folder = commit.step, f"{self._state.job.run_dir}/{SKIPPED_FOLDER}"
+        has_new_snapshot = commit.snapshot_step not in (0, self._state.snapshot_step)
+        self._state.snapshot_step = commit.snapshot_step or self._state.snapshot_step
         for slot, unit, position in commit.skipped:
             files = f"{folder}/{skipped_batch_name(step, slot, unit, '*')}"
             self.write(
@@ -172,6 +175,7 @@ class Recorder:
                 grad_norm=UNSET if commit.grad_norm is None else commit.grad_norm,
                 audited=list(commit.audited) or UNSET,
                 exchange_gb_per_second=commit.exchange_gb_per_second or UNSET,
+                snapshot_step=commit.snapshot_step if has_new_snapshot else UNSET,
             )
         )
 

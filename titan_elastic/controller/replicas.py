@@ -12,10 +12,19 @@ from msgspec.structs import replace
 
 from titan_elastic.controller.cluster import Cluster
 from titan_elastic.controller.host import Host
-from titan_elastic.controller.log_tail import log_path
+from titan_elastic.controller.keepers import Keepers
+from titan_elastic.controller.log_tail import log_path, spare_log_path
 from titan_elastic.controller.recorder import Recorder
 from titan_elastic.controller.services import Services
-from titan_elastic.ipc.agent_messages import Kill, PrepareTrainers, SendSignal, StartRanks
+from titan_elastic.controller.spares import Spares
+from titan_elastic.ipc.agent_messages import (
+    Kill,
+    MoveLogs,
+    PrepareTrainers,
+    SendSignal,
+    StartKeeper,
+    StartRanks,
+)
 from titan_elastic.ipc.child_messages import RankAssignment
 from titan_elastic.ipc.journal import DeviceRange, Incarnation, JobState, Retirement, Stage
 from titan_elastic.ipc.trainer_messages import (
@@ -49,6 +58,8 @@ class Replicas:
         expected = state.size.expected
         self.restart_policy = RestartPolicy(len(expected))
         self.warm_up_policy = WarmUpPolicy(len(expected), state.job.units, state.job.shrink)
+        self.spares = Spares(state, cluster, recorder)
+        self.keepers = Keepers(state, cluster)
         self._state = state
         self._cluster = cluster
         self._launch = replace(launch, ranks=state.job.ranks)
@@ -80,52 +91,104 @@ class Replicas:
 
     def adjust(self, vacated: int | None = None) -> None:
         """Starts and retires what it can now. `vacated` has just left its devices."""
+        self.keepers.announce()
         if self._state.outcome:
             return
         size, job = self._state.size, self._state.job
         size.max_extras = self._max_extras()
         starts = {}
         for replica in size.to_start(first=vacated):
-            if (ranges := self._cluster.take(job.cluster.hosts_per_replica)) is None:
+            place = self.spares.take() or self._cluster.take(job.cluster.hosts_per_replica)
+            if place is None:
                 break
             size.placed.add(replica)
-            starts[replica] = ranges
+            starts[replica] = place
         self._update_roster()
         self._retire_surplus()
         self._log_change()
-        for replica, ranges in starts.items():
-            self._start(replica, ranges)
+        for replica, place in starts.items():
+            self._start(replica, place)
         self._cluster.release_surplus()
+        self.spares.adjust(lambda ranges: self._start_ranks(None, ranges))
+
+    def start_to_save(self) -> bool:
+        """Starts a replica of a job that is ending, if there are hosts. It saves and leaves."""
+        if ranges := self._cluster.take_any(self._state.job.cluster.hosts_per_replica):
+            self._start(0, ranges)
+        return ranges is not None
+
+    def start_keeper(self, host: Host) -> None:
+        if self._state.job.takes_snapshots:
+            host.send(StartKeeper(host.address, self._launch.secret))
+
+    def log_start(self, incarnation: Incarnation) -> None:
+        """Logs a replica's start, if all its hosts have their processes."""
+        hosts = self._cluster.hosts_of(incarnation)
+        if len(incarnation.pids) == len(hosts):
+            self._recorder.write(
+                events.ReplicaStarted(
+                    replica=incarnation.replica,
+                    pids=[pid for each in hosts for pid in incarnation.pids[each.id]],
+                    hosts=[each.name for each in hosts],
+                )
+            )
 
     def prepare_trainers(self, hosts: list[Host]) -> None:
         """Has each host keep warm processes waiting, enough for one more start of a replica."""
         for host in hosts:
             host.send(PrepareTrainers(self._launch, self.ranks_per_host))
 
-    def _start(self, replica: int, ranges: list[DeviceRange]) -> None:
+    def _start(self, replica: int, place: Incarnation | list[DeviceRange]) -> None:
+        """Starts a replica on these devices, or makes a spare that replica."""
         state = self._state
         if replica in state.ever_started:
             state.restarts += 1
         state.ever_started.add(replica)
-        incarnation = Incarnation(replica, next(self._ids), ranges)
-        state.incarnations[incarnation.id] = incarnation
-        for index, devices in enumerate(ranges):
-            host, first_rank = self._cluster.host(devices.host_id), index * self.ranks_per_host
+        if not isinstance(place, Incarnation):
+            self.spares.make_way(place)
+            incarnation = self._start_ranks(replica, place)
+            state.incarnations[incarnation.id] = incarnation
+            return
+        place.replica, state.incarnations[place.id] = replica, place
+        for host, ranks in self._ranks_by_host(place):
+            host.send(MoveLogs(place.id, tuple(self._log(replica, host, each) for each in ranks)))
+        self.log_start(place)
+        if place.stage is Stage.READY:
+            self._services.withdraw_death_notice(replica, place.id)
+
+    def _start_ranks(self, replica: int | None, ranges: list[DeviceRange]) -> Incarnation:
+        """With no `replica` they are a spare's, which has the time for a warm-up in any case."""
+        state, is_spare = self._state, replica is None
+        number = state.roster.numbers if replica is None else replica
+        incarnation = Incarnation(number, next(self._ids), ranges)
+        for (host, ranks), devices in zip(self._ranks_by_host(incarnation), ranges, strict=True):
             assignments = tuple(
                 RankAssignment(
-                    replica=replica,
-                    rank=first_rank + offset,
-                    device=devices.first_device + offset,
+                    replica=number,
+                    rank=rank,
+                    device=devices.first_device + rank - ranks.start,
                     host=host.address,
-                    log=str(log_path(Path(state.job.run_dir), replica, first_rank + offset)),
+                    log=self._log(replica, host, rank),
                     incarnation_id=incarnation.id,
                     committed_term=state.term,
-                    cold_slot_seconds=self.warm_up_policy.assumed_cold_seconds,
+                    cold_slot_seconds=0.0 if is_spare else self.warm_up_policy.assumed_cold_seconds,
                     roster=state.roster,
                 )
-                for offset in range(self.ranks_per_host)
+                for rank in ranks
             )
             host.send(StartRanks(incarnation.id, self._launch, assignments, report_heartbeats=True))
+        return incarnation
+
+    def _ranks_by_host(self, incarnation: Incarnation) -> list[tuple[Host, range]]:
+        size = self.ranks_per_host
+        hosts = enumerate(self._cluster.hosts_of(incarnation))
+        return [(host, range(index * size, (index + 1) * size)) for index, host in hosts]
+
+    def _log(self, replica: int | None, host: Host, rank: int) -> str:
+        run_dir = Path(self._state.job.run_dir)
+        if replica is None:
+            return str(spare_log_path(run_dir, host.name, rank))
+        return str(log_path(run_dir, replica, rank))
 
     def _max_extras(self) -> int:
         """Returns how many replicas the spare hosts may run.
@@ -210,7 +273,10 @@ class Replicas:
         for peer in self._state.admitted:
             if peer is not incarnation:
                 self._cluster.forward(peer, PeerAdmitted())
-        self._cluster.forward(incarnation, Admit())
+        self.keepers.announce()
+        if self._state.outcome:
+            self.ask_to_leave(incarnation)
+        self._cluster.forward(incarnation, Admit(incarnation.replica, self._state.term))
 
     def ask_to_leave(self, incarnation: Incarnation) -> None:
         """Has an incarnation leave at a step boundary, or kills it if it holds no state yet."""
@@ -259,6 +325,9 @@ class Replicas:
         joined = {e.replica for e in incarnations if e.stage in (Stage.READY, Stage.ADMITTED)}
         for replica in set(range(state.roster.numbers)) - joined:
             self._services.post_death_notice(replica)
+        for host in (each for each in self._cluster.hosts if not each.state.keeper):
+            self.start_keeper(host)
+        self.keepers.announce()
         for incarnation in incarnations:
             if incarnation.is_leaving:
                 self.ask_to_leave(incarnation)
@@ -266,7 +335,7 @@ class Replicas:
                 self._services.withdraw_death_notice(incarnation.replica, incarnation.id)
             elif incarnation.stage is Stage.ADMITTED:
                 self._cluster.forward(incarnation, Resize(state.roster))
-                self._cluster.forward(incarnation, Admit())
+                self._cluster.forward(incarnation, Admit(incarnation.replica, state.term))
             elif incarnation.stage is Stage.OUT:
                 self._kill_unless_ended(incarnation)
 

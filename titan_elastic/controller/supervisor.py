@@ -38,6 +38,7 @@ from titan_elastic.ipc.agent_messages import (
     FailureKind,
     HealthChecked,
     Heartbeats,
+    KeeperChanged,
     Kill,
     Killed,
     Resumed,
@@ -129,6 +130,8 @@ class Supervisor:
         # The traceback or stack dump of the last failure since the last commit.
         self._last_detail = ""
         self._slot_seconds = 0.0
+        # What the checks of the hosts have warned of. Most of it is the same on each.
+        self._host_warnings = set(state.job.warnings if cluster.has_layout else ())
 
     async def run(self) -> Outcome:
         """Starts or adopts the job, and returns its outcome once its trainers are gone or given up.
@@ -138,6 +141,8 @@ class Supervisor:
         self._start()
         self._tick()
         await self._handle_while(self._is_running)
+        if self._ending.save_snapshot():
+            await self._handle_while(self._is_running)
         self._services.finish_metrics()
         self._ending.abandon_after_grace()
         await self._handle_while(lambda: METRICS_WRITER in self._services.running)
@@ -151,6 +156,8 @@ class Supervisor:
             if state.outcome:
                 self._ending.resume(state.outcome)
         else:
+            for host in self._cluster.hosts:
+                self._replicas.start_keeper(host)
             if not self._cluster.waits_for_laggards:
                 for replica in range(state.job.replicas):
                     self._services.post_death_notice(replica)
@@ -204,6 +211,8 @@ class Supervisor:
         state, recorder, host, name = self._state, self._recorder, delivery.host, delivery.name
         incarnation = state.incarnations.get(name or "")
         service = name if name in self._services.running else None
+        if spare := state.spares.get(name or ""):
+            return self._replicas.spares.handle(spare, host, delivery.message, delivery.rank)
         if name and not (incarnation or service):
             return  # It has exited, or its host was lost.
         match message := delivery.message:
@@ -215,7 +224,8 @@ class Supervisor:
             case HealthChecked(problem):
                 self._health_checked(host, problem)
             case Started(pids) if incarnation:
-                self._started(incarnation, host, pids)
+                incarnation.pids[host.id] = pids
+                self._replicas.log_start(incarnation)
             case StoreAddress() if incarnation:
                 self._cluster.forward(incarnation, message)
             case Ready(cold_slot_seconds) if incarnation and delivery.rank == 0:
@@ -255,9 +265,8 @@ class Supervisor:
                 recorder.reported(incarnation.replica, message)
             case AuditFailed() if incarnation:
                 self._convict(incarnation, message)
-            case WentBack(term, step) if term >= state.term:
-                state.saves.step = step or None
-                self._go_back_to(step)
+            case WentBack():
+                self._went_back(message)
             case LinkBroken() if incarnation and not incarnation.has_injected_fault:
                 self._cluster.quarantine_if_others_remain(host, "it cannot reach the other hosts")
             case CheckpointFailed() if incarnation:
@@ -283,6 +292,9 @@ class Supervisor:
                 self._host_unfit(host_name, reason)
             case Resumed():
                 self._host_resumed(host, message)
+            case KeeperChanged(address, is_in_use):
+                host.state.keeper, host.state.is_keeper_in_use = address, is_in_use
+                self._replicas.keepers.announce()
             case Evicted(notice):
                 self._cluster.retire(host, notice)
                 self._follow_deadlines()
@@ -393,23 +405,12 @@ class Supervisor:
 
     def _restart(self, incarnation: Incarnation) -> None:
         """Frees the devices, and starts the replica again if it is wanted and there is room."""
+        if self._state.outcome:  # A replica that saves a snapshot may have taken the devices.
+            return
         for devices in reversed(incarnation.device_ranges):
             self._cluster.give_back(devices)
         self._state.size.vacate(incarnation.replica)
         self._replicas.adjust(vacated=incarnation.replica)
-
-    def _started(self, incarnation: Incarnation, host: Host, pids: tuple[int, ...]) -> None:
-        """Notes the processes on one host, and logs the start once all hosts have theirs."""
-        incarnation.pids[host.id] = pids
-        hosts = self._cluster.hosts_of(incarnation)
-        if len(incarnation.pids) == len(hosts):
-            self._recorder.write(
-                events.ReplicaStarted(
-                    replica=incarnation.replica,
-                    pids=[pid for each in hosts for pid in incarnation.pids[each.id]],
-                    hosts=[each.name for each in hosts],
-                )
-            )
 
     def _ready(self, incarnation: Incarnation, cold_slot_seconds: float) -> None:
         if incarnation.stage is not Stage.STARTING:
@@ -431,10 +432,12 @@ class Supervisor:
     def _restored(self, incarnation: Incarnation, restored: Restored) -> None:
         step = restored.step
         incarnation.holds(step, step)
-        self._hangs.saved(step)
         self._services.metrics_are_resumed |= step > 0
         self._was_finished_before = restored.finished
-        self._state.saves.step = step or None
+        self._state.snapshot_step = step if restored.from_snapshot else 0
+        if not restored.from_snapshot:
+            self._hangs.saved(step)
+            self._state.saves.step = step or None
         self._recorder.reported(incarnation.replica, restored)
         self._go_back_to(step)
 
@@ -465,6 +468,14 @@ class Supervisor:
             self._judge_speed(incarnation, commit.slot_seconds)
 
     # What else a replica reports.
+
+    def _went_back(self, news: WentBack) -> None:
+        state = self._state
+        state.spoiled_term = max(state.spoiled_term, news.spoiled_term)
+        self._replicas.keepers.announce()
+        if news.term >= state.term:
+            state.saves.step, state.snapshot_step = news.step or None, 0
+            self._go_back_to(news.step)
 
     def _go_back_to(self, step: int) -> None:
         """Makes `step` the job's step, and logs a rewind if that undoes committed steps."""
@@ -558,18 +569,20 @@ class Supervisor:
             self._cluster.has_layout = True
             self._replicas.set_job(job)
             self._recorder.write(events.Layout(ranks=job.ranks, description=job.description))
-            for warning in job.warnings:
-                self._recorder.write(events.Warning(text=warning))
             if self._state.size.wanted > job.units:  # It was scaled by the controller's layout.
                 text = f"on these hosts a step has work for only {job.units} replicas"
                 self._recorder.write(events.Warning(text=text))
                 self._replicas.scale(job.units)
+        for warning in (each for each in job.warnings if each not in self._host_warnings):
+            self._host_warnings.add(warning)
+            self._recorder.write(events.Warning(text=warning))
         self._cluster.add(host)
         if job.host_traits != (expected := self._state.job.host_traits):
             reason = f"it has {job.host_traits}, but the job began with {expected}"
             self._cluster.quarantine(host, reason)
             return
         self._recorder.write(events.HostJoined(host=host.name))
+        self._replicas.start_keeper(host)
         self._replicas.prepare_trainers([host])
         self._replicas.adjust()
 
@@ -584,7 +597,10 @@ class Supervisor:
         for incarnation in self._state.on(host.id):
             if incarnation.id not in resumed.names and host.id not in incarnation.exits:
                 self._exited(incarnation, host, None)
-        for name in set(resumed.names) - set(self._state.incarnations):
+        for spare in list(self._state.spares.values()):
+            if host.id in spare.host_ids and spare.id not in resumed.names:
+                self._replicas.spares.end(spare)
+        for name in set(resumed.names).difference(self._state.incarnations, self._state.spares):
             host.send(SendSignal(name, signal.SIGTERM) if name in resumed.admitted else Kill(name))
         self._cluster.answered(host)
 

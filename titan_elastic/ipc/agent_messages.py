@@ -107,6 +107,24 @@ class StartRanks(Message, frozen=True):
     report_heartbeats: bool
 
 
+class StartKeeper(Message, frozen=True):
+    """Start this host's keeper of snapshots, and answer with `KeeperChanged`."""
+
+    # The address to listen on.
+    host: str
+    # The key with which requests are signed.
+    secret: str
+
+
+class MoveLogs(Message, frozen=True):
+    """Copy what a group prints to other logs from now on."""
+
+    # The group.
+    name: str
+    # The path for each of its processes, in the order of their ranks.
+    logs: tuple[str, ...]
+
+
 class Forward(Message, frozen=True):
     """Pass a message to each process of a group."""
 
@@ -160,6 +178,8 @@ Command = (
     StartProcess
     | PrepareTrainers
     | StartRanks
+    | StartKeeper
+    | MoveLogs
     | Forward
     | SendSignal
     | Kill
@@ -243,6 +263,14 @@ class HealthChecked(Message, frozen=True):
     problem: str | None
 
 
+class KeeperChanged(Message, frozen=True):
+    """The host's keeper has started, or has given out its first buffer."""
+
+    # Where it listens, as HOST:PORT.
+    address: str
+    is_in_use: bool
+
+
 class AgentLost(Message, frozen=True):
     """The agent no longer works. The controller makes this up itself if the agent is silent."""
 
@@ -270,6 +298,7 @@ FromAgent = (
     | Killed
     | Exited
     | HealthChecked
+    | KeeperChanged
     | AgentLost
     | AgentClosed
     | Resumed

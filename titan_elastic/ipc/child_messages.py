@@ -108,7 +108,7 @@ class JobRefused(Message, frozen=True):
 class RankAssignment(Message, frozen=True, kw_only=True):
     """Tells a prepared trainer which rank of which replica it is."""
 
-    # The replica's number.
+    # The replica's number. A spare has an unused one until `Admit`.
     replica: int
     # The rank within the replica.
     rank: int

@@ -65,6 +65,11 @@ class HostState(Struct):
     # The number of its agent's last notification that has been acted on.
     handled: int = 0
     retirement: Retirement | None = None
+    # As in its last `KeeperChanged`.
+    keeper: str = ""
+    is_keeper_in_use: bool = False
+    # Its place among the hosts of the last replica that it had.
+    position: int | None = None
 
 
 class DeviceRange(Struct, frozen=True):
@@ -179,6 +184,8 @@ class JobState(Struct, kw_only=True, dict=True):
     # The hosts that have joined, and the incarnations that still have processes, by id.
     hosts: dict[str, HostState] = field(default_factory=dict)
     incarnations: dict[str, Incarnation] = field(default_factory=dict)
+    # The incarnations on spare hosts that have no replica's number yet, by id.
+    spares: dict[str, Incarnation] = field(default_factory=dict)
     # The replicas whose next start is a restart.
     ever_started: set[int] = field(default_factory=set)
     # When each absent replica failed or was moved, in Unix seconds.
@@ -198,6 +205,8 @@ class JobState(Struct, kw_only=True, dict=True):
     # The launcher's `Launcher.memory` after its last call.
     launcher_memory: dict[str, str] = field(default_factory=dict)
     saves: SaveStatus = field(default_factory=SaveStatus)
+    # As in `UseKeepers`.
+    spoiled_term: int = 0
     # It is set once the job is ending. No replica is started after that.
     outcome: Outcome | None = None
     # Whether the operator has asked for `stop`, and for `stop --without-checkpoint`.
@@ -213,6 +222,8 @@ class JobState(Struct, kw_only=True, dict=True):
         self.term = 0
         # The step that the job is at: the newest commit, or the checkpoint loaded since.
         self.step = 0
+        # The step of the newest snapshot that may be loaded, or zero.
+        self.snapshot_step = 0
         # The replicas in the last commit.
         self.holders: tuple[int, ...] = ()
         # Why the job waits, if a replica has said so since the last commit.

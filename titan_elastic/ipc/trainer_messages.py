@@ -51,6 +51,8 @@ class Committed(Message, frozen=True, tag="commit"):
     skipped: tuple[tuple[int, int, int], ...] = ()
     # As in the event.
     exchange_gb_per_second: float | None = None
+    # The step of the newest whole snapshot that this replica knows of, or zero.
+    snapshot_step: int = 0
 
 
 class Validated(Message, frozen=True, tag="validated"):
@@ -78,6 +80,8 @@ class WentBack(Message, frozen=True, tag="went_back"):
     term: int
     # The step of the newest checkpoint that is left.
     step: int
+    # The last term whose states may be spoiled.
+    spoiled_term: int = 0
 
 
 class Healed(Message, frozen=True, tag="healed"):
@@ -94,12 +98,13 @@ class Healed(Message, frozen=True, tag="healed"):
 
 
 class Restored(Message, frozen=True, tag="restored"):
-    """This replica has loaded a checkpoint."""
+    """This replica has loaded a checkpoint or a snapshot."""
 
-    # The checkpoint's step, or zero for initial weights.
+    # Its step, or zero for initial weights.
     step: int
     # Whether that checkpoint had already finished the job.
     finished: bool
+    from_snapshot: bool = False
 
 
 class Corrupt(Message, frozen=True, tag="corrupt"):
@@ -233,6 +238,11 @@ FromTrainer = (
 class Admit(Message, frozen=True, tag="admit"):
     """The replica may join the quorum: no death notice is posted under its name any more."""
 
+    # Its number, which a spare learns only now.
+    replica: int
+    # The term of the last commit that the controller has heard of, or zero.
+    committed_term: int
+
 
 class InjectFaults(Message, frozen=True, tag="inject"):
     """The replica is to carry out these faults of a drill, each when it is due."""
@@ -277,4 +287,18 @@ class UseLighthouse(Message, frozen=True, tag="lighthouse"):
     follows_a_loss: bool
 
 
-ToTrainer = Admit | InjectFaults | PeerAdmitted | PeerLost | Resize | SaveNow | UseLighthouse
+class UseKeepers(Message, frozen=True, tag="keepers"):
+    """Where snapshots are kept. Each keeper is given as HOST:PORT."""
+
+    # That of the rank's own host, and the one for the second copy, which may be empty.
+    own: str
+    partner: str
+    # All that may have a shard.
+    in_use: tuple[str, ...]
+    # The snapshots of this term and of earlier ones must not be loaded.
+    spoiled_term: int
+
+
+ToTrainer = (
+    Admit | InjectFaults | PeerAdmitted | PeerLost | Resize | SaveNow | UseKeepers | UseLighthouse
+)

@@ -111,6 +111,8 @@ class Step(Event, tag="step", frozen=True, kw_only=True):
     """The replicas that passed an audit in this step."""
     exchange_gb_per_second: float | UnsetType = UNSET
     """One rank's gradient over the time of its sum, unless that overlapped the backward pass."""
+    snapshot_step: int | UnsetType = UNSET
+    """The step of a snapshot that has become whole since the previous commit."""
 
 
 class Validation(Event, tag="validation", frozen=True, kw_only=True):
@@ -209,12 +211,13 @@ class Rejoined(Event, tag="rejoined", frozen=True, kw_only=True):
 
 
 class Restored(Event, tag="restored", frozen=True, kw_only=True):
-    """A replica has loaded a checkpoint."""
+    """A replica has loaded a checkpoint or a snapshot."""
 
     replica: int
     step: int
     finished: bool
     """Whether that checkpoint had finished the job, so that nothing is left to do."""
+    from_snapshot: bool | UnsetType = UNSET
 
 
 class Rewind(Event, tag="rewind", frozen=True, kw_only=True):
@@ -265,6 +268,12 @@ class HostJoined(Event, tag="host_joined", frozen=True, kw_only=True):
     """A host of the cluster has passed its checks and can be given a replica."""
 
     host: str
+
+
+class SpareReady(Event, tag="spare_ready", frozen=True, kw_only=True):
+    """Spare hosts have built the model and warmed up, and lack only the state."""
+
+    hosts: list[str]
 
 
 class HostLost(Event, tag="host_lost", frozen=True, kw_only=True):

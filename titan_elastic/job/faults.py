@@ -19,7 +19,7 @@ KINDS = (
     *("abort", "broken_link", "lighthouse_kill", "nan", "bit_flip", *FALSIFYING_KINDS),
 )
 STEP_PHASES = ("load", "compute", "quorum", "exchange", "apply")
-PHASES = (*STEP_PHASES, "donate", "heal", "checkpoint")
+PHASES = (*STEP_PHASES, "donate", "heal", "checkpoint", "snapshot")
 # These kinds mean something in one phase only.
 _ONLY_PHASE = {"nan": "compute", "abort": "exchange"} | dict.fromkeys(FALSIFYING_KINDS, "compute")
 _MAX_FAULTS = 10_000

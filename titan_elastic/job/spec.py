@@ -149,6 +149,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     checks: tuple[str, ...] = ()
     # The shell command that gets the notable events, or empty for none.
     on_event: str = ""
+    # Whether a replica that trains alone takes snapshots.
+    takes_snapshots: bool = False
 
     @property
     def spare_hosts(self) -> int:

@@ -49,6 +49,7 @@ class Phase(StrEnum):
     COMPILE = "compilation"
     RESTORE = "loading a checkpoint"
     CHECKPOINT = "saving a checkpoint"
+    SNAPSHOT = "taking a snapshot"
     VALIDATE = "validation"
     BETWEEN_STEPS = "the code between steps"
 

@@ -19,6 +19,7 @@ from titan_elastic.protocol.plans import (
     Quorum,
     Restore,
     Save,
+    Search,
     Wait,
 )
 from titan_elastic.protocol.step import plan_step
@@ -53,6 +54,9 @@ def decide(settings: SharedSettings, round_: Round) -> Plan:
     state = quorum.state_version
     loadable = [report.loadable_step for report in reports if report.loadable_step is not None]
     loadable_step = max(loadable, default=None)
+    is_of_use = settings.saves or not all_are_leaving
+    if is_of_use and (plan_for_snapshot := _from_snapshot(round_, quorum, loadable_step)):
+        return plan_for_snapshot
     if state is None or (loadable_step is not None and loadable_step > state.step):
         if all_are_leaving:
             return End(quorum, Ending.STOP)
@@ -135,6 +139,34 @@ def _wait_for(settings: SharedSettings, quorum: Quorum, absent: Sequence[int]) -
     return Wait(quorum, reason, plan.save_error)
 
 
+def _from_snapshot(round_: Round, quorum: Quorum, checkpoint_step: int | None) -> Plan | None:
+    """Returns a plan that leads to a snapshot, if one may be newer than any other state."""
+    state, rollback = quorum.state_version, round_.rollback
+    if state and state.term >= round_.committed_term:
+        return None
+    searches = {each.replica: each.search for each in quorum.members if each.search}
+    if any(search.term != quorum.term for search in searches.values()):
+        return Search(quorum)
+    best, plan = (state.term, state.step, True) if state else (0, 0, True), None
+    for replica, search in searches.items():
+        found = search.newest
+        if (
+            not found
+            or found.step <= (checkpoint_step or 0)
+            or (rollback and rollback.spoils(found))
+        ):
+            continue
+        if (found.term, found.step, search.is_near) > best:
+            best = found.term, found.step, search.is_near
+            plan = Restore(_without_holders(quorum), replica, checkpoint_step, found)
+    return plan
+
+
+def _without_holders(quorum: Quorum) -> Quorum:
+    """Any state in memory is older than the one to load, so nobody counts as a holder."""
+    return Quorum(quorum.members, quorum.term, quorum.group_name)
+
+
 def _restore(
     settings: SharedSettings, round_: Round, quorum: Quorum, checkpoint_step: int | None
 ) -> Plan:
@@ -152,9 +184,7 @@ def _restore(
             reason += ". A job that writes checkpoints survives this"
         return End(quorum, Ending.FAIL, reason)
     loader = next(each for each in quorum.members if each.loadable_step == checkpoint_step)
-    # Any state in memory is older than the checkpoint, so nobody counts as a holder.
-    without_holders = Quorum(quorum.members, quorum.term, quorum.group_name)
-    return Restore(without_holders, loader.replica, checkpoint_step)
+    return Restore(_without_holders(quorum), loader.replica, checkpoint_step)
 
 
 def _finish(settings: SharedSettings, quorum: Quorum) -> Plan:

@@ -20,6 +20,7 @@ from titan_elastic.protocol.messages import (
     Roster,
     Round,
     SharedSettings,
+    SnapshotSearch,
     StateVersion,
     StreamStatus,
     TermRecord,
@@ -136,6 +137,7 @@ class Member:
         streams: tuple[StreamStatus, ...] = (),
         positions: Sequence[int] = (),
         loadable_step: int | None = None,
+        search: SnapshotSearch | None = None,
         oldest_checkpoint: int | None = None,
         requested_save: int = 0,
         unsaved_seconds: float = 0.0,
@@ -195,6 +197,7 @@ class Member:
             overlap_patience=overlap_patience,
             replays_units=replays_units,
             loadable_step=loadable_step,
+            search=search,
             saved_step=self.saved_step,
             unsaved_seconds=unsaved_seconds,
             saving_step=saving_step,
@@ -321,6 +324,11 @@ class Member:
         elif isinstance(plan, Train):
             self.contributions = plan.contributions.get(self.replica, ())
 
+    def take_place_of(self, replica: int, committed_term: int) -> None:
+        """Call before the first report. A spare learns only then which replica it is."""
+        assert not self.round_number, "a member changes its number"
+        self.replica, self.committed_term = replica, max(self.committed_term, committed_term)
+
     def adopt_roster(self, roster: Roster) -> None:
         self.roster = max(self.roster, roster)
 
@@ -350,8 +358,8 @@ class Member:
         if state_version and state_version.step:
             self.committed_term = max(self.committed_term, state_version.term)
 
-    def start_history(self, quorum: Quorum, step: int) -> None:
-        """Records that the tensors hold new weights, or those of a checkpoint."""
+    def start_history(self, quorum: Quorum, step: int, saved_step: int) -> None:
+        """Records that the tensors hold new weights, or those of a checkpoint or a snapshot."""
         # One group may restore twice, as when a later checkpoint appears, so the round counts too.
         lineage = digest(quorum.group_name, [member.round_number for member in quorum.members])
         rollback = self.rollback if self.is_going_back else None
@@ -365,7 +373,7 @@ class Member:
         }
         self.ledger.suspects.update(faulty)
         self.adopt(StateVersion(quorum.term, step, lineage))
-        self.saved_step = step
+        self.saved_step = saved_step
 
     def commit(self, plan: Commit) -> None:
         """Call once the exchange has succeeded.

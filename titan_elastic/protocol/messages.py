@@ -245,6 +245,17 @@ class Rollback(Struct, frozen=True, order=True, array_like=True):
         return version is not None and version.term <= self.term and version.step > self.step
 
 
+class SnapshotSearch(Struct, frozen=True, array_like=True):
+    """What a replica has found in the memory of the job's hosts."""
+
+    # The term in which it has looked, or zero.
+    term: int = 0
+    # The newest snapshot of which every rank's shard is somewhere.
+    newest: StateVersion | None = None
+    # Whether its first rank has its shard on its own host.
+    is_near: bool = False
+
+
 class DeathNotice(Struct, frozen=True):
     """The controller's statement that a replica is dead, so it cannot hold a later state."""
 
@@ -366,6 +377,8 @@ class Report(Struct, frozen=True, omit_defaults=True):
 
     # The step of the checkpoint that it would load. None if there is none, or it did not look.
     loadable_step: int | None = None
+    # It is None if there can be no snapshot, or none newer than its own state.
+    search: SnapshotSearch | None = None
     # The step of the last checkpoint of its history that it knows to be published, or zero.
     saved_step: int = 0
     # A checkpoint of this step or a later one is wanted now, by the operator or for safety.

@@ -144,8 +144,12 @@ class Convict(_Plan, frozen=True):
     reason: str = ""
 
 
+class Search(_Plan, frozen=True):
+    """Members look for snapshots, because the replica that trained last is gone."""
+
+
 class Restore(_Plan, frozen=True):
-    """One member starts the history, because none holds a state as new as the disk's.
+    """One member starts the history, because none holds a state as new as one that is stored.
 
     The others are then healed from it, so that all start from the same weights.
     """
@@ -154,6 +158,8 @@ class Restore(_Plan, frozen=True):
     replica: int
     # The checkpoint that it loads. With None it keeps its newly initialised weights.
     checkpoint_step: int | None
+    # If it is set, it loads this snapshot, which is newer than that checkpoint.
+    snapshot: StateVersion | None = None
 
 
 class Heal(_Plan, frozen=True):
@@ -287,6 +293,7 @@ Plan = (
     | Probe
     | Expel
     | Convict
+    | Search
     | Restore
     | Heal
     | Compute

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import queue
 import threading
 from collections.abc import Callable
 
@@ -19,6 +20,7 @@ from titan_elastic.ipc.trainer_messages import (
     Ready,
     Resize,
     SaveNow,
+    UseKeepers,
     UseLighthouse,
     Warned,
 )
@@ -43,6 +45,10 @@ class AgentLink:
         self.requested_save = 0
         # How many joiners the controller has announced. Another thread counts them.
         self.admitted_peers = 0
+        # Where snapshots are kept, if the job takes any. Another thread sets it.
+        self.keepers: UseKeepers | None = None
+        # Each is called with the replica's number at its admission, since a spare's changes.
+        self.on_admission: list[Callable[[int], None]] = []
         self._channel = channel
 
     @property
@@ -68,7 +74,7 @@ class AgentLink:
         on_peer_lost: Callable[[str], None],
         on_lighthouse: Callable[[UseLighthouse], None],
         cold_slot_seconds: float,
-    ) -> None:
+    ) -> Admit | None:
         """Reports this rank as ready, and returns once its replica may join the quorum.
 
         Call it once, on every rank. From then on a background thread calls `on_peer_lost` with
@@ -76,10 +82,11 @@ class AgentLink:
         lighthouse to use.
         """
         if (channel := self._channel) is None:
-            return
-        admitted = threading.Event()
+            return None
+        admissions: queue.SimpleQueue[Admit] = queue.SimpleQueue()
 
         def listen() -> None:
+            is_admitted = False
             for message in channel:
                 match message:
                     case InjectFaults(faults):
@@ -88,17 +95,23 @@ class AgentLink:
                         self.roster = roster
                     case SaveNow(step):
                         self.requested_save = step
-                    case Admit():
-                        admitted.set()
+                    case Admit() if not is_admitted:
+                        is_admitted = True
+                        admissions.put(message)
+                    case UseKeepers():
+                        self.keepers = message
                     case PeerAdmitted():
                         self.admitted_peers += 1
                     case PeerLost(incarnation_id):
                         on_peer_lost(incarnation_id)
                     case UseLighthouse():
                         on_lighthouse(message)
-            if not admitted.is_set():  # The agent is gone, and this replica has nothing to save.
+            if not is_admitted:  # The agent is gone, and this replica has nothing to save.
                 os._exit(1)
 
         threading.Thread(target=listen, name="agent link", daemon=True).start()
         self.send(Ready(cold_slot_seconds))
-        admitted.wait()
+        admission = admissions.get()
+        for call in self.on_admission:
+            call(admission.replica)
+        return admission

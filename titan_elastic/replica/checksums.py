@@ -104,7 +104,7 @@ class Checksums:
         return vote
 
     def before_step(self, holders: int) -> None:
-        """Notes the weights again if too few hold them. The step would hide a change since the vote.
+        """Notes the weights again if few hold them. The step would hide a change since the vote.
 
         The next survey looks at the note, so this does not wait for the device.
         """

@@ -41,10 +41,11 @@ class ReplicaIdentity:
     cold_slot_seconds: float = 0.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class RankContext:
     """This rank's identity, and its connections to its agent and to its replica's other ranks."""
 
+    # A spare's is replaced at its admission.
     identity: ReplicaIdentity
     agent: AgentLink
     heartbeat: HeartbeatSender

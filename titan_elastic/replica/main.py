@@ -46,6 +46,7 @@ from titan_elastic.replica.overlap import Overlap
 from titan_elastic.replica.quorum_client import QuorumClient
 from titan_elastic.replica.seeds import Seeder
 from titan_elastic.replica.session import Session
+from titan_elastic.replica.shards import Shards
 from titan_elastic.replica.storage import Storage
 
 
@@ -116,6 +117,7 @@ def open_session(
         streams=streams,
         algorithm=algorithm,
         storage=storage,
+        shards=Shards(context, options, algorithm.state, engine.device),
         seeder=seeder,
         overlap=Overlap(context, options, engine, cross_replica) if may_overlap else None,
         has_divisors=has_divisors,

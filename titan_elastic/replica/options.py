@@ -60,3 +60,7 @@ class ReplicaOptions:
     has_only_data_ranks: bool = False
     # Whether each pass has a `Note`, which every replica gets for the commit.
     has_notes: bool = False
+    # The part of a lone replica's time that snapshots may cost.
+    snapshot_budget: float = 0.0
+    # How many copies of a rank's shard they keep on one host, counting those of all ranks.
+    shards_on_a_host: int = 2

@@ -165,6 +165,10 @@ class QuorumClient:
         """The epoch of the lighthouse in use, or zero if the job is not on a cluster."""
         return self._lighthouse.epoch
 
+    def take_place_of(self, replica: int) -> None:
+        """Call before the first round."""
+        self._name = quorum_entries.participant_name(replica)
+
     def use_lighthouse(self, address: str, epoch: int) -> None:
         """Leaves the present lighthouse for that of a later epoch. Any thread may call it."""
         self._lighthouse = LighthouseConnection(f"http://{address}", epoch)

@@ -17,6 +17,7 @@ from titan_elastic.replica.checksums import Checksums
 from titan_elastic.replica.context import SessionParts
 from titan_elastic.replica.quorum_client import QuorumClient, ReceivedRound
 from titan_elastic.replica.saves import Saves
+from titan_elastic.replica.snapshots import Snapshots
 from titan_elastic.replica.surveys import Survey, run_surveys
 
 # The seconds for which a replica that is about to exit still tries to reach the lighthouse.
@@ -49,7 +50,9 @@ class Rounds:
         quorum_client: QuorumClient | None,
         saves: Saves,
         checksums: Checksums,
+        snapshots: Snapshots,
     ) -> None:
+        self.snapshots = snapshots
         self.context, self.member = parts.context, parts.member
         self.options, self.streams = parts.options, parts.streams
         self.quorum_client, self.saves, self.checksums = quorum_client, saves, checksums
@@ -87,6 +90,7 @@ class Rounds:
             if client := self.quorum_client:
                 # A replica that has missed no quorum holds a state as new as any checkpoint.
                 knows_it_is_current = self.member.saw_every_quorum
+                may_need_a_snapshot = not knows_it_is_current and self.snapshots.can_search
                 if roster := self.context.agent.roster:
                     self.member.adopt_roster(roster)
                 report = self.member.report(
@@ -103,6 +107,7 @@ class Rounds:
                     streams=streams,
                     positions=self.streams.positions,
                     loadable_step=None if knows_it_is_current else self.saves.loadable_step(),
+                    search=self.snapshots.search if may_need_a_snapshot else None,
                     oldest_checkpoint=self._oldest_checkpoint(),
                     requested_save=self.context.agent.requested_save,
                     unsaved_seconds=self.saves.unsaved_seconds(),
@@ -119,6 +124,7 @@ class Rounds:
                     self._exit_if_different(plan)
                 elif plan:
                     self.saves.observe(plan)
+                    self.snapshots.observe(plan, self.saves.unsaved_seconds)
                     self._announce_wait(plan)
                     return plan
             unanswered_since = min(unanswered_since, time.monotonic())
@@ -187,18 +193,26 @@ class Rounds:
         return status
 
     def _status_survey(self) -> Survey:
-        """It also tells the member how its saves went.
+        """It also ends a snapshot's copy, and tells the member how its saves went.
 
         All ranks go by rank 0's view of those, or they would disagree on whether a checksum is due.
         """
+        self.snapshots.end_copy()
 
         def figures() -> Sequence[float]:
             # An exception may have left the ranks with different streams.
             own_streams = [] if self.is_crashing else self.streams.own_figures()
-            return self.is_asked_to_leave, *self.saves.poll(), *own_streams
+            return (
+                self.is_asked_to_leave,
+                *self.snapshots.figures(),
+                *self.saves.poll(),
+                *own_streams,
+            )
 
         def conclude(*by_rank: Sequence[float]) -> None:
-            member, (asked, saving_steps, saved_steps, *of_streams) = self.member, by_rank
+            member, (asked, progress, warns, *rest) = self.member, by_rank
+            saving_steps, saved_steps, *of_streams = rest
+            self.snapshots.agree_on(progress, warns)
             streams = () if self.is_crashing else self.streams.statuses(of_streams)
             member.record_saved(min(int(saved_steps[0]), member.step))
             self._status = _Status(member.passes, any(asked), int(saving_steps[0]), streams)

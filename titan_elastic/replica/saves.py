@@ -81,6 +81,10 @@ class Saves:
             self._unsaved_since = member.saved_step, (since := now)
         return round(now - since, 1)
 
+    def go_on_from_snapshot(self, saved_step: int, unsaved_seconds: float) -> None:
+        """Keeps the clock running, or a job that fails often would never save."""
+        self._unsaved_since = saved_step, time.monotonic() - unsaved_seconds
+
     def loadable_step(self) -> int | None:
         """Returns the step of the checkpoint to go on from, if any. Call it on rank 0 only."""
         return self._storage.loadable_step()
@@ -155,7 +159,9 @@ class Saves:
             self._storage.abandon(rollback)
             self._forget_saves()
         if self.context.rank == 0:
-            self.context.agent.send(WentBack(self.member.term, self.loadable_step() or 0))
+            self.context.agent.send(
+                WentBack(self.member.term, self.loadable_step() or 0, rollback.term)
+            )
 
     def wait_for_staging(self) -> None:
         """Call before the state changes, since a save in the background may still read it."""
@@ -164,7 +170,7 @@ class Saves:
                 self._storage.wait_for_staging()
 
     def before_heal(self) -> None:
-        """Call on a joiner. Its own checkpoints may be of a history that was given up."""
+        """Call before a heal or a snapshot brings a state, of which it may have saved nothing."""
         self._storage.wait_for_staging()
         self._forget_saves()
         if self.member.settings.has_audits:

@@ -16,7 +16,7 @@ import logging
 import pickle
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, assert_never
 
 from titan_elastic.ipc.trainer_messages import (
@@ -50,7 +50,9 @@ from titan_elastic.replica.quorum_client import QuorumClient
 from titan_elastic.replica.rounds import Rounds
 from titan_elastic.replica.saves import Saves
 from titan_elastic.replica.seeds import Seeder, temporary_seed
+from titan_elastic.replica.shards import Shards
 from titan_elastic.replica.sharing import share_out
+from titan_elastic.replica.snapshots import Snapshots
 from titan_elastic.replica.storage import Storage
 from titan_elastic.replica.transfers import ExchangedStep, Transfers
 from titan_elastic.replica.work import Work
@@ -86,6 +88,7 @@ class Session:
     streams: SlotStreams
     algorithm: Algorithm
     storage: Storage
+    shards: Shards
     seeder: Seeder
     # It is None if the exchange can never begin during the backward pass.
     overlap: Overlap | None
@@ -109,7 +112,10 @@ class Session:
         parts = SessionParts(context, options, member, self.engine, algorithm, self.streams)
         self._saves = Saves(parts, self.storage, self._before_publishing)
         self._checksums = Checksums(parts)
-        self._rounds = Rounds(parts, self.quorum_client, self._saves, self._checksums)
+        self._snapshots = Snapshots(parts, self.shards, injector.inject_due)
+        self._rounds = Rounds(
+            parts, self.quorum_client, self._saves, self._checksums, self._snapshots
+        )
         self._transfers = Transfers(parts, self.cross_replica, injector, self._checksums)
         self._work = Work(
             parts,
@@ -147,9 +153,13 @@ class Session:
         """Returns once the controller lets this replica join. Under torchrun it does not wait."""
         heartbeat = self.context.heartbeat
         heartbeat.switch(Phase.WAITING)
-        self.context.agent.wait_for_admission(
+        if admission := self.context.agent.wait_for_admission(
             self._lose_peer, self._use_lighthouse, heartbeat.first_guess
-        )
+        ):
+            self.context.identity = replace(self.context.identity, replica=admission.replica)
+            self._member.take_place_of(admission.replica, admission.committed_term)
+            if self.quorum_client:
+                self.quorum_client.take_place_of(admission.replica)
         heartbeat.switch(Phase.BETWEEN_STEPS)
 
     def join(self) -> None:
@@ -169,6 +179,7 @@ class Session:
                 "another replica's was"
             )
         if last_commit:
+            self._snapshots.follow(last_commit, self._passes_change_the_state())
             self._compute_after(last_commit)
         while not (self._exchanged or self._ending):
             self._run_round()
@@ -274,6 +285,7 @@ class Session:
 
     def close(self) -> None:
         self._rounds.close()
+        self._snapshots.close()
         self.streams.close()
         self.cross_replica.close(linger=_CLOSE_TIMEOUT)
 
@@ -325,6 +337,8 @@ class Session:
             case plans.Heal():
                 self._begin_heal(plan)
                 self._transfers.end_heal()
+            case plans.Search():
+                self._snapshots.look(plan.quorum.term)
             case plans.Restore():
                 if plan.replica == replica:
                     self._restore(plan)
@@ -460,18 +474,27 @@ class Session:
         """
         return (
             self.cross_replica.can_run_in_background
-            and not self.options.has_notes  # The user's own step may write to any tensor.
+            and not self._passes_change_the_state()
             and self._state_bytes / _SLOW_HEAL_RATE > _BEARABLE_PAUSE * self._work.slot_seconds
             and self._apply_seconds < self.cross_replica.timeout / 2
-            and not (self.engine.validates_after(self.step + 1) or self._checksums.weights_move)
+            and not self.engine.validates_after(self.step + 1)
+        )
+
+    def _passes_change_the_state(self) -> bool:
+        """The user's own step may write to any tensor, and semi-synchronous passes take steps."""
+        return bool(
+            self.options.has_notes or self.options.semi_sync or self._checksums.weights_move
         )
 
     def _restore(self, plan: plans.Restore) -> None:
-        """Starts the history on this replica, from a checkpoint or from its own new weights."""
+        """Starts the history on this replica, from what is stored or from its own new weights."""
+        self._saves.before_restore()
+        if plan.snapshot:
+            self._restore_snapshot(plan, plan.snapshot)
+            return
         member, state = self._member, self.algorithm.state
         step, is_final = 0, False
         state.reusable_moments.clear()
-        self._saves.before_restore()
         with self.context.heartbeat(Phase.RESTORE):
             if plan.checkpoint_step is not None:
                 # If the load raises, the half-loaded tensors must not pass for a sound state.
@@ -486,10 +509,21 @@ class Session:
                 self.streams.load_state_dict({"cursors": cursors, "positions": loaded.positions})
                 self.context.send_from_rank_0(Restored(step, is_final))
             state.refresh()
-        member.start_history(plan.quorum, step)
+        member.start_history(plan.quorum, step, saved_step=step)
         if is_final:
             member.finish()
             member.record_final_save(Ending.FINISH)
+
+    def _restore_snapshot(self, plan: plans.Restore, version: StateVersion) -> None:
+        with self.context.heartbeat(Phase.RESTORE):
+            self._saves.before_heal()
+            if (label := self._snapshots.load(version)) is None:
+                return
+            self._checksums.forget()
+            self.algorithm.state.refresh()
+        self._member.start_history(plan.quorum, version.step, plan.checkpoint_step or 0)
+        self._saves.go_on_from_snapshot(self._member.saved_step, label.unsaved_seconds)
+        self.context.send_from_rank_0(Restored(version.step, finished=False, from_snapshot=True))
 
     def _has_missed_a_checkpoint(self, plan: plans.End) -> bool:
         """Returns whether the plan gives the state up as lost, although there is a checkpoint.
@@ -533,6 +567,7 @@ class Session:
                 audited=plan.audit.passed,
                 skipped=tuple((slot, index, positions[slot] - 1) for slot, index in places),
                 exchange_gb_per_second=gb_per_second,
+                snapshot_step=kept.step if (kept := self._snapshots.kept) else 0,
             )
         )
 

@@ -40,6 +40,8 @@ def describe(event: events.Event) -> str | None:
             return f"adopted the running job at step {event.step}"
         case events.HostJoined():
             return f"host {event.host} has joined"
+        case events.SpareReady():
+            return f"a spare is ready on {', '.join(event.hosts)}"
         case events.HostLost():
             return f"host {event.host} is lost: {event.cause}"
         case events.HostReleased():
@@ -76,6 +78,8 @@ def describe(event: events.Event) -> str | None:
             return f"replica {event.replica} is back at step {event.step}, {when}"
         case events.Restored(finished=True):
             return f"the checkpoint of step {event.step} already finishes this job"
+        case events.Restored(from_snapshot=True):
+            return f"loaded the snapshot of step {event.step} from memory"
         case events.Restored():
             return f"loaded the checkpoint of step {event.step}"
         case events.Rewind():

@@ -151,7 +151,8 @@ class LaunchHistory:
             case events.ReplicaStarted():
                 self.incidents.on_replica_started(event.replica)
             case events.Restored():
-                self.checkpoint_step = event.step
+                if not event.from_snapshot:
+                    self.checkpoint_step = event.step
                 if not self.recent_steps:  # Later on, a `Rewind` sets the step.
                     self.has_resumed |= event.step > 0
                     self.step = event.step

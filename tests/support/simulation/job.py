@@ -11,6 +11,7 @@ from collections import Counter
 from simulation.model import History
 from simulation.network import Delivery, GroupRound, Transfer
 from simulation.process import Injected, Process
+from simulation.shards import Keepers
 from titan_elastic.ipc import trainer_messages as messages
 from titan_elastic.protocol import plans
 from titan_elastic.protocol.deal import MAX_BORROWED_UNITS
@@ -55,6 +56,7 @@ class SimulatedJob:
         saves_in_background=False,
         checksum_interval=ENDLESS,
         ranks=1,
+        has_snapshots=False,
         **settings,
     ):
         """The job has `size` slots, and at first as many replicas, of one or two `ranks`.
@@ -77,6 +79,9 @@ class SimulatedJob:
         # The checkpoints by step, and the replicas that cannot write one.
         self.disk, self.broken_disks = {}, frozenset()
         self.rollbacks_on_disk, self.disputed = [], []
+        self.has_snapshots, self.keepers = has_snapshots, Keepers(ranks)
+        # The replicas and ranks whose shards never get sealed.
+        self.stuck_seals = frozenset()
         # The sets of replicas that cannot all reach each other. A single one reaches nobody.
         self.broken_links = []
         # The replicas that get garbage from an overlapped sum, and no error.
@@ -229,6 +234,10 @@ class SimulatedJob:
         for process in self._among(replicas):
             self._kill(process)
 
+    def lose_a_host(self, replica, rank):
+        self.kill([replica])
+        self.keepers.lose((replica, rank))
+
     def restart_the_dead(self):
         for replica in sorted(set(range(self.size)) - set(self.alive)):
             self._start(replica)
@@ -366,7 +375,7 @@ class SimulatedJob:
         if isinstance(plan, plans.Heal) and plan.ending:
             self.reached["heal in order to save"] += 1
         if isinstance(plan, plans.Restore) and not process.is_stranger:
-            may_start = plan.checkpoint_step is not None or not self.committed_term
+            may_start = plan.snapshot or plan.checkpoint_step is not None or not self.committed_term
             require(may_start or self._has_evicted_member(plan), 6, "training starts over")
 
     def hear(self, process, message):
@@ -387,6 +396,10 @@ class SimulatedJob:
             case messages.Corrupt():
                 require(self._has_flipped_a_bit, 1, "replicas have drifted apart")
                 self.reached["outvoted" if message.majority else "no majority"] += 1
+            case messages.Restored(from_snapshot=True):
+                self.reached["snapshot loaded"] += 1
+            case messages.WentBack():
+                self.keepers.spoiled_term = max(self.keepers.spoiled_term, message.spoiled_term)
             case messages.Restored(finished=True):
                 self.reached["final checkpoint loaded"] += 1
             case messages.TrainingFailed() if "come apart" in message.reason:
@@ -451,6 +464,11 @@ class SimulatedJob:
             require(is_in_order, 4, "units are added up out of order")
             assert len(borrowed) <= MAX_BORROWED_UNITS
             self.reached["borrowed unit"] += len(borrowed)
+
+    def check_snapshot(self, version, history):
+        is_sound = self._by_lineage.get(version.lineage) is history
+        require(is_sound, 1, "a state that is not sound is kept as a snapshot")
+        self.reached["snapshot"] += 1
 
     def check_checkpoint(self, step, checkpoint):
         history = checkpoint.history

@@ -74,6 +74,7 @@ class Model:
     nbytes = 1
     # Whether a bit has flipped since the gradients were computed.
     has_a_late_flip = False
+    donated_digest = None
 
     def __init__(self, process):
         self.process, self._settings = process, process.job.settings

@@ -193,6 +193,7 @@ def ship(group, shipments, pack, unpack):
 
 def donate(group, model, joiner, donors, midway, digest):
     group.transfer("weights", (joiner, *donors), model.snapshot())
+    model.donated_digest = digest
     return lambda: group.transfer("moments", (joiner, *donors), model.snapshot())
 
 
@@ -208,6 +209,8 @@ def receive(group, model, donors, midway, compute_digest):
         model.moments, *_ = from_donors("moments")
         if donor := model.process.job.alive.get(donors[0]):
             model.clamp = donor.model.clamp
+            if donor.model.donated_digest == 0:  # It knows its state to be corrupt.
+                raise PeersLost("the state was garbled")
 
     model.overwrite_in_part(group.quorum.state_version.step)
     weights, *streams = from_donors("weights")

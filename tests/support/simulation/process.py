@@ -7,7 +7,6 @@ transfer. A schedule therefore has the same outcome every time.
 import contextlib
 from types import SimpleNamespace
 
-import pytest
 from greenlet import getcurrent, greenlet
 
 from simulation.data import Loader, Reader
@@ -23,12 +22,13 @@ from simulation.network import (
     ship,
 )
 from simulation.ranks import Ranks
+from simulation.shards import Shards
 from simulation.storage import Storage
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc.trainer_messages import LinkBroken, TransferFailed
 from titan_elastic.protocol.decide import decide
 from titan_elastic.protocol.member import Member
-from titan_elastic.replica import checksums, rounds, saves, session, transfers, work
+from titan_elastic.replica import checksums, rounds, saves, session, snapshots, transfers, work
 from titan_elastic.replica.context import RankContext, ReplicaIdentity
 from titan_elastic.replica.data import stream
 from titan_elastic.replica.data.source import DataSource
@@ -64,6 +64,17 @@ class _NoHeartbeat:
         pass
 
 
+class _Agent(SimpleNamespace):
+    @property
+    def keepers(self):
+        rank = self.of_rank
+        return rank.job.keepers.message(rank.replica, rank.rank) if rank.job.has_snapshots else None
+
+    def warn(self, text):
+        assert "is passed over" in text
+        self.of_rank.job.reached["shard passed over"] += 1
+
+
 class _Rank(greenlet):
     """One rank of an incarnation. It runs the loop that `replica/main.py` prescribes."""
 
@@ -83,10 +94,10 @@ class _Rank(greenlet):
         identity = ReplicaIdentity(
             replica, incarnation_id, "", "", job.roster, committed_term=committed_term
         )
-        self.agent = agent = SimpleNamespace(
+        self.agent = agent = _Agent(
+            of_rank=self,
             faults=[],
             has_controller=True,
-            warn=pytest.fail,
             send=self._send,
             roster=None,
             requested_save=0,
@@ -114,6 +125,7 @@ class _Rank(greenlet):
                 transfer_timeout=Group.timeout,
                 checksum_interval=job.checksum_interval,
                 final_save_timeout=3.0,
+                snapshot_budget=1.0,
             ),
             engine=_ENGINE,
             quorum_client=client,
@@ -121,6 +133,7 @@ class _Rank(greenlet):
             streams=self.streams,
             algorithm=self.model,
             storage=first.storage,
+            shards=Shards(self),
             seeder=SimpleNamespace(
                 seed_unit=self._seed_unit,
                 seed_step=lambda state: None,
@@ -251,7 +264,7 @@ def install_stand_ins(monkeypatch):
         return Pending([], lambda: getcurrent().model.last_loss ** 2)
 
     clock = SimpleNamespace(monotonic=lambda: getcurrent().now, sleep=sleep)
-    for module in rounds, saves, session, stream, transfers, work:
+    for module in rounds, saves, session, snapshots, stream, transfers, work:
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(stream, "Reader", Reader)
     monkeypatch.setattr(checksums, "Digest", Digest)

@@ -29,6 +29,10 @@ class Ranks:
     def rank(self):
         return getcurrent().rank
 
+    @property
+    def size(self):
+        return self.first.job.ranks
+
     def together(self, call, action=lambda: None, values=None):
         """Both ranks must pass an equal `call`. Both get what `action` gives on the first."""
         if self.second is None:

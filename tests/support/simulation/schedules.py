@@ -34,6 +34,7 @@ def random_job(dice, kind, ranks):
         shrink=dice.random() < 0.4,
         min_replicas=dice.choice([1, 1, 1, min(2, size - 1)]),
         checkpoint_interval=dice.choice([0, 3, 3, 3, 50]),
+        has_snapshots=dice.random() < 0.7,
     )
 
 
@@ -58,6 +59,20 @@ class RandomFaults:
 
     def kill(self):
         self._job.kill(self._few())
+
+    def lose_the_last_holder(self):
+        job, dice, last = self._job, self._dice, self._one()
+        job.kill(job.replicas - {last})
+        job.stuck_seals = {(last, dice.randrange(4))}
+        self._meet(4)
+        job.stuck_seals = frozenset() if dice.random() < 0.7 else job.stuck_seals
+        self._meet(8)
+        job.stuck_seals = frozenset()
+        buffers = [each for two in job.keepers.buffers.values() for each in two]
+        for buffer in dice.sample(buffers, min(len(buffers), dice.choice([0, 0, 1, 3]))):
+            buffer.content = None if buffer.label else buffer.content
+        job.lose_a_host(last, dice.randrange(3))
+        self.recover()
 
     def restart_the_dead(self):
         self._job.restart_the_dead()

@@ -39,6 +39,7 @@ _MINIMUMS = {
     "fault_tolerance.audit_interval": 0,
     "fault_tolerance.max_skipped_batches": 0,
     "fault_tolerance.max_unsaved_minutes": 0,
+    "fault_tolerance.snapshot_budget_percent": 0,
     "training.steps": 1,
     "metrics.log_freq": 1,
     "parallelism.data_parallel_replicate_degree": 1,
@@ -59,6 +60,8 @@ def check_config(config: Any) -> None:
     check_minimums(config, _MINIMUMS)
     if config.fault_tolerance.prometheus_port > 65535:
         raise ConfigError("fault_tolerance.prometheus_port must be at most 65535")
+    if config.fault_tolerance.snapshot_budget_percent > 100:
+        raise ConfigError("fault_tolerance.snapshot_budget_percent must be at most 100")
     if 0 < config.fault_tolerance.read_ahead_steps < _FEWEST_STEPS_AHEAD:
         raise ConfigError(
             f"fault_tolerance.read_ahead_steps must be 0, or at least {_FEWEST_STEPS_AHEAD}"

@@ -12,6 +12,7 @@ from torchtitan.tools.utils import set_default_dtype
 from titan_elastic.adapters.titan.checkpoints.options import checkpoint_path
 from titan_elastic.adapters.titan.job import TitanJob
 from titan_elastic.adapters.titan.layout import JobLayout, fragment_count
+from titan_elastic.devices.host_memory import format_bytes
 from titan_elastic.protocol.deal import MAX_BORROWED_UNITS, units_of_the_busiest
 from titan_elastic.protocol.messages import SharedSettings
 from titan_elastic.replica.comm.reduce import buffer_budget
@@ -48,11 +49,17 @@ def describe_saving(job: TitanJob, size: int | None) -> str:
     if not when:
         return "checkpoints: none, since fault_tolerance.max_unsaved_minutes is 0"
     kind = "checkpoints" if job.writes_checkpoints else "safety checkpoint"
-    about = f" (about {_format_bytes(size)})" if size else ""
+    about = f" (about {format_bytes(size)})" if size else ""
     return (
         f"{kind}: the whole training state{about}, {', '.join(when)} and at any ending, "
         f"in {os.path.abspath(checkpoint_path(job))}"
     )
+
+
+def snapshot_bytes(job: TitanJob, layout: JobLayout, size: int | None) -> int:
+    """Returns what snapshots take on each host, or zero. `size` is a full checkpoint's bytes."""
+    copies: int = job.config.parallelism.data_parallel_replicate_degree * layout.shards_on_a_host
+    return (size or 0) * copies // layout.ranks
 
 
 def describe_work_units(job: TitanJob, layout: JobLayout) -> list[str]:
@@ -113,10 +120,6 @@ def _measure_shard(job: TitanJob, layout: JobLayout) -> _Shard:
     )
 
 
-def _format_bytes(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{max(size / 1e6, 1):.0f} MB"
-
-
 def saved_bytes(job: TitanJob, parameters: Iterable[torch.Tensor]) -> int:
     """Returns the size of these parameters in a full checkpoint, if their optimizer is Adam."""
     outer = {"diloco": 2, "local_sgd": 1}.get(job.fault_tolerance.semi_sync_method or "", 0)
@@ -136,10 +139,8 @@ def checkpoint_bytes(job: TitanJob) -> int | None:
 
 def _memory_line(kind: str, parts: dict[str, int], uncounted: str) -> str:
     """Returns the line on one kind of memory. `parts` has the bytes for each purpose."""
-    listed = ", ".join(
-        f"{_format_bytes(size)} {purpose}" for purpose, size in parts.items() if size
-    )
-    total = f"{_format_bytes(sum(parts.values()))} ({listed})" if listed else "nothing"
+    listed = ", ".join(f"{format_bytes(size)} {purpose}" for purpose, size in parts.items() if size)
+    total = f"{format_bytes(sum(parts.values()))} ({listed})" if listed else "nothing"
     return f"{kind} memory of a rank: {total}, plus {uncounted} as in plain TorchTitan"
 
 
@@ -171,17 +172,20 @@ def describe_memory(job: TitanJob, layout: JobLayout) -> list[str]:
         change = shard.gradient // fragment_count(section)
         state["of outer state and changes to sync"] = outer + 2 * change
     device, host = ({}, state) if config.training.enable_cpu_offload else (state, {})
-    if section.enable and section.process_group == "gloo":
+    has_sums = section.enable and (settings.group_size > 1 or layout.replicas > 1)
+    if has_sums and section.process_group == "gloo":
         host["of buffers between replicas"] = buffer_budget(shard.gradient, "cpu")
-    elif section.enable:
+    elif has_sums:
         device["of buffers between replicas"] = buffer_budget(shard.gradient)
     if section.enable and not settings.own_slot_only:
         waiting = _most_waiting_gradients(settings, layout.replicas) * shard.pinned_gradient
         host["at most for finished work while replicas are out or slow"] = waiting
         if section.read_ahead_steps:
             host["at most for batches that are read ahead"] = 2 * READ_AHEAD_BYTES
-    if section.enable:
+    if section.enable and layout.replicas > 1:
         host["in a replica that is healed of an outdated state"] = saved
+    buffers = layout.shards_on_a_host * section.hosts_per_replica // layout.ranks
+    host["of snapshots while one replica trains alone"] = buffers * saved
     if settings.saves and job.checkpoint.async_mode != "disabled":
         host["in the replica that writes a checkpoint"] = saved
     return [

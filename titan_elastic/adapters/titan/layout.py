@@ -44,6 +44,8 @@ class JobLayout:
     shares_gpu: bool
     # The steps between two comparisons of the replicas' checksums.
     checksum_interval: int
+    # How many copies of a rank's shard the snapshots keep on one host, or zero if there are none.
+    shards_on_a_host: int
     # What the user should know of how the config was taken.
     warnings: list[str]
 
@@ -103,8 +105,17 @@ def resolve(
         backend=backend,
         shares_gpu=shares_gpu,
         checksum_interval=section.checksum_interval or _DEFAULT_CHECKSUM_INTERVAL,
+        shards_on_a_host=0 if is_placed else _shards_on_a_host(section, ranks),
         warnings=warnings,
     )
+
+
+def _shards_on_a_host(section: Any, ranks: int) -> int:
+    """Each rank has two buffers on its own host, and on a cluster two on another."""
+    if not (section.enable and section.snapshot_budget_percent):
+        return 0
+    hosts: int = section.hosts_per_replica
+    return (4 if hosts > 1 else 2) * ranks // hosts
 
 
 def _group_size(section: Any) -> int:

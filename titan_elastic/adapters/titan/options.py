@@ -63,6 +63,8 @@ def replica_options(
         read_ahead_steps=loaders.read_ahead_steps,
         overlap=section.overlap_exchange if layout.can_overlap else "off",
         skipped_folder=Path(job.dump_folder, SKIPPED_FOLDER),
+        snapshot_budget=section.snapshot_budget_percent / 100,
+        shards_on_a_host=layout.shards_on_a_host,
         has_notes=engine.has_own_step,
         has_only_data_ranks=layout.ranks == layout.data_ranks and not engine.parts.dims.ep_enabled,
     )

@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from titan_elastic.adapters.titan.description import (
     describe_memory,
     describe_saving,
     describe_work_units,
+    snapshot_bytes,
 )
 from titan_elastic.adapters.titan.job import TitanJob, own_key_names
 from titan_elastic.adapters.titan.layout import JobLayout, resolve
@@ -23,7 +25,7 @@ from titan_elastic.adapters.titan.options import versions
 from titan_elastic.adapters.titan.rank import Rank, train_rank
 from titan_elastic.compat import group_timeouts, socket_keys
 from titan_elastic.config import ConfigError
-from titan_elastic.devices import environment, health, masks
+from titan_elastic.devices import environment, health, host_memory, masks
 from titan_elastic.devices.detect import gpu_count
 from titan_elastic.ipc.channel import Channel
 from titan_elastic.ipc.child_messages import (
@@ -101,7 +103,9 @@ def train(channel: Channel, task: PrepareTrainer) -> None:
         committed_term=assignment.committed_term,
         cold_slot_seconds=assignment.cold_slot_seconds,
     )
-    train_rank(job, Rank(layout, identity, AgentLink(channel), heartbeat))
+    agent = AgentLink(channel)
+    agent.on_admission.append(partial(setattr, job.fault_tolerance, "replica_id"))
+    train_rank(job, Rank(layout, identity, agent, heartbeat))
 
 
 def metrics_setup(launch: LaunchSpec) -> MetricsSetup:
@@ -134,12 +138,15 @@ def _check(job: TitanJob, task: CheckJob) -> JobChecked:
     problems = preflight.machine_problems(job, gpus_needed)
     preflight.check_settings(job)
     warnings = list(layout.warnings)
-    gpu_health = None
+    gpu_health, size = None, checkpoint_bytes(job) if section.enable else None
+    for_snapshots = snapshot_bytes(job, layout, size)
     if section.launcher == "local" or task.on_worker:
         gpu_health = health.check(masks.vendor())
         problems += filter(None, [gpu_health.problem()])
         warnings += gpu_health.warnings()
         problems += preflight.writing_problems(job)
+        if reason := host_memory.why_no_room(for_snapshots):
+            warnings.append(f"a lone replica will use the disk in place of snapshots: {reason}")
         if not socket_keys.is_supported():
             warnings.append("this kernel lacks TCP_MD5SIG, so the lighthouse and stores are open")
         if section.enable:
@@ -152,7 +159,11 @@ def _check(job: TitanJob, task: CheckJob) -> JobChecked:
     check_survivable(faults, checks)
     description = describe(job, layout)
     if section.enable:
-        description.append(describe_saving(job, checkpoint_bytes(job)))
+        description.append(describe_saving(job, size))
+    if for_snapshots and layout.replicas == 1:
+        description.append(
+            f"snapshots: {host_memory.format_bytes(for_snapshots)} of each host's memory"
+        )
     if task.dry_run:
         description += describe_work_units(job, layout) + describe_memory(job, layout)
     spec = JobSpec(
@@ -181,6 +192,7 @@ def _check(job: TitanJob, task: CheckJob) -> JobChecked:
         gpus=0 if layout.shares_gpu else gpu_count(),
         checks=checks,
         on_event=section.on_event.strip(),
+        takes_snapshots=layout.shards_on_a_host > 0,
     )
     return JobChecked(spec, gpu_health, data_files.used_so_far(spec.run_dir))
 

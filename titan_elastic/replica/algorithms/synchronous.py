@@ -110,6 +110,11 @@ class Synchronous:
         own: reduce.TensorsByUnits,
         confirm: reduce.Confirm | None,
     ) -> OptionalTensors:
+        if len(cross_replica.replicas) == len(own) == 1:  # It needs no buffers and no time.
+            [tensors] = own.values()
+            pairs = zip(tensors, templates, strict=True)
+            if all(each is None or each.device == like.device for each, like in pairs):
+                return tensors
         total = reduce.Sum(cross_replica, templates, own)
         if self.merges_passes:
             return reduce.sum_in_any_order(total).finish(confirm)

@@ -35,21 +35,21 @@ class IntraReplicaGroup:
 
     def __init__(self, heartbeat: HeartbeatSender) -> None:
         self.rank = dist.get_rank()
-        self._size = dist.get_world_size()
+        self.size = dist.get_world_size()
         self._heartbeat = heartbeat
         timeout = group_timeouts.at_least(OPEN_ENDED_TIMEOUT)
         self._group = dist.new_group(backend="gloo", timeout=timeout)
         # A rank that has raised cannot use the first group, where the others may be waiting.
-        self._after_errors = dist.new_group(backend="gloo") if self._size > 1 else None
+        self._after_errors = dist.new_group(backend="gloo") if self.size > 1 else None
         # By the type of a value, the size of a first part that would have held the last one well.
         self._first_parts: dict[Any, int] = {}
 
     def gather(self, *values: float) -> Sequence[Sequence[float]]:
         """Returns, for each value, what every rank passed."""
-        if self._size == 1:
+        if self.size == 1:
             return [[value] for value in values]
         own = torch.tensor(values, dtype=torch.float64)
-        rows = torch.empty(self._size, len(values), dtype=torch.float64)
+        rows = torch.empty(self.size, len(values), dtype=torch.float64)
         with self._heartbeat(Phase.WAITING):
             dist.all_gather(list(rows), own, group=self._group)
         return rows.T.tolist()
@@ -60,7 +60,7 @@ class IntraReplicaGroup:
 
     def all_have_raised(self) -> bool:
         """Call after an exception. Returns whether the other ranks soon get here too."""
-        if self._size > 1:
+        if self.size > 1:
             # Not `monitored_barrier`, which keeps to its timeout on rank 0 only.
             dist.distributed_c10d._set_pg_timeout(_ALL_RAISED_TIMEOUT, self._after_errors)
             try:
@@ -73,7 +73,7 @@ class IntraReplicaGroup:
 
     def broadcast(self, value: T, expected: Any = Any) -> T:
         """Returns rank 0's value. It must be JSON, or else `expected` must give its type."""
-        if self._size == 1:
+        if self.size == 1:
             return value
         text = b"" if self.rank else json.dumps(msgspec.to_builtins(value)).encode()
         size = max(self._first_parts.get(expected, 0), _FIRST_PART_BYTES)
