@@ -20,12 +20,16 @@ from benchmarks import (
     readers,
     rounds,
     scale,
+    snapshots,
+    spares,
 )
 from benchmarks.tables import table
 
 PARTS = {
     "faults": faults,
     "adoption": adoption,
+    "snapshots": snapshots,
+    "spares": spares,
     "overhead": overhead,
     "checks": checks,
     "link": link,

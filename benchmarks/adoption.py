@@ -50,43 +50,55 @@ def wait_for_steps(folder, count, replicas, since):
             return times[:count]
 
 
-def wait_for_adoption(folder):
-    while not (times := [e["time"] for e in read_raw_events(folder) if e["type"] == "adopted"]):
+def wait_for(folder, kind):
+    """Returns the first event of that kind."""
+    while not (found := [event for event in read_raw_events(folder) if event["type"] == kind]):
         time.sleep(0.2)
-    return times[0]
+    return found[0]
 
 
-def measure_one(folder, number, with_replica):
+@contextlib.contextmanager
+def on_workers(folder, settings, flags=(), variables=None):
+    """Launches the demo on the three workers. Gives the controller, them, and when it began."""
     environment = os.environ | {
         "TITAN_ELASTIC_CREDENTIALS": str(folder / "credentials"),
         "OMP_NUM_THREADS": "1",
+        **(variables or {}),
     }
     quietly = {"env": environment, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    quietly["cwd"] = folder
     subprocess.run([*COMMAND, "credentials"], check=True, **quietly)
     workers = [psutil.Popen([*COMMAND, "worker", "--interface", host], **quietly) for host in HOSTS]
-    settings = {"launcher": "hosts", "hosts": ",".join(HOSTS), "interface": "127.0.0.1"}
-    settings |= {"inject": "", "group_size": len(HOSTS), "ranks_per_replica": 1}
-    flags = [f"--fault_tolerance.{key}={value}" for key, value in settings.items()]
+    cluster = {"launcher": "hosts", "hosts": ",".join(HOSTS), "interface": "127.0.0.1"}
+    settings = cluster | {"inject": "", "ranks_per_replica": 1} | settings
+    flags = [*flags, *(f"--fault_tolerance.{key}={value}" for key, value in settings.items())]
     flags += [f"--job.dump_folder={folder}", "--training.steps=100000"]
     launched = time.time()
     controller = psutil.Popen([*COMMAND, "run", JOB, *flags], **quietly)
-    victims = []
     try:
-        times = wait_for_steps(folder, 10, len(HOSTS), launched)
-        victims = family(controller) + (family(workers[0]) if with_replica else [])
-        signal_all(victims, signal.SIGSTOP)
-        signal_all(victims, number)
-        lost = time.time()
-        wait_for_steps(folder, 10, len(HOSTS) - with_replica, wait_for_adoption(folder) + 1)
-        # An agent keeps the time of each commit for the next controller.
-        steps = [e["time"] for e in read_raw_events(folder) if e["type"] == "step"]
-        return max(b - a for a, b in pairwise(steps) if b > lost), times[0] - launched
+        yield controller, workers, launched
     finally:
+        victims = []
         for process in controller, *workers:
             with contextlib.suppress(psutil.Error):
                 victims += family(process)
         signal_all(victims, signal.SIGKILL)
         psutil.wait_procs(victims, timeout=10)
+
+
+def measure_one(folder, number, with_replica):
+    with on_workers(folder, {"group_size": len(HOSTS)}) as (controller, workers, launched):
+        times = wait_for_steps(folder, 10, len(HOSTS), launched)
+        victims = family(controller) + (family(workers[0]) if with_replica else [])
+        signal_all(victims, signal.SIGSTOP)
+        signal_all(victims, number)
+        lost = time.time()
+        wait_for_steps(
+            folder, 10, len(HOSTS) - with_replica, wait_for(folder, "adopted")["time"] + 1
+        )
+        # An agent keeps the time of each commit for the next controller.
+        steps = [e["time"] for e in read_raw_events(folder) if e["type"] == "step"]
+        return max(b - a for a, b in pairwise(steps) if b > lost), times[0] - launched
 
 
 def measure(repeats):

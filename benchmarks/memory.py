@@ -6,6 +6,7 @@ The batch is as small as can be, so that activations hide little of what we add.
 import os
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.overhead import DETERMINISTIC, NO_HANG_TIMEOUT
@@ -45,6 +46,21 @@ def our_peaks(job):
         }
 
 
+def peaks_of_one_replica(job):
+    """They cover a few steps with snapshots."""
+    with Run(CONSTANT, job) as run:
+        return peaks(run, [commit.step for commit in run.calm_steps(5)[1:]])
+
+
+def row(plain, device, host):
+    return {
+        "plain, MB": [plain / 1e6],
+        "ours on the device, MB": [device / 1e6],
+        "percent more": [100 * (device / plain - 1)],
+        "moved to the host, MB": [host / 1e6],
+    }
+
+
 def measure(repeats):
     """Once only, since the figures do not vary."""
     results = {}
@@ -54,16 +70,14 @@ def measure(repeats):
             environment["LD_PRELOAD"] = library = f"{folder}/count_tensors.so"
             source = Path(__file__).with_name("count_tensors.c")
             subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
+        alone = Job(FLAVOR, rows=1, replicas=1, environment=environment)
+        plain, often = plain_peak(alone), "--fault_tolerance.snapshot_budget_percent=100"
+        results["one replica"] = row(plain, *peaks_of_one_replica(replace(alone, flags=[often])))
         for flags in [], DETERMINISTIC:
             plain = plain_peak(Job(FLAVOR, rows=1, flags=flags, environment=environment))
             ours = our_peaks(
                 Job(FLAVOR, rows=1, flags=[NO_HANG_TIMEOUT, *flags], environment=environment)
             )
-            for case, (device, host) in ours.items():
-                results[case + ", deterministic" * bool(flags)] = {
-                    "plain HSDP, MB": [plain / 1e6],
-                    "ours on the device, MB": [device / 1e6],
-                    "percent more": [100 * (device / plain - 1)],
-                    "moved to the host, MB": [host / 1e6],
-                }
+            for case, figures in ours.items():
+                results[case + ", deterministic" * bool(flags)] = row(plain, *figures)
     return results

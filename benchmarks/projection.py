@@ -39,6 +39,10 @@ NEW_COMMUNICATOR = 2.0
 CHECKSUM = 500e9
 CHECKPOINT = 5.0
 IN_MEMORY_RECOVERY = 40.0
+# The bytes a second that a host sends of a snapshot's second copy, over TCP.
+SNAPSHOT_LINK = 10e9
+# The seconds for which a snapshot holds training up, and by what part its sending slows it.
+SNAPSHOT_PAUSE, SLOWDOWN = 0.05, 0.05
 NEED_A_NEW_HOST = 0.5
 NEW_HOST = 1800.0
 
@@ -96,12 +100,31 @@ def in_memory(cluster):
     return cluster.working / (1 + cluster.rate * IN_MEMORY_RECOVERY)
 
 
+def one_replica(cluster):
+    """With snapshots and spare hosts. Every rank builds its model again after a fault."""
+    step, budget = cluster.step, FaultTolerance.snapshot_budget_percent / 100
+    sending = 12 * PARAMETERS * HOST_GPUS / cluster.gpus / SNAPSHOT_LINK
+    cost = SNAPSHOT_PAUSE + SLOWDOWN * sending
+    interval = step * max(2, math.ceil(cost / budget / step))
+    down = STALL + BUILD_MODEL + sending
+    lost = cost / interval + cluster.rate * (interval / 2 + step + sending + down)
+    checks = 3 * 4 * PARAMETERS / cluster.gpus / CHECKSUM
+    lost += (checks + ROUNDS[16]) / step + CHECKPOINT / (60 * FaultTolerance.max_unsaved_minutes)
+    return cluster.working / (1 + lost)
+
+
 def elastic(cluster, *, shrink=False, has_spares=False, overlaps=True):
     """With the default keys' checksums, audits and safety checkpoints."""
     rate, step = cluster.rate, cluster.step
     shard = 4 * PARAMETERS * cluster.replicas / cluster.gpus
     exchange, heal = 2 * shard / LINK, 3 * shard / (PART_OF_LINK * LINK)
-    out = BUILD_MODEL + step + (0 if has_spares else NEED_A_NEW_HOST * NEW_HOST)
+    # Fewer spare hosts than a replica has cannot build a model ahead of time.
+    is_ready = (
+        has_spares and cluster.gpus * (1 / cluster.working - 1) >= cluster.gpus / cluster.replicas
+    )
+    out = (
+        step + (0 if is_ready else BUILD_MODEL) + (0 if has_spares else NEED_A_NEW_HOST * NEW_HOST)
+    )
     if shrink:
         slowdown = rate * out / cluster.replicas
     else:
@@ -109,7 +132,9 @@ def elastic(cluster, *, shrink=False, has_spares=False, overlaps=True):
     # Over NCCL a heal pauses training, and a death in an overlapped exchange costs the step.
     paused = rate * (STALL + 2 * NEW_COMMUNICATOR + heal + step * overlaps)
     audit = step * cluster.replicas / UNITS + cluster.round + overlaps * exchange
-    checks = 2 * shard / CHECKSUM + audit / FaultTolerance.audit_interval
+    checks = (
+        2 if cluster.replicas > 2 else 4
+    ) * shard / CHECKSUM + audit / FaultTolerance.audit_interval
     calm = step / (step + cluster.round + checks + (0 if overlaps else exchange))
     calm /= 1 + CHECKPOINT / (60 * FaultTolerance.max_unsaved_minutes)
     return (1 - slowdown) * (1 - paused) * calm * (cluster.working if has_spares else 1)
@@ -127,6 +152,7 @@ def main():
         "restarts from disk, no spares": lambda c: f"{restarting(c, has_spares=False):.1%}",
         "restarts from disk, with spares": lambda c: f"{restarting(c, has_spares=True):.1%}",
         "in-memory checkpoints, with spares": lambda c: f"{in_memory(c):.1%}",
+        "one replica with snapshots, with spares": lambda c: f"{one_replica(c):.1%}",
         "`constant`, with spares": lambda c: f"{elastic(c, has_spares=True):.1%}",
         "`constant`, no spares": lambda c: f"{elastic(c):.1%}",
         "`constant`, no spares, no overlap": lambda c: f"{elastic(c, overlaps=False):.1%}",

@@ -48,6 +48,8 @@ class Llama(llama3.Transformer):
 
     def __init__(self, args):
         super().__init__(args)
+        if torch.distributed.is_initialized():  # The check at launch builds one too, only to count.
+            time.sleep(float(os.environ.get("BUILD_SECONDS", 0)))
         # State that costs no compute. One row is trained, so that Adam keeps moments for it all.
         rows = int(os.environ.get("BALLAST_MB", 0))
         self.ballast = torch.nn.Parameter(torch.empty(rows, 1 << 18)) if rows else None

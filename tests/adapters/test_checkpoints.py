@@ -921,6 +921,7 @@ def test_all_ranks_go_back_to_one_step_and_skip_what_one_finds_damaged(start):
 def test_a_rollback_survives_total_losses_and_the_same_command(start):
     settings = DETERMINISTIC | {"group_size": 1, "checkpoint.enable": True}
     settings |= {"checkpoint.interval": 5, "training.steps": 18, "audit_interval": 0}
+    settings |= {"snapshot_budget_percent": 0}
     old = start(settings).wait()
     shutil.rmtree(old.folder / "audit")
 

@@ -138,7 +138,7 @@ def test_a_successor_goes_on_with_a_restart_that_was_pending(training, succeed):
     [lighthouse] = job.local.sent(StartProcess)
     assert (lighthouse.task.epoch, lighthouse.task.expected) == (2, (0,))
     assert job.local.forwarded(LIGHTHOUSE) == [PostDeathNotice(1, 1, ROSTER)]
-    assert (a.forwarded(FIRST), b.commands) == ([Resize(ROSTER), Admit()], [])
+    assert (a.forwarded(FIRST), b.commands) == ([Resize(ROSTER), Admit(0, 1)], [])
 
     job.deliver(None, Resumed(("unknown",)), host=b)
     job.tick()

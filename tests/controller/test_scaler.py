@@ -88,7 +88,7 @@ def test_a_new_number_has_a_death_notice_before_any_replica_hears_of_it(training
 
     job.ask(Scale(4))
     job.admit(THIRD)
-    assert job.local.forwarded(THIRD) == [Resize(Roster(2, 4, 4)), Admit()]
+    assert job.local.forwarded(THIRD) == [Resize(Roster(2, 4, 4)), Admit(2, 1)]
 
 
 def test_a_retired_number_keeps_its_notice_and_comes_back_as_a_new_replica(training):

@@ -40,7 +40,8 @@ def test_a_job_on_one_machine(start):
     job.wait_for_step(3)
 
     # Monarch's host has two sockets and the agent one. Each replica has two stores.
-    assert refusals(job) == {"other user": 2, "private folder": 1, "no key": 1 + 2 * 2}
+    expected = {"other user": 2, "private folder": 1, "no key": 1 + 2 * 2, "no signature": 1}
+    assert refusals(job) == expected
     assert (job.folder / ".requests").stat().st_mode & 0o777 == 0o700
     assert job.release().wait().faults() == []
 
@@ -54,6 +55,7 @@ def test_a_job_on_a_cluster_under_its_own_controller_and_an_interim_one(network)
 
     controller = Counter({"no certificate": 1, "other user": 1, "no key": 1})
     lent = Counter({"no certificate": 2, "other user": 1, "private folder": 2, "no key": 2})
+    lent["no signature"] = 1
     assert refusals(job, inside=net.inside("hub")) == controller + Counter({"private folder": 1})
     assert refusals(job, worker, inside=net.inside(host)) == lent
 

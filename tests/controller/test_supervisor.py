@@ -88,7 +88,7 @@ def test_a_replica_is_admitted_only_once_its_death_notice_is_withdrawn(launch):
     assert job.local.forwarded(LIGHTHOUSE) == [WithdrawDeathNotice(0, FIRST)]
     assert job.local.forwarded(FIRST) == []
     job.deliver(LIGHTHOUSE, DeathNoticeWithdrawn(FIRST))
-    assert job.local.forwarded(FIRST) == [Admit()]
+    assert job.local.forwarded(FIRST) == [Admit(0, 0)]
 
 
 def test_peers_hear_of_a_death_at_once_and_the_restart_follows_a_health_check(training):
@@ -116,7 +116,7 @@ def test_peers_hear_of_a_death_at_once_and_the_restart_follows_a_health_check(tr
             "healed",
             {"step": 3, "donors": [1], "seconds": 0.5, "overlapped": True},
         ),
-        (Restored(3, False), "restored", {"step": 3, "finished": False}),
+        (Restored(3, False), "restored", {"step": 3, "finished": False, "from_snapshot": False}),
         (Corrupt(3, True), "corrupt", {"step": 3, "majority": True}),
         (NotFinite(3, 1), "not_finite", {"step": 3, "slot": 1}),
         (TransferFailed(3, "reset"), "regroup", {"step": 3, "cause": "reset"}),
@@ -155,13 +155,13 @@ def test_a_step_is_logged_once_and_without_what_is_only_for_the_controller(train
 def test_a_fault_of_a_drill_goes_to_its_replica_until_it_is_carried_out(training):
     [fault] = parse_schedule(["kill:step=2:replica=1"], 2, 1)
     job = training(faults=[fault])
-    assert job.local.forwarded(FIRST) == [Admit(), PeerAdmitted()]
-    assert job.local.forwarded(SECOND) == [InjectFaults((fault,)), Admit()]
+    assert job.local.forwarded(FIRST) == [Admit(0, 0), PeerAdmitted()]
+    assert job.local.forwarded(SECOND) == [InjectFaults((fault,)), Admit(1, 0)]
 
     job.deliver(SECOND, FaultInjected(0, step=3), Exited(KILLED))
     job.deliver(None, HealthChecked(None))
     job.admit(THIRD)
-    assert job.local.forwarded(THIRD) == [Admit()]
+    assert job.local.forwarded(THIRD) == [Admit(1, 1)]
     assert [(event["kind"], event["step"]) for event in job.logged("injected")] == [("kill", 3)]
 
 

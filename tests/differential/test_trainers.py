@@ -115,7 +115,7 @@ def saved_tensor(folder, name):
 
 def test_validation_and_mid_run_changes_outlast_a_death_in_it_and_the_loss_of_all(start):
     settings = VALIDATES | {"group_size": 3, "training.steps": 12, "probe.streaming": True}
-    settings |= {"checkpoint.enable": True, "checkpoint.interval": 8}
+    settings |= {"checkpoint.enable": True, "checkpoint.interval": 8, "snapshot_budget_percent": 0}
     plain = launch(start, settings | {"enable": False}, **trainer("DiesTwice"))
     job = launch(start, settings, **trainer("DiesTwice")).wait()
     plain.wait()

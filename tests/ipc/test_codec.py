@@ -104,12 +104,12 @@ def test_a_channel_dates_what_it_sends_and_outlives_its_agent():
     with child:
         channel = Channel(child)
         with agent:
-            agent.sendall(encode(StoreAddress("127.0.0.1", 1)) + encode(Admit()))
+            agent.sendall(encode(StoreAddress("127.0.0.1", 1)) + encode(Admit(0, 0)))
             channel.send(Waiting("for room"))
             envelope = decode(agent.recv(1000), Timestamped)
         assert envelope.message == Waiting("for room") and envelope.at > 0
         assert channel.receive(StoreAddress).port == 1
-        assert list(channel) == [Admit()]
+        assert list(channel) == [Admit(0, 0)]
         channel.send(Waiting("for nobody"))
         with pytest.raises(SystemExit):
             channel.receive(Admit)

@@ -67,7 +67,7 @@ def meet(member, **claims):
 def member():
     """The only replica of a job with two slots. It has finished both for the first step."""
     member = Member(SharedSettings(2, steps=10), 0, "a", Roster(0, 1, 1))
-    member.start_history(meet(member).quorum, step=0)
+    member.start_history(meet(member).quorum, 0, 0)
     for unit in 0, 1:
         member.add_contribution(Contribution((unit,)), merge=False)
     return member

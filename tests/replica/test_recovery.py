@@ -81,7 +81,7 @@ def test_torchtitans_debug_config_learns_real_text_through_a_kill(start, tmp_pat
 def test_a_joiner_whose_donor_dies_goes_on_from_its_own_state(start):
     """Promise 7. With no checkpoints, that state is all that is left."""
     settings = DETERMINISTIC | {"training.steps": 20, "probe.ballast": True}
-    settings |= {"max_unsaved_minutes": 0}
+    settings |= {"max_unsaved_minutes": 0, "snapshot_budget_percent": 0}
     dying = {"inject": ["kill:step=3:replica=0:phase=donate"], "hang_timeout_seconds": 600}
     job = start(settings | dying, hold_after=3, paced=True)
     wait_until(lambda: sum(entry["step"] == 3 for entry in job.audit()) == 2, "both to commit")

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from contextlib import closing
 
 import pytest
 import torch
@@ -13,8 +14,17 @@ from simulated_gpu import DEVICE, Gpu, simulated_gpus, streams
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
+from titan_elastic.agent.keeper import Keeper
 from titan_elastic.compat.dtensor import local
-from titan_elastic.ipc.trainer_messages import Committed, Healed, NotFinite, TransferFailed, Warned
+from titan_elastic.ipc.trainer_messages import (
+    Committed,
+    Healed,
+    NotFinite,
+    Restored,
+    TransferFailed,
+    UseKeepers,
+    Warned,
+)
 from titan_elastic.job.faults import parse_schedule
 from titan_elastic.protocol.messages import SharedSettings
 from titan_elastic.replica import overlap, tensors, work
@@ -26,6 +36,7 @@ from titan_elastic.replica.group_rounds import GroupRounds
 from titan_elastic.replica.options import SemiSyncOptions
 from titan_elastic.replica.overlap import EarlySum
 from titan_elastic.replica.quorum_client import QuorumClient
+from titan_elastic.replica.shards import Shards
 
 pytestmark = pytest.mark.long
 
@@ -211,7 +222,7 @@ def test_a_replica_that_computes_several_slots_waits_once_for_each(fixed_order, 
     assert_sound([replica], train(options_for(settings), size=1)[0].weights())
     if backend == "nccl":  # A further slot adds its losses, its norm, and the move to the host.
         more = replica.steps()[0].count("wait") - one_slot.steps()[0].count("wait")
-        assert more == 2 * (MICROBATCHES + 2)
+        assert more == 2 * (MICROBATCHES + 2) + fixed_order  # Only then is there a sum to do.
 
 
 @pytest.mark.parametrize("quantize", [False, True])
@@ -284,6 +295,48 @@ def test_a_model_that_uses_a_gradient_late_gets_its_own_and_no_sum(kind, use):
     assert all(map(torch.equal, map(local, first.weights()), map(local, expected.weights())))
     assert "no longer overlaps" in first.messages(Warned)[0].text
     assert not any(vars(type(each)).get("grad") for each in first.engine.parameters)
+
+
+def train_through_the_loss_of_the_only_replica(kind):
+    """Returns both incarnations. There is no checkpoint."""
+
+    def start(address, committed_term, after_step):
+        replica = kind(address, 0, options, committed_term=committed_term)
+        replica._agent.keepers = UseKeepers(keeper.address, "", (keeper.address,), 0)
+        return replica.start(after_step)
+
+    def die_after_two_snapshots(session):
+        if task := session._snapshots._task:
+            task.result()  # Or the steps would outrun its thread.
+        if session.step == 7:
+            raise Lost
+
+    options = options_for(SharedSettings(1, steps=9), "nccl", snapshot_budget=1e9)
+    with closing(Keeper("127.0.0.1", "", lambda: None)) as keeper:
+        with lighthouse() as address, pytest.raises(Lost):
+            (first := start(address, 0, die_after_two_snapshots)).weights()
+        with lighthouse() as address:
+            (second := start(address, 1, lambda session: None)).weights()
+    return first, second
+
+
+@pytest.mark.parametrize("kind", [OnGpu, UnderFsdp])
+def test_a_snapshot_is_copied_beside_the_pass_with_one_wait_and_gives_the_same_bits(kind):
+    first, second = train_through_the_loss_of_the_only_replica(kind)
+
+    [restored] = second.messages(Restored)
+    assert restored.from_snapshot and restored.step >= 4
+    assert_sound([second], train(options_for(SharedSettings(1, steps=9)))[0].weights())
+    assert first.gpu.races == first.messages(Warned) == []
+    waits = {step.count("wait") for step in first.steps()}
+    assert waits == {min(waits), min(waits) + 1}
+    assert all(step[0] == "microbatch" for step in first.steps())
+
+
+def test_a_snapshot_that_the_next_step_does_not_wait_for_is_found(monkeypatch):
+    monkeypatch.setattr(Shards, "wait_for_copy", lambda self: None)
+    first, _ = train_through_the_loss_of_the_only_replica(OnGpu)
+    assert any("races with aten.copy_" in each for each in first.gpu.races)
 
 
 def test_a_norm_is_taken_of_an_aligned_copy(monkeypatch):

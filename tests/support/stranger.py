@@ -7,6 +7,7 @@ each listener has refused it.
 import json
 import os
 import re
+import select
 import socket
 import ssl
 import subprocess
@@ -52,6 +53,10 @@ def try_tcp(address, has_key):
         plain = socket.create_connection((host, int(port)), timeout=1 if has_key else TIMEOUT)
     except TimeoutError:
         return "no key"
+    if select.select([plain], [], [], 1)[0]:  # Only a keeper speaks first, with its challenge.
+        plain.recv(16)
+        plain.sendall((64).to_bytes(4) + bytes(64))
+        return "admitted" if plain.recv(1) else "no signature"
     anonymous = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     anonymous.check_hostname, anonymous.verify_mode = False, ssl.CERT_NONE
     # With TLS 1.3 a client is through its handshake before it hears of the refusal.

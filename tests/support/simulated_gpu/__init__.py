@@ -11,6 +11,7 @@ the order that streams and events would give them, so it finds a race by logic a
 
 import contextlib
 import threading
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -21,6 +22,9 @@ from simulated_gpu.tensors import DEVICE, Devices, Kernels
 from titan_elastic.replica.comm import cross_replica, reduce
 
 __all__ = ["DEVICE", "Gpu", "simulated_gpus"]
+
+# All host memory counts as pinned.
+_RUNTIME = SimpleNamespace(cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda address: 0)
 
 
 class Gpu(streams.Timeline):
@@ -52,6 +56,7 @@ def simulated_gpus():
             torch.cuda,
             Event=streams.Event,
             Stream=streams.Stream,
+            cudart=lambda: _RUNTIME,
             current_device=lambda: 0,
             stream=streams.using,
             current_stream=streams.current_stream,
