@@ -6,7 +6,7 @@ The model is tiny, with 1.08 GB of state and a sleep in place of a GPU's compute
 import math
 import random
 import time
-from statistics import mean, median
+from statistics import mean
 
 from benchmarks.faults import batches_between, step_times
 from benchmarks.heal import BALLAST_MB
@@ -15,6 +15,8 @@ from benchmarks.systems import CONSTANT, PLAIN, Job, Run
 from titan_elastic.job.event_file import read_raw_events
 
 SIZES = {"BALLAST_MB": str(BALLAST_MB), "ACCELERATOR_SECONDS": "1"}
+# Freed memory is kept, as by a GPU's allocator. Page faults would make steps vary by half.
+SIZES |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 KILL_INTERVAL = 60.0
 WITHOUT = "--fault_tolerance.snapshot_budget_percent=0"
 
@@ -77,7 +79,7 @@ def lost_seconds(run, kills, usual, first_steps):
 def measure(repeats):
     results = {"no faults": overhead(20 * repeats)}
     with Run(PLAIN, job()) as run:
-        usual = median(step_times(run.calm_steps(10)))
+        usual = mean(step_times(run.calm_steps(14)[-11:]))
     kills = repeats + 1
     ours = lost_seconds(Run(CONSTANT, job()), kills, usual, first_steps=6)
     results["titan-elastic"] = {"a step, s": [usual], "lost for each kill, s": [ours]}

@@ -1,12 +1,14 @@
 """Real keepers and the real `Shards` of a small model, over loopback."""
 
 import contextlib
+import gc
 import os
 import socket
 from types import SimpleNamespace
 
 import pytest
 import torch
+from harness import wait_until
 from plain_engine import PlainEngine, batch_at
 
 from titan_elastic.agent.keeper import Keeper
@@ -71,7 +73,7 @@ class Rank:
         return [(each.tolist(), each.stride()) for each in tensors], self.engine.schedule.last_epoch
 
     def steps_at(self, address):
-        return sorted(each.version.step for each in self.shards.survey_keepers()[address])
+        return sorted(each.version.step for each in self.shards.survey_keepers()[address] or ())
 
 
 def test_either_copy_gives_the_state_and_only_a_lacking_one_crosses_the_network(
@@ -120,9 +122,29 @@ def test_a_later_term_shuts_an_earlier_out_and_frees_the_ranks_that_have_moved(k
     old, new = Rank(keepers, 0, rank=0), Rank(keepers, 0, rank=1, term=2)
     old.take(1)
     new.take(5)
-    assert new.steps_at(keepers[0]) == [5]
+    assert new.steps_at(keepers[0]) == [1, 5]  # Only its own rank has sealed the new one.
+    new.take(6)
+    assert new.steps_at(keepers[0]) == [5, 6]
     with pytest.raises(OSError, match="a later term"):
         old.take(2)
+
+
+def test_a_cleared_keeper_and_its_rank_hold_no_memory():
+    def buffers():
+        links = [os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd")]
+        return sum("memfd:snapshot" in each for each in links)
+
+    gc.collect()
+    before = buffers()
+    with contextlib.closing(Keeper("127.0.0.1", SECRET, lambda: None)) as keeper:
+        writer = Rank([keeper.address], 0)
+        writer.take(1)
+        assert keeper.is_in_use and buffers() > before
+        keeper.clear()
+        writer.shards.free()
+        wait_until(lambda: buffers() <= before, "the buffers to be freed")
+        writer.take(2)
+        assert writer.steps_at(keeper.address) == [2]
 
 
 def test_only_the_secret_opens_a_keeper(keepers):

@@ -109,7 +109,7 @@ def test_a_host_that_keeps_failing_is_quarantined(network):
     net = network(hosts=3)
     for host in net.hosts:
         net.start_worker(host)
-    job = net.start_job(BASE)  # With no `spare_hosts`, a replica restarts where it was.
+    job = net.start_job(BASE | {"spare_hosts": 1})
     [bad] = wait_for_all_replicas(job, starts=2)[0]
     for starts in 3, 4, 5:
         assert job.events("quarantined") == []

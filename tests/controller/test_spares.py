@@ -7,13 +7,18 @@ from fake_hosts import CLUSTER
 from fake_launch import KILLED, RAISED
 from msgspec.structs import replace
 
-from titan_elastic.controller.host import LeaseBroken, SignalReceived
+from titan_elastic.controller import keepers
+from titan_elastic.controller.host import Evicted, LeaseBroken, SignalReceived
 from titan_elastic.ipc import journal
 from titan_elastic.ipc.agent_messages import (
+    ClearKeeper,
     Exited,
     HealthChecked,
+    Heartbeats,
     KeeperChanged,
     Kill,
+    Killed,
+    KillHung,
     MoveLogs,
     Resumed,
     SendSignal,
@@ -31,6 +36,7 @@ from titan_elastic.ipc.trainer_messages import (
     UseKeepers,
     WentBack,
 )
+from titan_elastic.policy.hangs import Heartbeat, Phase
 
 FIRST, SECOND, THIRD, FOURTH = (f"run.{number}" for number in range(1, 5))
 HOSTS = replace(CLUSTER, launcher="hosts")
@@ -69,12 +75,33 @@ def test_a_spare_takes_the_number_and_the_log_of_the_replica_whose_host_is_lost(
     assert job.logged("replica_started") == [{"replica": 1, "pids": [7], "hosts": ["c"]}]
 
 
-def test_the_host_of_a_replica_that_has_died_gets_the_next_spare(training):
-    job, (failed, _, spare) = training
+@pytest.mark.parametrize("has_a_peer", [True, False])
+def test_a_replica_whose_host_lives_moves_to_the_spare_only_if_nobody_trains(training, has_a_peer):
+    job, (failed, other, spare) = training
+    job.deliver(SECOND, *[Killed()] * (not has_a_peer), host=other)
     job.deliver(FIRST, Exited(KILLED), host=failed)
     job.deliver(None, HealthChecked(None), host=failed)
-    assert (job.state.incarnations[THIRD].replica, list(job.state.spares)) == (0, [FOURTH])
+    replica, next_spare = (FOURTH, THIRD) if has_a_peer else (THIRD, FOURTH)
+    assert (job.state.incarnations[replica].replica, list(job.state.spares)) == (0, [next_spare])
     assert (names(failed), names(spare)) == ([FIRST, FOURTH], [THIRD])
+
+
+def test_a_frozen_spare_is_killed(training):
+    job, (*_, spare) = training
+    job.deliver(THIRD, Heartbeats({0: Heartbeat(Phase.WAITING, silent_seconds=1e4)}), host=spare)
+    assert [each.name for each in spare.sent(KillHung)] == [THIRD]
+
+
+def test_snapshots_are_freed_once_two_replicas_have_held_the_state_for_a_while(
+    training, monkeypatch
+):
+    job, (used, unused, _) = training
+    job.deliver(None, KeeperChanged("a", is_in_use=True), host=used)
+    job.tick()
+    assert not used.sent(ClearKeeper)
+    monkeypatch.setattr(keepers, "_KEPT_SECONDS", -1)
+    job.tick()
+    assert used.sent(ClearKeeper) and not unused.sent(ClearKeeper)
 
 
 def test_a_spare_that_fails_is_no_fault_of_the_job_and_is_not_restarted_at_once(training):
@@ -142,6 +169,16 @@ def test_only_the_lost_host_is_replaced_and_the_others_keep_their_ranks(alone):
     assert spare.forwarded(SECOND)[-2] == UseKeepers("d", "c", ("a", "c"), spoiled_term=1)
     job.deliver(SECOND, Restored(7, False, from_snapshot=True))
     assert job.state.saves.step == job.status()["checkpoint_step"] == 1
+
+
+def test_a_replica_that_starts_to_save_is_not_moved_off_an_evicted_host(alone):
+    job, hosts = alone
+    job.deliver(None, SignalReceived(signal.SIGTERM))
+    for host in hosts[:2]:
+        job.deliver(None, Evicted(journal.Retirement("preempted", False)), host=host)
+    kill_replica(job, hosts[:3])
+    job.tick()
+    assert hosts[3].id in job.state.incarnations[SECOND].host_ids and not hosts[3].sent(Kill)
 
 
 @pytest.mark.parametrize("hosts_lost", [0, 1, 2])

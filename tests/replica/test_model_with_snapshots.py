@@ -61,6 +61,25 @@ def test_a_damaged_snapshot_gives_way_to_its_second_copy_and_then_to_the_disk():
         assert restart(job) == Restored(4, False, False)
 
 
+def test_a_keeper_that_is_silent_for_a_while_costs_no_snapshot():
+    with alone() as job:
+        job.train_to(7)
+        job.lose_a_host(0, 0)
+        job.keepers.silences = [True, True, False, True, True]
+        assert restart(job).from_snapshot and not job.keepers.silences
+
+
+def test_a_replica_that_began_from_the_disk_goes_back_to_its_own_snapshot():
+    with alone(checkpoint_interval=8) as job:
+        job.train_to(9)
+        job.kill([0])
+        assert not restart(job).from_snapshot
+        job.train_to(14)
+        job.flip_a_bit(0)
+        job.train_to(15)
+        assert job.reached["snapshot loaded"] == job.reached["Corrupt"] == 1
+
+
 def test_a_newer_checkpoint_wins():
     with alone(checkpoint_interval=8) as job:
         job.train_to(8)

@@ -22,6 +22,7 @@ from titan_elastic.ipc.keeper import (
     Link,
     ListShards,
     Put,
+    Refused,
     Request,
     Reserve,
     Seal,
@@ -31,10 +32,6 @@ from titan_elastic.protocol.messages import StateVersion
 _TIMEOUT = 30.0
 # One has the last whole snapshot while the other is overwritten.
 _BUFFERS_OF_A_RANK = 2
-
-
-class _Refused(Exception):
-    pass
 
 
 class _Buffer:
@@ -80,10 +77,18 @@ class Keeper:
         self.address = f"{host}:{self._server.server_address[1]}"
         threading.Thread(target=self._server.serve_forever, args=[0.1], daemon=True).start()
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._ranks)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._ranks = {}
+
     def close(self) -> None:
         self._server.shutdown()
         self._server.server_close()
-        self._ranks.clear()
+        self.clear()
 
     def _serve(self, connection: socket.socket, *_: object) -> None:
         connection.settimeout(_TIMEOUT)
@@ -91,7 +96,7 @@ class Keeper:
             link = Link(connection, self._secret, os.urandom(CHALLENGE_BYTES))
             try:
                 link.send(self._carry_out(link.receive(Request), link))
-            except _Refused as refusal:
+            except Refused as refusal:
                 link.send(Answer(refusal=str(refusal)))
 
     def _carry_out(self, request: Request, link: Link) -> Answer:
@@ -123,14 +128,17 @@ class Keeper:
     def _reserve(self, request: Reserve) -> _Buffer:
         with self._lock:
             if request.term < max((each.term for each in self._ranks.values()), default=0):
-                raise _Refused("a replica of a later term has taken over")
+                raise Refused("a replica of a later term has taken over")
             is_first_use = not self._ranks
-            if keep := request.keep:  # These ranks have moved to other hosts.
-                self._ranks = {n: each for n, each in self._ranks.items() if each.term >= keep.term}
+            # The other ranks have moved to other hosts.
+            ranks, keep = self._ranks.items(), request.keep
+            self._ranks = {
+                number: each for number, each in ranks if each.term >= request.whole_term
+            }
             rank = self._ranks.get(request.rank) or _Rank()
             if len(rank.buffers) < _BUFFERS_OF_A_RANK and all(each.label for each in rank.buffers):
                 if reason := why_no_room(request.host_bytes, self._held_bytes()):
-                    raise _Refused(reason)
+                    raise Refused(reason)
                 rank.buffers.append(_Buffer())
             self._ranks[request.rank], rank.term = rank, request.term
             if is_first_use:
@@ -144,7 +152,7 @@ class Keeper:
         with self._lock:
             rank = self._ranks.get(label.rank) or _Rank()
             if path not in [each.path for each in rank.buffers]:
-                raise _Refused("a replica of a later term has taken over")
+                raise Refused("its buffer has been freed")
             rank.term = max(rank.term, label.version.term)
             for buffer in rank.buffers:
                 if buffer.path == path:
@@ -157,7 +165,7 @@ class Keeper:
             for buffer in (self._ranks.get(rank) or _Rank()).buffers:
                 if (label := buffer.label) and label.version == version:
                     return buffer, label
-        raise _Refused("it is gone")
+        raise Refused("it is gone")
 
     def _held_bytes(self) -> int:
         buffers = (each for rank in self._ranks.values() for each in rank.buffers)

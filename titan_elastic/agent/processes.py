@@ -24,6 +24,7 @@ from titan_elastic.ipc.agent_messages import (
     AgentLost,
     Attach,
     CheckHealth,
+    ClearKeeper,
     CloseAgent,
     CloseChannel,
     Command,
@@ -167,6 +168,9 @@ class Processes:
                 self._run_in_background(self._prepare_trainers(launch, count))
             case StartKeeper(host, secret):
                 self._start_keeper(host, secret)
+            case ClearKeeper():
+                if self._keeper:
+                    self._run_in_background(self._clear_keeper(self._keeper))
             case CheckHealth():
                 self._run_in_background(self._check_health())
             case CloseAgent():
@@ -211,18 +215,22 @@ class Processes:
         self._notify(AgentClosed())
 
     def _start_keeper(self, host: str, secret: str) -> None:
-        def tell(is_in_use: bool) -> None:
-            assert self._keeper
-            self._notify(KeeperChanged(self._keeper.address, is_in_use))
+        loop = asyncio.get_running_loop()
+        try:
+            self._keeper = self._keeper or Keeper(
+                host, secret, partial(loop.call_soon_threadsafe, self._report_keeper)
+            )
+        except OSError as error:
+            self._notify(Warned(f"no snapshots can be kept at {host}: {error}"))
+        self._report_keeper()
 
-        if not self._keeper:
-            on_first_use = partial(asyncio.get_running_loop().call_soon_threadsafe, tell, True)
-            try:
-                self._keeper = Keeper(host, secret, on_first_use)
-            except OSError as error:
-                self._notify(Warned(f"no snapshots can be kept at {host}: {error}"))
-            else:
-                tell(False)
+    async def _clear_keeper(self, keeper: Keeper) -> None:
+        await asyncio.to_thread(keeper.clear)  # The kernel takes seconds to free a large buffer.
+        self._report_keeper()
+
+    def _report_keeper(self) -> None:
+        if self._keeper:
+            self._notify(KeeperChanged(self._keeper.address, self._keeper.is_in_use))
 
     def _notify(self, message: FromAgent, name: str | None = None) -> None:
         self.notifications.add(Notification(message, time.monotonic(), name))

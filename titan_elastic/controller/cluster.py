@@ -104,11 +104,11 @@ class Cluster:
         return ranges if ranges and self.claim(ranges) else None
 
     def take_any(self, count: int) -> list[DeviceRange] | None:
-        """Like `take`, for when no replica runs or will start. Retiring hosts count too."""
+        """Like `take`, for when no replica runs or will start. Retiring hosts come last."""
         ranges = [each for each in self._all_ranges() if each not in self._barred]
         hosts = self._state.hosts
-        ranges.sort(key=lambda e: (not hosts[e.host_id].is_keeper_in_use, e not in self._free))
-        self._free = ranges
+        ranges.sort(key=lambda each: not hosts[each.host_id].is_keeper_in_use)
+        self._free = sorted(ranges, key=lambda each: bool(hosts[each.host_id].retirement))
         return self.take(count)
 
     def find_free(

@@ -92,6 +92,11 @@ class JobEnding:
         if self._state.may_end_unsaved:
             self.is_abandoned = True
 
+    def dismiss_replicas(self) -> None:
+        self._replicas.spares.make_way()
+        for incarnation in self._state.incarnations.values():
+            self._replicas.ask_to_leave(incarnation)
+
     def save_snapshot(self) -> bool:
         """Call once no trainer is left. Returns whether one is started, to save a snapshot."""
         state, saves = self._state, self._state.saves
@@ -139,9 +144,7 @@ class JobEnding:
         self._state.outcome = outcome
         if outcome.name != "stopped":
             self._next_signal_abandons = True
-        self._replicas.spares.make_way()
-        for incarnation in self._state.incarnations.values():
-            self._replicas.ask_to_leave(incarnation)
+        self.dismiss_replicas()
 
 
 def judge(outcome: Outcome, saves: SaveStatus, last_step: int, folder: Path) -> Outcome:

@@ -1,9 +1,14 @@
-"""Tells the trainers which keepers hold their snapshots."""
+"""Tells the trainers which keepers hold their snapshots, and has those freed in the end."""
+
+import time
 
 from titan_elastic.controller.cluster import Cluster
-from titan_elastic.ipc.agent_messages import Forward
+from titan_elastic.ipc.agent_messages import ClearKeeper, Forward
 from titan_elastic.ipc.journal import JobState
 from titan_elastic.ipc.trainer_messages import UseKeepers
+
+# Snapshots stay for this many seconds after a second replica has the state, in case it fails again.
+_KEPT_SECONDS = 60.0
 
 
 class Keepers:
@@ -11,6 +16,17 @@ class Keepers:
         self._state, self._cluster = state, cluster
         # By incarnation and host, the last message.
         self._sent: dict[tuple[str, str], UseKeepers] = {}
+        self._needed_at = time.monotonic()
+
+    def free_unless_needed(self) -> None:
+        state, now = self._state, time.monotonic()
+        if len(state.staying_holders) < 2:
+            self._needed_at = now
+        elif now > self._needed_at + _KEPT_SECONDS:
+            self._needed_at, state.snapshot_step = now, 0
+            for host in self._cluster.hosts:
+                if host.state.is_keeper_in_use:
+                    host.send(ClearKeeper())
 
     def announce(self) -> None:
         """Tells each admitted incarnation of what has changed for it.

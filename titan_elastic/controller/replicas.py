@@ -89,17 +89,18 @@ class Replicas:
         self._state.size.wanted = wanted
         self.adjust()
 
-    def adjust(self, vacated: int | None = None) -> None:
+    def adjust(self, vacated: Incarnation | None = None) -> None:
         """Starts and retires what it can now. `vacated` has just left its devices."""
+        self.keepers.free_unless_needed()
         self.keepers.announce()
         if self._state.outcome:
             return
-        size, job = self._state.size, self._state.job
+        size = self._state.size
         size.max_extras = self._max_extras()
         starts = {}
-        for replica in size.to_start(first=vacated):
-            place = self.spares.take() or self._cluster.take(job.cluster.hosts_per_replica)
-            if place is None:
+        for replica in size.to_start(first=vacated.replica if vacated else None):
+            is_own = vacated and vacated.replica == replica
+            if not (place := self._find_place(vacated.device_ranges if vacated and is_own else [])):
                 break
             size.placed.add(replica)
             starts[replica] = place
@@ -115,6 +116,7 @@ class Replicas:
         """Starts a replica of a job that is ending, if there are hosts. It saves and leaves."""
         if ranges := self._cluster.take_any(self._state.job.cluster.hosts_per_replica):
             self._start(0, ranges)
+            self._cluster.write_journal()
         return ranges is not None
 
     def start_keeper(self, host: Host) -> None:
@@ -137,6 +139,15 @@ class Replicas:
         """Has each host keep warm processes waiting, enough for one more start of a replica."""
         for host in hosts:
             host.send(PrepareTrainers(self._launch, self.ranks_per_host))
+
+    def _find_place(self, last: list[DeviceRange]) -> Incarnation | list[DeviceRange] | None:
+        """Takes devices or a spare for a replica, which has just left the devices `last`.
+
+        While peers train on it stays there, since only an audit on those vouches for their work.
+        """
+        if last and self._state.staying_holders and self._cluster.claim(last):
+            return last
+        return self.spares.take() or self._cluster.take(self._state.job.cluster.hosts_per_replica)
 
     def _start(self, replica: int, place: Incarnation | list[DeviceRange]) -> None:
         """Starts a replica on these devices, or makes a spare that replica."""
@@ -292,6 +303,8 @@ class Replicas:
         One whose deadline is only that many seconds away leaves in any case, and saves if it must.
         """
         state = self._state
+        if state.outcome:  # All are leaving, or else one is starting in order to save.
+            return
         staying = [each for each in state.incarnations.values() if not each.is_leaving]
         # How many more hosts the job has than it needs, if nobody else leaves.
         room = self._cluster.usable_hosts + sum(len(self._retirements(each)) for each in staying)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from titan_elastic.controller.cluster import Cluster
 from titan_elastic.controller.host import Host, InboxMessage
 from titan_elastic.controller.recorder import Recorder
-from titan_elastic.ipc.agent_messages import Exited, Kill, Started
+from titan_elastic.ipc.agent_messages import CheckHealth, ExitCause, Exited, Kill, Started
 from titan_elastic.ipc.child_messages import StoreAddress
 from titan_elastic.ipc.journal import DeviceRange, Incarnation, JobState, Stage
 from titan_elastic.ipc.trainer_messages import Ready, Warned
@@ -79,6 +79,13 @@ class Spares:
                 self._start_at = time.monotonic() + self._delay
                 self._delay = min(2 * self._delay, _LONGEST_DELAY)
                 if cause:
-                    text = f"the spare on {host.name} has failed: {cause.summary}"
-                    self._recorder.write(events.Warning(text=text))
-                    self._cluster.count_failure(host)
+                    self._failed(host, cause)
+
+    def _failed(self, host: Host, cause: ExitCause) -> None:
+        """It is not held against the host: the job's own start-up may fail on every one."""
+        text = f"the spare on {host.name} has failed: {cause.summary}"
+        self._recorder.write(events.Warning(text=text))
+        if cause.unkillable_pid:
+            self._cluster.quarantine(host, f"SIGKILL does not end process {cause.unkillable_pid}")
+        else:
+            host.send(CheckHealth())

@@ -130,6 +130,7 @@ class Supervisor:
         # The traceback or stack dump of the last failure since the last commit.
         self._last_detail = ""
         self._slot_seconds = 0.0
+        self._has_lost_the_lighthouse = False
         # What the checks of the hosts have warned of. Most of it is the same on each.
         self._host_warnings = set(state.job.warnings if cluster.has_layout else ())
 
@@ -141,7 +142,7 @@ class Supervisor:
         self._start()
         self._tick()
         await self._handle_while(self._is_running)
-        if self._ending.save_snapshot():
+        if not self._has_lost_the_lighthouse and self._ending.save_snapshot():
             await self._handle_while(self._is_running)
         self._services.finish_metrics()
         self._ending.abandon_after_grace()
@@ -211,10 +212,8 @@ class Supervisor:
         state, recorder, host, name = self._state, self._recorder, delivery.host, delivery.name
         incarnation = state.incarnations.get(name or "")
         service = name if name in self._services.running else None
-        if spare := state.spares.get(name or ""):
-            return self._replicas.spares.handle(spare, host, delivery.message, delivery.rank)
         if name and not (incarnation or service):
-            return  # It has exited, or its host was lost.
+            return self._handle_for_spare(name, delivery)
         match message := delivery.message:
             # A replica dies and comes back, in this order. A timer calls `_restart` halfway.
             case Killed() if incarnation:
@@ -321,6 +320,16 @@ class Supervisor:
             case TimerFired(call):
                 call()
 
+    def _handle_for_spare(self, name: str, delivery: Delivery) -> None:
+        """The group may also have exited or been ended, or its host was lost."""
+        spare, message = self._state.spares.get(name), delivery.message
+        if isinstance(message, Exited):
+            self._hangs.forget(name)
+        if spare and isinstance(message, Heartbeats):
+            self._hangs.judge_replica(spare, delivery.host, message)
+        elif spare:
+            self._replicas.spares.handle(spare, delivery.host, message, delivery.rank)
+
     # A replica dies and comes back.
 
     def _exited(self, incarnation: Incarnation, host: Host, cause: ExitCause | None) -> None:
@@ -410,7 +419,7 @@ class Supervisor:
         for devices in reversed(incarnation.device_ranges):
             self._cluster.give_back(devices)
         self._state.size.vacate(incarnation.replica)
-        self._replicas.adjust(vacated=incarnation.replica)
+        self._replicas.adjust(vacated=incarnation)
 
     def _ready(self, incarnation: Incarnation, cold_slot_seconds: float) -> None:
         if incarnation.stage is not Stage.STARTING:
@@ -562,7 +571,9 @@ class Supervisor:
         if cause and self._is_running():
             will_restart = self._services.restart_after(name, cause)
             if name == LIGHTHOUSE and not will_restart:  # A job can do without its metrics.
+                self._has_lost_the_lighthouse = True
                 self._ending.fail("the lighthouse keeps failing", cause.detail)
+                self._ending.dismiss_replicas()  # One may have been started in order to save.
 
     def _host_ready(self, host: Host, job: JobSpec) -> None:
         if not self._cluster.has_layout:

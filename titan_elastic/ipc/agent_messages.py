@@ -116,6 +116,10 @@ class StartKeeper(Message, frozen=True):
     secret: str
 
 
+class ClearKeeper(Message, frozen=True):
+    """Have the keeper free all its buffers, and answer with `KeeperChanged`."""
+
+
 class MoveLogs(Message, frozen=True):
     """Copy what a group prints to other logs from now on."""
 
@@ -179,6 +183,7 @@ Command = (
     | PrepareTrainers
     | StartRanks
     | StartKeeper
+    | ClearKeeper
     | MoveLogs
     | Forward
     | SendSignal
@@ -264,7 +269,7 @@ class HealthChecked(Message, frozen=True):
 
 
 class KeeperChanged(Message, frozen=True):
-    """The host's keeper has started, or has given out its first buffer."""
+    """The host's keeper has started or been cleared, or has given out its first buffer since."""
 
     # Where it listens, as HOST:PORT.
     address: str

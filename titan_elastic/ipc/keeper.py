@@ -24,6 +24,10 @@ _LONGEST_MESSAGE = 1 << 20
 _PIECE_BYTES = 64 << 20
 
 
+class Refused(OSError):
+    """Unlike after other errors, another try would not help."""
+
+
 class Label(Struct, frozen=True):
     """Describes one rank's shard of a snapshot: its tensors' bytes, and then their description."""
 
@@ -49,6 +53,8 @@ class Reserve(Message, frozen=True):
     term: int
     # The snapshot that must stay.
     keep: StateVersion | None
+    # The term of the newest snapshot that all ranks know to be whole, or zero.
+    whole_term: int
     # What snapshots will take of the host's memory in all.
     host_bytes: int
 
@@ -119,7 +125,7 @@ class Link:
         """Returns the keeper's next answer, unless that is a refusal."""
         answer: Answer = self.receive(Answer)
         if answer.refusal:
-            raise OSError(answer.refusal)
+            raise Refused(answer.refusal)
         return answer
 
     def send_bytes(self, descriptor: int, size: int) -> None:

@@ -153,6 +153,8 @@ class Session:
         """Returns once the controller lets this replica join. Under torchrun it does not wait."""
         heartbeat = self.context.heartbeat
         heartbeat.switch(Phase.WAITING)
+        # The controller may signal all ranks once rank 0 is ready, so they need their handlers.
+        self.context.intra_replica.all(True)
         if admission := self.context.agent.wait_for_admission(
             self._lose_peer, self._use_lighthouse, heartbeat.first_guess
         ):

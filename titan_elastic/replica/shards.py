@@ -10,10 +10,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import accumulate
 
+import msgspec
 import torch
 
 from titan_elastic.ipc import keeper
-from titan_elastic.ipc.keeper import Answer, Drop, Get, Label, ListShards, Put, Reserve, Seal
+from titan_elastic.ipc.keeper import (
+    Answer,
+    Drop,
+    Get,
+    Label,
+    ListShards,
+    Put,
+    Refused,
+    Reserve,
+    Seal,
+)
 from titan_elastic.ipc.signing import sign, verify
 from titan_elastic.ipc.trainer_messages import UseKeepers
 from titan_elastic.protocol.messages import StateVersion
@@ -100,20 +111,19 @@ class Shards:
         # Of the last copy: its size, its signed description, and what waits for its end.
         self._tensor_bytes, self._description = 0, b""
         self._waits: list[Callable[[], object]] = []
-        # The wall and the CPU seconds of its work in the background, and both clocks at its start.
-        self._busy, self._began = [0.0, 0.0], (0.0, 0.0)
-        # What that work has cost training, in seconds. It is set when the copy is sealed.
+        self._digest: Future[int] = Future()
+        # What its work in the background has cost training so far, in seconds.
         self.background_cost = 0.0
         self._fetched: tuple[torch.Tensor, Label] | None = None
 
     def reserve(self, term: int, keep: StateVersion | None) -> Future[str]:
         """Gets a buffer ready for `copy`. The future raises OSError, or gives an empty warning."""
         size = self._tensor_bytes or sum(each.nbytes + _ALIGNMENT for each in self._state.tensors())
-        return self._thread.submit(self._reserve, term, keep, size)
+        return self._thread.submit(self._reserve, self._room(term, keep, size), size)
 
     def copy(self, midway: Callable[[], None]) -> None:
         """Begins to copy the state. Its `tensors` must not change until `wait_for_copy` returns."""
-        self._busy, self._began = [0.0, 0.0], (time.monotonic(), time.process_time())
+        self.background_cost = 0.0
         description, tensors = self._state.describe(), self._state.tensors()
         specs = [*description.value_specs, *map(TensorSpec.of, tensors)]
         whole = pickle.dumps((replace(description, values=()), specs))
@@ -125,14 +135,17 @@ class Shards:
         for view, value in zip(views, description.values, strict=False):  # A pass may change these.
             view.copy_(value.detach())
         pairs = list(zip(views[count:], tensors, strict=True))
+        copied = None
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
                 for view, tensor in (pair for pair in pairs if not pair[1].is_cpu):
                     view.copy_(tensor, non_blocking=True)
-            self._waits.append(self._stream.record_event().synchronize)
+            copied = self._stream.record_event()
+            self._waits.append(copied.synchronize)
         on_host = [pair for pair in pairs if pair[1].is_cpu]
         self._waits.append(self._thread.submit(self._copy_on_host, on_host, midway).result)
+        self._digest = self._thread.submit(self._finish_copy, buffer, copied)
 
     def wait_for_copy(self) -> None:
         while self._waits:
@@ -147,15 +160,21 @@ class Shards:
         """
         return self._thread.submit(self._seal, version, term, keep, unsaved_seconds)
 
-    def survey_keepers(self) -> dict[str, tuple[Label, ...]]:
-        """Returns the labels that each keeper has. One that does not answer has none."""
+    def free(self) -> None:
+        """Lets go of buffers that the keeper has freed."""
+        if self._buffers:
+            self._thread.submit(self._free)
 
-        def labels_at(address: str) -> tuple[Label, ...]:
+    def survey_keepers(self) -> dict[str, tuple[Label, ...] | None]:
+        """Returns the labels that each keeper has, or None for one that does not answer."""
+
+        def labels_at(address: str) -> tuple[Label, ...] | None:
             with contextlib.suppress(OSError):
                 return self._ask(address, ListShards()).labels
-            return ()
+            return None
 
-        addresses = self._keepers.in_use
+        keepers = self._context.agent.keepers
+        addresses = keepers.in_use if keepers else ()
         with ThreadPoolExecutor(_MOST_KEEPERS_AT_ONCE) as threads:
             return dict(zip(addresses, threads.map(labels_at, addresses), strict=True))
 
@@ -197,7 +216,9 @@ class Shards:
             return link.answer()
 
     def _room(self, term: int, keep: StateVersion | None, size: int) -> Reserve:
-        return Reserve(self._context.rank, term, keep, size * self._options.shards_on_a_host)
+        """`keep` must be whole."""
+        host_bytes = size * self._options.shards_on_a_host
+        return Reserve(self._context.rank, term, keep, keep.term if keep else 0, host_bytes)
 
     def _open(self, room: Reserve) -> _Buffer:
         """Reserves a buffer. It stays open from one snapshot to the next, as pinning is slow."""
@@ -211,42 +232,53 @@ class Shards:
             self._buffers.pop(0).close()
         return new
 
-    def _reserve(self, term: int, keep: StateVersion | None, size: int) -> str:
-        self._open(self._room(term, keep, size)).make_room(size, self._device)
+    def _free(self) -> None:
+        while self._buffers:
+            self._buffers.pop().close()
+
+    def _reserve(self, room: Reserve, size: int) -> str:
+        self._open(room).make_room(size, self._device)
         return ""
 
     @contextlib.contextmanager
-    def _timed(self) -> Iterator[None]:
-        wall, cpu = time.monotonic(), time.thread_time()
-        try:
-            yield
-        finally:
-            self._busy[0] += time.monotonic() - wall
-            self._busy[1] += time.thread_time() - cpu
+    def _charged(self) -> Iterator[None]:
+        """Surrounds work in the background. It slows a trainer on a CPU while that computes."""
+        started, others = time.monotonic(), time.process_time() - time.thread_time()
+        yield
+        seconds = time.monotonic() - started
+        computed = 0.0 if self._stream else time.process_time() - time.thread_time() - others
+        self.background_cost += min(max(computed, _LEAST_SLOWDOWN * seconds), seconds)
 
     def _copy_on_host(
         self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], midway: Callable[[], None]
     ) -> None:
         def copy(some: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
             if some:  # One call, since each has to win the GIL back from the trainer.
-                with self._timed():
+                with self._charged():
                     torch._foreach_copy_([to for to, _ in some], [tensor for _, tensor in some])
 
         copy(pairs[: len(pairs) // 2])
         midway()
         copy(pairs[len(pairs) // 2 :])
 
+    def _finish_copy(self, buffer: _Buffer, copied: torch.cuda.Event | None) -> int:
+        """Appends the description, and returns the digest. The pass leaves the host time for it."""
+        with self._charged():
+            if copied:
+                copied.synchronize()
+            with open(buffer.descriptor, "r+b", closefd=False) as file:
+                file.seek(self._tensor_bytes)
+                file.write(self._description)
+            description = torch.frombuffer(bytearray(self._description), dtype=torch.uint8)
+            return Digest([buffer.memory[: self._tensor_bytes], description]).value()
+
     def _seal(
         self, version: StateVersion, term: int, keep: StateVersion | None, unsaved_seconds: float
     ) -> str:
         buffer, keepers, start, warning = self._buffers[-1], self._keepers, self._tensor_bytes, ""
-        with self._timed():
-            with open(buffer.descriptor, "r+b", closefd=False) as file:
-                file.seek(start)
-                file.write(self._description)
-            description = torch.frombuffer(bytearray(self._description), dtype=torch.uint8)
-            size, digest = start + len(description), Digest([buffer.memory[:start], description])
-            label = Label(version, self._context.rank, start, size, digest.value(), unsaved_seconds)
+        size, digest = start + len(self._description), self._digest.result()
+        label = Label(version, self._context.rank, start, size, digest, unsaved_seconds)
+        with self._charged():
             self._ask(keepers.own, Seal(buffer.path, label))
             if keepers.partner:
                 try:
@@ -258,15 +290,8 @@ class Shards:
                         to.answer()
                 except OSError as error:
                     warning = f"{keepers.partner} does not take a second copy: {error}"
-        self.background_cost = self._busy[0] * self._slowdown()
-        self._reserve(term, version, start)
+        self._reserve(msgspec.structs.replace(self._room(term, keep, start), keep=version), start)
         return warning
-
-    def _slowdown(self) -> float:
-        """A trainer on a CPU is slowed for as much of the time as it computes."""
-        wall, cpu = time.monotonic() - self._began[0], time.process_time() - self._began[1]
-        share = 0.0 if self._stream else (cpu - self._busy[1]) / wall
-        return min(max(share, _LEAST_SLOWDOWN), 1.0)
 
     def _fetch(self, version: StateVersion, address: str, term: int) -> Label:
         rank, own = self._context.rank, self._keepers.own
@@ -282,7 +307,7 @@ class Shards:
         parts = memory[: label.tensor_bytes], memory[label.tensor_bytes :]
         if Digest(parts).value() != label.digest:
             self._ask(address, Drop(rank, version))
-            raise OSError("it is damaged")
+            raise Refused("it is damaged")
         if address != own:
             self._ask(own, Seal(path, label))
         self._fetched = memory, label

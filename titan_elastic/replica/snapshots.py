@@ -6,13 +6,13 @@ the snapshot before it stays, so a death at any moment leaves one that is whole.
 """
 
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from enum import IntEnum
 from functools import partial
 
-from titan_elastic.ipc.keeper import Label
+from titan_elastic.ipc.keeper import Label, Refused
 from titan_elastic.policy.hangs import Phase
 from titan_elastic.protocol.messages import SnapshotSearch, StateVersion
 from titan_elastic.protocol.plans import Commit, Plan
@@ -22,6 +22,8 @@ from titan_elastic.replica.shards import Shards
 
 # The seconds from a failure until the next try.
 _RETRY_INTERVAL = 30.0
+# How often a keeper that does not answer is asked for a restore, and the seconds in between.
+_TRIES, _PAUSE = 5, 1.0
 
 
 class Progress(IntEnum):
@@ -70,15 +72,18 @@ class Snapshots:
     def follow(self, plan: Commit, passes_change_state: bool) -> None:
         """Call before the first pass after a commit. Begins a snapshot if one is due."""
         member, is_due, self._is_due = self.member, self._is_due, False
+        keepers, self.search = self.context.agent.keepers, SnapshotSearch()
         if len(plan.quorum.holders) > 1:  # Another replica may be the next to use the buffers.
             self.kept = self._sealing = self._task = None
+            if keepers and keepers.own not in keepers.in_use:
+                self._shards.free()
         elif is_due and plan.units and not plan.donors:
             self._began, self._paused = time.monotonic(), 0.0
             self._copying, self._has_copy_failed = member.state_version, False
             self._pause_for(self._shards.copy, partial(self._inject, "snapshot", member.step + 1))
             if passes_change_state:
                 self.end_copy()
-        elif self.context.agent.keepers and self._is_idle():
+        elif keepers and self._is_idle():
             self._task = self._shards.reserve(member.term, self.kept)
 
     def end_copy(self) -> None:
@@ -119,21 +124,15 @@ class Snapshots:
 
     def look(self, term: int) -> None:
         """Finds the newest whole snapshot, for the next report."""
-        keepers, self._found = self.context.agent.keepers, {}
-        if self.context.rank == 0 and keepers:
-            ranks = self.context.intra_replica.size
-            places: dict[StateVersion, list[list[str]]]
-            places = defaultdict(lambda: [[] for _ in range(ranks)])
-            with self.context.heartbeat(Phase.WAITING):
-                for address, labels in self._shards.survey_keepers().items():
-                    for label in labels:
-                        places[label.version][label.rank].append(address)
-            self._found = {
-                version: by_rank
-                for version, by_rank in places.items()
-                if all(by_rank) and version.term > keepers.spoiled_term
-                if version not in self._passed_over
-            }
+        self._found = {}
+        with self.context.heartbeat(Phase.WAITING):
+            for _ in range(_TRIES if self.context.rank == 0 else 0):
+                labels = self._shards.survey_keepers()
+                self._found = self._whole_snapshots(labels)
+                if self._found or None not in labels.values():
+                    break
+                time.sleep(_PAUSE)
+        keepers = self.context.agent.keepers
         newest = max(self._found, key=lambda each: (each.term, each.step), default=None)
         is_near = bool(newest and keepers and keepers.own in self._found[newest][0])
         self.search = SnapshotSearch(term, newest, is_near)
@@ -143,18 +142,11 @@ class Snapshots:
 
         The member keeps its state, unless the load has failed half way.
         """
-        intra_replica, label = self.context.intra_replica, None
+        intra_replica = self.context.intra_replica
         places = intra_replica.broadcast(self._found.get(version, []))[self.context.rank]
-        keepers = self.context.agent.keepers
         self.search, self.kept = SnapshotSearch(), None
         self._is_due, self._sealing, self._task = False, None, None
-        # This host's copy first, so that only shards which it lacks cross the network.
-        for address in sorted(places, key=lambda each: not (keepers and each == keepers.own)):
-            try:
-                label = self._shards.fetch(version, address, self.member.term)
-                break
-            except OSError as error:
-                self._pass_over(version, f"at {address}", error)
+        label = self._fetch(version, places)
         if intra_replica.all(label is not None):
             self.member.adopt(None)
             try:
@@ -170,6 +162,42 @@ class Snapshots:
 
     def close(self) -> None:
         self._shards.close()
+
+    def _whole_snapshots(
+        self, labels: Mapping[str, Sequence[Label] | None]
+    ) -> dict[StateVersion, list[list[str]]]:
+        keepers, ranks = self.context.agent.keepers, self.context.intra_replica.size
+        places: dict[StateVersion, list[list[str]]] = defaultdict(
+            lambda: [[] for _ in range(ranks)]
+        )
+        for address, own in labels.items():
+            for label in own or ():
+                places[label.version][label.rank].append(address)
+        return {
+            version: by_rank
+            for version, by_rank in places.items()
+            if all(by_rank) and version not in self._passed_over
+            if keepers and version.term > keepers.spoiled_term
+        }
+
+    def _fetch(self, version: StateVersion, places: Sequence[str]) -> Label | None:
+        """Tries this host's copy first, so that only shards which it lacks cross the network."""
+        keepers = self.context.agent.keepers
+        tries = deque(
+            (each, 1)
+            for each in sorted(places, key=lambda each: not (keepers and each == keepers.own))
+        )
+        while tries:
+            address, count = tries.popleft()
+            try:
+                return self._shards.fetch(version, address, self.member.term)
+            except OSError as error:
+                if isinstance(error, Refused) or count == _TRIES:
+                    self._pass_over(version, f"at {address}", error)
+                else:
+                    tries.append((address, count + 1))
+                    time.sleep(_PAUSE)
+        return None
 
     def _progress(self) -> Progress:
         if not self._task:

@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from titan_elastic.ipc.keeper import Label
+from titan_elastic.ipc.keeper import Label, Refused
 from titan_elastic.ipc.trainer_messages import UseKeepers
 
 
@@ -19,6 +19,11 @@ class Keepers:
 
     def __init__(self, ranks):
         self.ranks, self.buffers, self.spoiled_term = ranks, {}, 0
+        # For each of the next requests of a restore, whether it gets no answer.
+        self.silences = []
+
+    def stalls(self):
+        return self.silences and self.silences.pop(0)
 
     def message(self, replica, rank):
         partner = (replica, 1 - rank) if self.ranks == 2 else (int(not replica), 0)
@@ -82,16 +87,23 @@ class Shards:
 
     def survey_keepers(self):
         labels = {}
+        if self._keepers.stalls():
+            return {"any": None}
         for (host, _), two in self._keepers.buffers.items():
             labels.setdefault(host, []).extend(each.label for each in two if each.label)
         return labels
 
+    def free(self):
+        self._buffer = None
+
     def fetch(self, version, address, term):
+        if self._keepers.stalls():
+            raise TimeoutError
         if not (buffer := self._keepers.find(tuple(address), self._rank.rank, version)):
-            raise OSError("it is gone")
+            raise Refused("it is gone")
         if not buffer.content:
             buffer.label = None
-            raise OSError("it is damaged")
+            raise Refused("it is damaged")
         self._fetched = buffer.content
         return buffer.label
 
