@@ -865,6 +865,13 @@ def test_a_whole_initial_checkpoint_needs_the_same_number_of_streams(clean, chec
     assert check(settings | {"checkpoint.exclude_from_loading": ["dataloader"]})["problems"] == []
 
 
+def test_the_launch_says_what_snapshots_take_and_if_this_host_lacks_that(check):
+    assert "snapshots: 148 MB of each host's memory" in check(OFF)["description"]
+    assert not any("snapshots" in each for each in check(OFF)["warnings"])
+    too_large = check(OFF | {"model.name": "llama3", "model.flavor": "405B"})
+    assert any("will use the disk in place of snapshots" in each for each in too_large["warnings"])
+
+
 def test_the_launch_says_what_is_saved_where_and_how_large_it_is(check, tmp_path):
     assert check(OFF)["description"][-1] == (
         "safety checkpoint: the whole training state (about 74 MB), after 30 unsaved minutes and "
@@ -903,6 +910,7 @@ def test_all_ranks_go_back_to_one_step_and_skip_what_one_finds_damaged(start):
     }
     # The checkpoint of step 20 appears while the replicas find that they disagree.
     faults = ["slow:step=20:replica=0:phase=checkpoint:seconds=5", "bit_flip:step=22:phase=apply"]
+    faults.append("bit_flip:step=22:replica=0:phase=apply")
     job = start(settings | {"inject": faults}).wait()
     states = job.states(but=22)
     assert [event["step"] for event in job.events("restored")] in ([10], [20])

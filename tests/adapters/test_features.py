@@ -148,8 +148,9 @@ def test_the_8b_config_passes_a_dry_run_for_a_cluster_that_is_not_there(start):
     assert "parameters: 8,030,261,248" in job.console
     # 16 bytes a parameter, over 8 ranks. The lone survivor of 8 keeps one float32 sum waiting.
     assert "device memory of a rank: 16.5 GB (16.1 GB of weights" in job.console
-    assert "host memory of a rank: 16.7 GB (4.4 GB at most for finished work" in job.console
+    assert "host memory of a rank: 40.8 GB (4.4 GB at most for finished work" in job.console
     assert "12.0 GB in a replica that is healed of an outdated state" in job.console
+    assert "24.1 GB of snapshots while one replica trains alone" in job.console
     assert "a step takes 2.00 times as long" in job.console
     assert "lower training.local_batch_size" in job.console
     assert not job.folder.exists()

@@ -108,7 +108,8 @@ def test_what_cannot_be_mended_stops_the_job_with_the_reason(start):
     poisoned = start({"probe.poisoned_row": 2408}, name="poisoned")
     unsaved, kills = {"max_unsaved_minutes": 0}, [f"kill:step=5:replica={r}" for r in (0, 1)]
     lost = start(unsaved | {"inject": kills}, name="lost")
-    split = start(unsaved | {"inject": ["bit_flip:step=4:phase=apply"]}, name="split")
+    flips = [f"bit_flip:step=4:replica={replica}:phase=apply" for replica in (0, 1)]
+    split = start(unsaved | {"inject": flips}, name="split")
 
     assert "step 5, slot 1: the loss or the gradient is not finite" in poisoned.wait(1).console
     assert [event["replica"] for event in poisoned.events("not_finite")] == [1, 0]
@@ -125,6 +126,7 @@ def test_checkpoints_carry_the_job_through_a_dead_writer_total_loss_and_a_split_
         "kill:step=5:replica=0:phase=checkpoint",
         "kill:step=18:replica=0",
         "kill:step=18:replica=1:rank=1",
+        "bit_flip:step=24:replica=0:phase=apply",
         "bit_flip:step=24:replica=1:rank=1:phase=apply",
     ]
     settings = SHARDED | SAVING | {"checkpoint.keep_latest_k": 3, "checkpoint.async_mode": "async"}

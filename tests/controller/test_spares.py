@@ -88,7 +88,9 @@ def test_a_replica_whose_host_lives_moves_to_the_spare_only_if_nobody_trains(tra
 
 def test_a_frozen_spare_is_killed(training):
     job, (*_, spare) = training
-    job.deliver(THIRD, Heartbeats({0: Heartbeat(Phase.WAITING, silent_seconds=1e4)}), host=spare)
+    job.supervisor._hangs._timeout = 1e-9
+    silent = Heartbeats({0: Heartbeat(Phase.WAITING, silent_seconds=1e4)})
+    job.deliver(THIRD, silent, silent, host=spare)
     assert [each.name for each in spare.sent(KillHung)] == [THIRD]
 
 
@@ -152,6 +154,15 @@ def alone(launch):
 def kill_replica(job, hosts):
     for host in hosts:
         job.deliver(FIRST, Exited(KILLED), host=host)
+
+
+def test_a_hang_is_waited_out_only_for_the_training_since_the_snapshot(alone):
+    job, _ = alone
+    hangs, replica = job.supervisor._hangs, job.state.incarnations[FIRST]
+    hangs._saved_at -= 1000
+    assert hangs._seconds_at_stake(replica) > 999
+    job.deliver(FIRST, Committed(1, 10, 9, "ab", 2.5, 64, (0,), (0,), 0.1, snapshot_step=9))
+    assert hangs._seconds_at_stake(replica) == 0
 
 
 def test_only_the_lost_host_is_replaced_and_the_others_keep_their_ranks(alone):

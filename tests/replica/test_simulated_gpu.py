@@ -333,10 +333,11 @@ def test_a_snapshot_is_copied_beside_the_pass_and_gives_the_same_bits(kind):
 
 
 def test_a_snapshot_that_the_next_step_does_not_wait_for_is_found(monkeypatch):
-    monkeypatch.setattr(Shards, "_finish_copy", lambda *_: 0)
+    finish = Shards._finish_copy
+    monkeypatch.setattr(Shards, "_finish_copy", lambda self, buffer, _: finish(self, buffer, None))
     monkeypatch.setattr(Shards, "wait_for_copy", lambda self: None)
     first, _ = train_through_the_loss_of_the_only_replica(OnGpu)
-    assert any("races with aten.copy_" in each for each in first.gpu.races)
+    assert "aten.add_ races with aten.copy_" in first.gpu.races
 
 
 def test_a_norm_is_taken_of_an_aligned_copy(monkeypatch):

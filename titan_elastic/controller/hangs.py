@@ -71,7 +71,7 @@ class HangMonitor:
         self._saved_step, self._saved_at = state.saves.step or 0, time.monotonic()
 
     def saved(self, step: int) -> None:
-        """Notes that a step is on disk, so that nothing is lost with a replica that holds it."""
+        """Notes that a step has a checkpoint or a snapshot, and is not lost with its holder."""
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def forget(self, name: str) -> None:

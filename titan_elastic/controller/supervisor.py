@@ -441,11 +441,11 @@ class Supervisor:
     def _restored(self, incarnation: Incarnation, restored: Restored) -> None:
         step = restored.step
         incarnation.holds(step, step)
+        self._hangs.saved(step)
         self._services.metrics_are_resumed |= step > 0
         self._was_finished_before = restored.finished
         self._state.snapshot_step = step if restored.from_snapshot else 0
         if not restored.from_snapshot:
-            self._hangs.saved(step)
             self._state.saves.step = step or None
         self._recorder.reported(incarnation.replica, restored)
         self._go_back_to(step)
@@ -459,6 +459,8 @@ class Supervisor:
             state.waiting_for = None
             self._go_back_to(commit.previous_step)
             state.term, state.step = commit.term, step
+            if commit.snapshot_step > state.snapshot_step:
+                self._hangs.saved(commit.snapshot_step)
             self._recorder.committed(commit)
         self._recorder.took_part(incarnation.replica, step)
         replicas.restart_policy.committed(incarnation.replica, step)

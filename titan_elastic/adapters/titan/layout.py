@@ -112,7 +112,7 @@ def resolve(
 
 def _shards_on_a_host(section: Any, ranks: int) -> int:
     """Each rank has two buffers on its own host, and on a cluster two on another."""
-    if not (section.enable and section.snapshot_budget_percent):
+    if not (section.enable and section.snapshot_budget_percent and section.min_replica_size == 1):
         return 0
     hosts: int = section.hosts_per_replica
     return (4 if hosts > 1 else 2) * ranks // hosts

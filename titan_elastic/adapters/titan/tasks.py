@@ -158,12 +158,12 @@ def _check(job: TitanJob, task: CheckJob) -> JobChecked:
     )
     check_survivable(faults, checks)
     description = describe(job, layout)
-    if section.enable:
-        description.append(describe_saving(job, size))
     if for_snapshots and layout.replicas == 1:
         description.append(
             f"snapshots: {host_memory.format_bytes(for_snapshots)} of each host's memory"
         )
+    if section.enable:
+        description.append(describe_saving(job, size))
     if task.dry_run:
         description += describe_work_units(job, layout) + describe_memory(job, layout)
     spec = JobSpec(
