@@ -1,16 +1,20 @@
-"""Whatever an optimizer holds comes back bit for bit: from a heal, a backup and a checkpoint."""
+"""Whatever an optimizer holds comes back bit for bit, from a peer, from memory and from disk."""
 
 import sys
+from contextlib import closing
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from harness import USER_CODE
+from plain_job import SECRET, shards_of
 from small_trainer import SmallTrainer
 from torchtitan.components import checkpoint as titan_checkpoint
 
+from titan_elastic.agent.keeper import Keeper
 from titan_elastic.config import ConfigError
+from titan_elastic.protocol.messages import StateVersion
 from titan_elastic.replica.comm import heal
 from titan_elastic.replica.tensors import Digest
 
@@ -49,6 +53,18 @@ def copy_by_a_heal(connect, donor, joiner):
     sending.result()()
 
 
+def copy_by_a_snapshot(writer, reader):
+    version = StateVersion(1, writer.step, "")
+    with closing(Keeper("127.0.0.1", SECRET, list)) as keeper:
+        first, second = (shards_of(each.state, [keeper.address], 0) for each in (writer, reader))
+        first.reserve(1, None).result()
+        first.copy(list)
+        first.wait_for_copy()
+        first.seal(version, 1, None, 0.0).result()
+        second.fetch(version, keeper.address, 2)
+        second.load()
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_optimizer_goes_on_as_if_nothing_had_happened(tmp_path, connect, name):
@@ -59,10 +75,12 @@ def test_an_optimizer_goes_on_as_if_nothing_had_happened(tmp_path, connect, name
     restore = resumed.state.back_up(list)
     copy_by_a_heal(connect, new(tmp_path / "c").train(9), resumed)
     restore()
+    copy_by_a_snapshot(donor, replaced := new(tmp_path / "d"))
 
     assert resumed.step == joiner.step == 5
     assert resumed.warnings() == ""
     assert resumed.train(9).digest() == joiner.train(9).digest() == donor.train(9).digest()
+    assert replaced.train(9).digest() == donor.digest()
 
 
 def test_a_checksum_covers_the_scales_of_a_quantised_moment(tmp_path):

@@ -1,5 +1,7 @@
 """Whatever TorchTitan trains survives a kill and ends on the clean run's state."""
 
+import os
+import signal
 import sys
 
 import pytest
@@ -91,6 +93,27 @@ def test_a_kill_and_a_heal_change_nothing(start, features):
     losses = [event["loss"] for event in job.events("step")]
     assert losses == [event["loss"] for event in clean.events("step")]
     assert 5 < losses[0] < 7  # About ln(256), so no rank's loss is counted twice or left out.
+
+
+ALONE = LONG | {"DiLoCo": {"semi_sync_method": "diloco", "sync_steps": 2}}
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        *(pytest.param(case, id=name, marks=pytest.mark.soak) for name, case in ALONE.items()),
+        *(pytest.param(case, id=name, marks=needs_gpus(n)) for name, (n, case) in ON_GPUS.items()),
+    ],
+)
+def test_a_kill_and_a_snapshot_change_nothing(start, features):
+    settings = DETERMINISTIC | {"training.steps": 40, "group_size": 1} | features
+    job = start(settings | {"snapshot_budget_percent": 100}, paced=True)
+    job.wait_for("step", lambda event: "snapshot_step" in event)
+    os.kill(job.pids(0)[-1], signal.SIGKILL)
+    job.release().wait()
+
+    assert [event["from_snapshot"] for event in job.events("restored")] == [True]
+    assert job.events("corrupt") == [] and job.checksum() == clean_run(settings).checksum()
 
 
 @pytest.mark.long

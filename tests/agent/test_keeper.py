@@ -4,22 +4,18 @@ import contextlib
 import gc
 import os
 import socket
-from types import SimpleNamespace
 
 import pytest
 import torch
 from harness import wait_until
 from plain_engine import PlainEngine, batch_at
+from plain_job import SECRET, shards_of
 
 from titan_elastic.agent.keeper import Keeper
 from titan_elastic.devices import host_memory
 from titan_elastic.ipc import keeper as wire
 from titan_elastic.ipc.keeper import Get, Link, ListShards
-from titan_elastic.ipc.trainer_messages import UseKeepers
 from titan_elastic.protocol.messages import StateVersion
-from titan_elastic.replica.shards import Shards
-
-SECRET = "secret"
 
 
 @pytest.fixture
@@ -44,10 +40,7 @@ class Rank:
     def __init__(self, keepers, own, partner="", rank=0, term=1):
         self.engine, self.average, self.term, self.kept = PlainEngine(own), Average(), term, None
         self.engine.state.objects["average"] = self.average
-        agent = SimpleNamespace(keepers=UseKeepers(keepers[own], partner, tuple(keepers), 0))
-        context = SimpleNamespace(rank=rank, agent=agent, identity=SimpleNamespace(secret=SECRET))
-        options = SimpleNamespace(transfer_timeout=60, shards_on_a_host=2)
-        self.shards = Shards(context, options, self.engine.state, self.engine.device)
+        self.shards = shards_of(self.engine.state, keepers, own, partner, rank)
 
     def step_and_copy(self, step):
         self.engine.local_step(step, [batch_at(0, step)])

@@ -142,6 +142,25 @@ def test_an_added_host_works_as_a_spare_and_stands_in_for_a_lost_one(network):
     assert job.incidents() == [("host lost", [0])]
 
 
+@pytest.mark.soak
+def test_a_spare_takes_over_another_slot_than_it_has_warmed_up_on_with_the_compiled_code(
+    network, tmp_path
+):
+    net = network(hosts=3)
+    for host in net.hosts:
+        net.start_worker(host, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / host))
+    settings = {"semi_sync_method": "local_sgd", "sync_steps": 2, "training.steps": 60}
+    compiled = {"compile.enable": True, "compile.components": ["loss"]}
+    job = net.start_job(settings | compiled | {"spare_hosts": 1})
+    [spare] = job.wait_for("spare_ready")["hosts"]
+    net.workers[wait_for_all_replicas(job, starts=2)[1][0]].kill_all()
+
+    assert wait_for_all_replicas(job, starts=3)[1] == [spare]
+    assert job.release().wait().events("step")[-1]["slots"] == [0, 1]
+    assert job.faults() == [(1, "host lost")] and job.events("corrupt") == []
+    assert [each.name for each in (job.folder / ".compiled").iterdir()] == ["stage0-device0"]
+
+
 _SLOW_IMPORT = """
 import os, sys, time
 if "HYPERACTOR_MESH_BOOTSTRAP_MODE" in os.environ and not os.path.exists(os.environ["SLEPT"]):

@@ -337,7 +337,7 @@ def test_a_snapshot_that_the_next_step_does_not_wait_for_is_found(monkeypatch):
     monkeypatch.setattr(Shards, "_finish_copy", lambda self, buffer, _: finish(self, buffer, None))
     monkeypatch.setattr(Shards, "wait_for_copy", lambda self: None)
     first, _ = train_through_the_loss_of_the_only_replica(OnGpu)
-    assert "aten.add_ races with aten.copy_" in first.gpu.races
+    assert "aten._foreach_add_ races with aten.copy_" in first.gpu.races
 
 
 def test_a_norm_is_taken_of_an_aligned_copy(monkeypatch):

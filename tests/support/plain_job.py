@@ -4,23 +4,28 @@ import contextlib
 import os
 import threading
 from concurrent.futures import Future
+from types import SimpleNamespace
 from unittest import mock
 from urllib.parse import urlsplit
 
+import torch
 import torch.distributed as dist
 from plain_engine import ROWS, MemoryStorage, PlainEngine
 from torchft.coordination import LighthouseServer
 
+from titan_elastic.ipc.trainer_messages import UseKeepers
 from titan_elastic.protocol.messages import Roster
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.context import ReplicaIdentity
 from titan_elastic.replica.heartbeat import HeartbeatSender
 from titan_elastic.replica.main import connect_ranks, open_session
 from titan_elastic.replica.options import ReplicaOptions
+from titan_elastic.replica.shards import Shards
 
 MICROBATCHES = 2
 # The seconds after which a test gives up on something that should take a moment.
 TIMEOUT = 60
+SECRET = "secret"
 
 
 class Lost(Exception):
@@ -66,6 +71,14 @@ def options_for(settings, backend="gloo", **options):
         final_save_timeout=0,
         **options,
     )
+
+
+def shards_of(state, keepers, own, partner="", rank=0):
+    """`own` is the index of its host's keeper among the addresses `keepers`."""
+    agent = SimpleNamespace(keepers=UseKeepers(keepers[own], partner, tuple(keepers), 0))
+    context = SimpleNamespace(rank=rank, agent=agent, identity=SimpleNamespace(secret=SECRET))
+    options = SimpleNamespace(transfer_timeout=TIMEOUT, shards_on_a_host=2)
+    return Shards(context, options, state, torch.device("cpu"))
 
 
 class _ListeningAgent(AgentLink):
