@@ -31,6 +31,8 @@ from titan_elastic.job.log_reserve import RawEvent
 JOB = Path(__file__).parents[1] / "configs" / "demo.toml"
 # The late part of the run may use this many times what the early part does.
 FLAT = 1.15
+# Two for `keep_latest_k`, two for audits, the newest from an ending, and one being written.
+MOST_CHECKPOINTS = 6
 MICROBATCHES = 2
 # In each period of this many seconds, the job has another size for a quarter of the time.
 RESIZE_PERIOD = 40
@@ -77,11 +79,9 @@ def usage(job: psutil.Popen, folder: Path) -> Counter[str]:
                 used["descriptors"] += process.num_fds()
                 used["threads"] += process.num_threads()
                 used["memory in MB"] += process.memory_info().rss >> 20
-    # Unlike `rglob`, this skips a folder that the job deletes meanwhile.
-    for parent, _, names in os.walk(folder / "checkpoint"):
-        for name in names:
-            with contextlib.suppress(OSError):
-                used["checkpoints in kB"] += Path(parent, name).stat().st_size >> 10
+    with contextlib.suppress(OSError):  # The sides of a dispute are kept for good.
+        names = os.listdir(folder / "checkpoint")
+        used["checkpoints"] = sum(not name.startswith((".spoiled", "disputed")) for name in names)
     return used
 
 
@@ -142,7 +142,7 @@ def soak(options: argparse.Namespace) -> bool:
     same = events[-1]["checksum"] == clean[-1]["checksum"]
     print(f"{injected.total()} faults in {steps} steps, {overlapping} while a replica was out")
     print(", ".join(f"{kind} {count}" for kind, count in sorted(injected.items())))
-    print(f"returns to a checkpoint: {sum(event['type'] == 'rewind' for event in events)}")
+    print(f"returns to an earlier step: {sum(event['type'] == 'rewind' for event in events)}")
     heals = Counter(event["overlapped"] for event in events if event["type"] == "healed")
     print(f"heals: {heals.total()}, {heals[True]} of them behind a step")
     print(f"the final state equals the clean run's: {same}")
@@ -160,7 +160,7 @@ def soak(options: argparse.Namespace) -> bool:
             statistics.quantiles((sample[name] for sample in part), n=4)[2]
             for part in (samples[fifth : 2 * fifth], samples[-fifth:])
         )
-        flat &= late <= FLAT * early
+        flat &= late <= (MOST_CHECKPOINTS if name == "checkpoints" else FLAT * early)
         print(f"{name}: {early:.0f} in the second fifth of the run, {late:.0f} in the last")
     return same and flat and min(presence) > 0.5 and injected.total() >= options.faults
 
@@ -187,7 +187,7 @@ def default(options: argparse.Namespace) -> bool:
     counts = Counter(event["type"] for event in events)
     print(f"{injected.total()} faults in {steps} steps, and {counts['resized']} resizes")
     print(", ".join(f"{kind} {count}" for kind, count in sorted(injected.items())))
-    print(f"corrupt states: {counts['corrupt']}; returns to a checkpoint: {counts['rewind']}")
+    print(f"corrupt states: {counts['corrupt']}; returns to an earlier step: {counts['rewind']}")
     print(f"failed audits: {sum(event.get('kind') == 'wrong result' for event in events)}")
     for key, gap in gaps.items():
         print(f"{key} differs from the clean run's by at most {gap:.1e}, in {len(commits)} commits")
@@ -224,7 +224,7 @@ def silent(options: argparse.Namespace) -> bool:
     same = events[-1]["checksum"] == clean[-1]["checksum"]
     print(f"{steps} steps:", ", ".join(f"{kind} {n}" for kind, n in sorted(injected.items())))
     print(f"failed audits: {convictions}")
-    print(f"returns to a checkpoint: {sum(event['type'] == 'rewind' for event in events)}")
+    print(f"returns to an earlier step: {sum(event['type'] == 'rewind' for event in events)}")
     print(f"the final state equals that of a run with only the bad batches: {same}")
     return same and injected.total() == 2 * count
 

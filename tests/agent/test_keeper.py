@@ -40,6 +40,8 @@ class Rank:
     def __init__(self, keepers, own, partner="", rank=0, term=1):
         self.engine, self.average, self.term, self.kept = PlainEngine(own), Average(), term, None
         self.engine.state.objects["average"] = self.average
+        large = torch.arange(1 << 18) + own
+        self.engine.state.averages = lambda: [large]
         self.shards = shards_of(self.engine.state, keepers, own, partner, rank)
 
     def step_and_copy(self, step):

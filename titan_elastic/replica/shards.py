@@ -1,6 +1,7 @@
 """Moves this rank's shard of the state to and from the keepers' buffers."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import pickle
@@ -35,6 +36,7 @@ from titan_elastic.replica.state import TrainingState
 from titan_elastic.replica.tensors import Digest
 
 _ALIGNMENT = 64
+_LARGE_BYTES = 1 << 20
 _MOST_KEEPERS_AT_ONCE = 64
 # Work in the background is taken to slow training by this part, through the buses and the network.
 _LEAST_SLOWDOWN = 0.05
@@ -60,6 +62,19 @@ def _bytes_of(descriptor: int, size: int, flags: int = 0) -> torch.Tensor:
     mapping = mmap.mmap(descriptor, size, mmap.MAP_SHARED | flags)
     mapping.madvise(mmap.MADV_DONTFORK)  # A loader's workers must not keep it.
     return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+def _copy_on_one_core(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """torch would copy a large tensor on all the trainer's cores."""
+    views, small = [], []
+    for view, tensor in pairs:
+        if tensor.nbytes >= _LARGE_BYTES and tensor.is_contiguous():
+            ctypes.memmove(view.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+        else:
+            views.append(view)
+            small.append(tensor)
+    if small:  # In one call, since each has to win the GIL back from the trainer.
+        torch._foreach_copy_(views, small)
 
 
 class _Buffer:
@@ -252,14 +267,10 @@ class Shards:
     def _copy_on_host(
         self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], midway: Callable[[], None]
     ) -> None:
-        def copy(some: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-            if some:  # One call, since each has to win the GIL back from the trainer.
-                with self._charged():
-                    torch._foreach_copy_([to for to, _ in some], [tensor for _, tensor in some])
-
-        copy(pairs[: len(pairs) // 2])
-        midway()
-        copy(pairs[len(pairs) // 2 :])
+        with self._charged():
+            _copy_on_one_core(pairs[: len(pairs) // 2])
+            midway()
+            _copy_on_one_core(pairs[len(pairs) // 2 :])
 
     def _finish_copy(self, buffer: _Buffer, copied: torch.cuda.Event | None) -> int:
         """Appends the description, and returns the digest. The pass leaves the host time for it."""
