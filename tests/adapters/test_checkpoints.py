@@ -899,7 +899,7 @@ def test_the_check_of_a_valid_job_leaves_nothing_behind(check, tmp_path):
 # Whole jobs
 
 
-@pytest.mark.long
+@pytest.mark.soak
 def test_all_ranks_go_back_to_one_step_and_skip_what_one_finds_damaged(start):
     settings = DETERMINISTIC | {
         "ranks_per_replica": 2,

@@ -80,7 +80,7 @@ def test_two_replicas_survive_a_kill_and_a_manual_restart(replica):
     assert (survivor.folder / "checkpoint" / f"step-{last}" / ".metadata").exists()
 
 
-@pytest.mark.long
+@pytest.mark.soak
 def test_joiners_that_differ_are_refused_alone_and_a_failed_last_save_is_a_failure(replica):
     """Promises 7 and 8."""
     giving_up_soon = {"final_save_timeout_seconds": 1}

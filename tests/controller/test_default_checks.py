@@ -27,6 +27,7 @@ def has_only_clean_steps(job, settings):
     return curve(job) == pytest.approx(curve(clean_run(settings)), rel=1e-4)
 
 
+@pytest.mark.long
 def test_a_flipped_bit_reaches_no_step(start_unsound):
     job = start_unsound(THREE, {"flip": [1, 22]}).wait()
 
@@ -107,7 +108,7 @@ def test_noise_in_every_gradient_and_spikes_in_the_data_convict_nobody(start_uns
     assert job.events("warning") == job.events("rewind") == job.events("waiting") == []
 
 
-@pytest.mark.long
+@pytest.mark.soak
 def test_a_host_that_reaches_the_controller_but_no_peer_is_moved_out(network):
     net = network(hosts=4)
     for host in net.hosts:

@@ -120,7 +120,7 @@ def test_what_cannot_be_mended_stops_the_job_with_the_reason(start):
     assert [event["majority"] for event in split.events("corrupt")] == [False, False]
 
 
-@pytest.mark.long
+@pytest.mark.soak
 def test_checkpoints_carry_the_job_through_a_dead_writer_total_loss_and_a_split_vote(start):
     faults = [
         "kill:step=5:replica=0:phase=checkpoint",

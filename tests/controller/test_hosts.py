@@ -104,7 +104,7 @@ def test_a_slow_host_is_swapped_and_a_preempted_one_leaves(network):
     assert job.release().wait().states() == clean_run(base).states()
 
 
-@pytest.mark.long
+@pytest.mark.soak
 def test_a_host_that_keeps_failing_is_quarantined(network):
     net = network(hosts=3)
     for host in net.hosts:
@@ -120,7 +120,7 @@ def test_a_host_that_keeps_failing_is_quarantined(network):
     assert event["host"] == bad and "3 faults" in event["reason"]
 
 
-@pytest.mark.long
+@pytest.mark.soak
 def test_an_added_host_works_as_a_spare_and_stands_in_for_a_lost_one(network):
     net = network(hosts=3)
     for host in net.hosts:

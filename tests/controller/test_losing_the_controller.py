@@ -65,7 +65,7 @@ def check_that_nothing_is_missing(run):
     assert run.events("rewind") == run.events("restored") == []
 
 
-@pytest.mark.long
+@pytest.mark.soak
 def test_the_controllers_host_is_killed_frozen_and_cut_off_in_turn(network):
     settings = WATCHED | {"replicas": 2}
     net, first, run = start_cluster(network, 2, settings)

@@ -19,7 +19,7 @@ def signal_all(number, *jobs):
             process.send_signal(number)
 
 
-@pytest.mark.long
+@pytest.mark.soak
 def test_a_job_on_one_machine_and_one_on_a_cluster_go_on_after_a_suspension(start, network):
     """They share a test in order to share the wait."""
     net = network(hosts=2)

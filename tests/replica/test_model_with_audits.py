@@ -71,6 +71,7 @@ def run_random_schedule(seed):
     return job.reached
 
 
+@pytest.mark.long
 def test_the_result_is_sound_in_random_schedules_with_faulty_devices_and_bad_rows():
     reached = explore(range(30), run_random_schedule)
     assert all(reached[case] for case in ("Audit", "Convict", "AuditFailed", "WentBack"))

@@ -85,7 +85,7 @@ def wait_for_return(job, replica, starts):
     step_with_both(job, after=job.events("step")[-1]["step"])
 
 
-@pytest.mark.long
+@pytest.mark.soak
 def test_a_job_survives_scancel_and_a_node_set_down_and_leaves_the_queue_empty(
     cluster, start, tmp_path
 ):
