@@ -11,8 +11,6 @@ from harness import DETERMINISTIC, clean_run, wait_until
 from titan_elastic.ipc import requests
 from titan_elastic.ipc.operator_messages import Inject
 
-pytestmark = pytest.mark.long
-
 ALONE = DETERMINISTIC | {"group_size": 1, "ranks_per_replica": 2, "training.steps": 100}
 
 
@@ -55,6 +53,7 @@ def buffers(job):
     return list(found.values())
 
 
+@pytest.mark.long
 def test_with_default_keys_a_kill_goes_back_to_a_snapshot_and_a_damaged_one_to_the_disk(start):
     job = start(ALONE, paced=True)
     next_snapshot(job)
@@ -81,6 +80,7 @@ def test_with_default_keys_a_kill_goes_back_to_a_snapshot_and_a_damaged_one_to_t
     wait_until(lambda: not job.processes(), "the end of all that could hold a buffer")
 
 
+@pytest.mark.long
 def test_a_job_that_ends_with_no_trainer_saves_its_snapshot_and_resumes_from_that(start):
     job = start(ALONE, paced=True)
     snapshot = next_snapshot(job)
@@ -97,6 +97,7 @@ def test_a_job_that_ends_with_no_trainer_saves_its_snapshot_and_resumes_from_tha
     assert again.states() == clean_run(ALONE).states()
 
 
+@pytest.mark.long
 def test_no_buffer_outlives_a_killed_controller(start):
     job = start(ALONE, paced=True)
     next_snapshot(job)
@@ -105,6 +106,7 @@ def test_no_buffer_outlives_a_killed_controller(start):
     wait_until(lambda: not job.processes(), "the end of all that could hold a buffer")
 
 
+@pytest.mark.soak
 @pytest.mark.all_versions
 def test_a_replica_on_two_hosts_loses_a_rank_a_host_and_a_rank_in_mid_snapshot(network):
     net = network(hosts=3)
@@ -135,6 +137,7 @@ def test_a_replica_on_two_hosts_loses_a_rank_a_host_and_a_rank_in_mid_snapshot(n
         wait_until(lambda host=host: not buffers(net.workers[host]), "the buffers to be freed")
 
 
+@pytest.mark.long
 def test_a_ready_spare_takes_over_from_a_lost_host_with_that_hosts_snapshot(network):
     net = network(hosts=2)
     for host in net.hosts:
