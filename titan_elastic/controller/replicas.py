@@ -99,8 +99,8 @@ class Replicas:
         size.max_extras = self._max_extras()
         starts = {}
         for replica in size.to_start(first=vacated.replica if vacated else None):
-            is_own = vacated and vacated.replica == replica
-            if not (place := self._find_place(vacated.device_ranges if vacated and is_own else [])):
+            last = vacated.device_ranges if vacated and vacated.replica == replica else []
+            if not (place := self._find_place(last)):
                 break
             size.placed.add(replica)
             starts[replica] = place

@@ -29,7 +29,7 @@ def why_no_room(needed: int, held: int = 0) -> str:
 
     They get half of what is left, since checkpoints and data loaders may ask for more later.
     """
-    free = min(psutil.virtual_memory().available, *_left_in_cgroups(), 1 << 62) + held
+    free = min([psutil.virtual_memory().available, *_left_in_cgroups()]) + held
     if needed <= free // 2:
         return ""
     return (
@@ -48,9 +48,8 @@ def _left_in_cgroups() -> Iterator[int]:
             limit, use, caches = _FILES[controllers]
             for group in Path(name), *Path(name).parents:
                 folder = _ALL_GROUPS / controllers / group.relative_to("/")
-                with contextlib.suppress(
-                    OSError, ValueError
-                ):  # With no limit, the file says "max".
+                # With no limit, the file says "max".
+                with contextlib.suppress(OSError, ValueError):
                     left = int((folder / limit).read_text()) - int((folder / use).read_text())
                     rows = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                     yield left + sum(int(rows.get(each, 0)) for each in caches)
