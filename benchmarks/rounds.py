@@ -63,7 +63,9 @@ def reports_of(settings, store_address="10.100.100.100:40000", round_number=100_
             state_version=StateVersion(100, 99_999, digest("lineage")),
             checksum=(1 << 48) - 1,
             contributions=(
-                Contribution(tuple(settings.units_of(replica)), 65536, 65536, 1e5 / 3, 7 / 3, 9999),
+                Contribution(
+                    tuple(settings.units_of(replica, 1)), 65536, 65536, 1e5 / 3, 7 / 3, 9999
+                ),
             ),
             streams=(
                 StreamStatus(replica, 256, ReaderState.READING, may_move=True),

@@ -14,7 +14,8 @@ install_uv() {
   "$cache/uv/bin/python" -m pip install --quiet uv
 }
 
-# Takes the version of torch, the file that pins all else, and the folder of a pyproject.toml.
+# Takes the version of torch, the file that pins all else, the folder of a pyproject.toml, and any
+# more packages.
 install_torch() {
   local version=$1 constraints=$2 project=${3:-.} folder=$cache/torch-$1
   # An interrupted install can leave half a package. uv keeps its downloads, so begin again.
@@ -26,7 +27,7 @@ install_torch() {
   rm -f "$folder/complete"
   grep -v -E '^(torch|triton)==' "$constraints" >"$folder/constraints.txt"
   "$uv" pip install --quiet --python "$folder/bin/python" --constraints "$folder/constraints.txt" \
-    --requirements "$project/pyproject.toml" "torch==$version" pip pytest pytest-xdist
+    --requirements "$project/pyproject.toml" "torch==$version" pip pytest pytest-xdist "${@:4}"
   "$folder/bin/python" -c 'import sys, torch
 sys.exit(not torch.version.cuda and f"torch {torch.__version__} is not a CUDA build")'
   touch "$folder/complete"

@@ -9,7 +9,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 source scripts/cached_environments.sh
 
 version=$(sed -n 's/^torch==//p' constraints-0.4.txt)
-install_environment "$version" constraints-0.4.txt torchtitan-0.4
+install_environment "$version" constraints-0.4.txt torchtitan-0.4 s3fs transformers
 [[ ${1:-} == --install ]] && exit
 
 add_checkout "$version"

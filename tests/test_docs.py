@@ -145,6 +145,7 @@ def test_every_key_exists():
     pattern = rf"(?:--(?=\w+\.)|(?<![\w./-])(?=(?:{sections})\.))(\w+(?:\.\w+)+)"
     keys = {key for text in snippets(USERS_PAGES, "sh") for key in re.findall(pattern, text)}
     keys = {key for key in keys if not key.endswith((".toml", ".json"))} - {"section.key"}
+    keys -= {"checkpoint.no"}  # As in --checkpoint.no-enable.
     for text in blocks(USERS_PAGES, "toml"):
         keys |= {f"{name}.{key}" for name, table in tomllib.loads(text).items() for key in table}
 

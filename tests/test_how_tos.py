@@ -29,12 +29,15 @@ SHORTER = {
     "alerts": EARLY_KILL,
     "batch-policy": EARLY_KILL,
     "change-learning-rate": PACED,
+    "cool-down": {"60": "6", "50": "5", "40": "4", "20": "2"},
+    "evaluate": {"60": "2", "30": "1"},
     "hugging-face": {"seq_len = 256": "seq_len = 32"},
     "own-data": EARLY_KILL | AWAITS_THE_REPLICA,
     "own-model": EARLY_KILL | AWAITS_THE_REPLICA,
     "own-trainer": EARLY_KILL | AWAITS_THE_REPLICA,
     "resize": PACED,
     "roll-back": {"60": "6", "40": "4", "20": "2"},
+    "spikes": {},
 }
 DOWNLOADS = {"hugging-face"}
 HEAVY = {*DOWNLOADS, "batch-policy"}

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import pkgutil
 import signal
 import socket
 import sys
@@ -18,7 +19,8 @@ from titan_elastic.config import ConfigError, FaultTolerance
 from titan_elastic.controller.launchers.base import DEFAULT_PORT
 from titan_elastic.ipc import requests
 from titan_elastic.ipc.operator_messages import Drain, Inject, Scale
-from titan_elastic.job import run_folder
+from titan_elastic.job import launch_record, run_folder
+from titan_elastic.job.launch_record import LaunchRecord
 from titan_elastic.job.spec import JobSource
 from titan_elastic.report.nonblocking_output import outlets
 from titan_elastic.version import __version__
@@ -174,6 +176,15 @@ def _parser() -> argparse.ArgumentParser:
     stop = add_run_command("stop", "have a job write a checkpoint and exit, and wait for that")
     stop.add_argument("--without-checkpoint", action="store_true", help="at once, and save nothing")
     add_run_command("checkpoint", "have a job save now and go on, and print the folder")
+    export = add_run_command("export", "write a checkpoint's weights as a Hugging Face model")
+    export.epilog = (
+        "To read another config than the last launch's, add its TOML or recipe and flags."
+    )
+    export.allow_abbrev = False
+    which = export.add_mutually_exclusive_group()
+    which.add_argument("--step", type=int, metavar="N", help="the newest if absent")
+    which.add_argument("--checkpoint", metavar="NAME", help="one that is set aside, by its name")
+    export.add_argument("--output", type=Path, metavar="DIR", required=True)
     inject = add_run_command("inject", "inject a fault into a running job, as a drill")
     inject.add_argument("fault", help="such as kill:replica=1 or freeze:replica=0:rank=3")
     scale = add_run_command("scale", "change the number of replicas of a running job")
@@ -200,6 +211,9 @@ def main() -> int:
             return run([*adapters.entry_points().demo, *rest], afterwards=_report)
         if chosen.command == "doctor":
             return _doctor(rest)
+        if chosen.command == "export":
+            wanted = chosen.checkpoint or chosen.step
+            return _export(chosen.run_dir.absolute(), wanted, chosen.output.resolve(), rest)
         return _operate(vars(parser.parse_args()))
     except ConfigError as error:
         print(f"titan-elastic: {error}", file=sys.stderr)
@@ -219,8 +233,24 @@ def _doctor(arguments: Sequence[str]) -> int:
     return doctor(partial(diagnose, source))
 
 
+def _export(run_dir: Path, wanted: int | str | None, output: Path, job: Sequence[str]) -> int:
+    def export(launch: LaunchRecord) -> int:
+        adapters.check_kind_of_job(launch.source.is_recipe)
+        launch.enter()
+        pkgutil.resolve_name(adapters.entry_points().export)(launch, run_dir, wanted, output)
+        return 0
+
+    if not job:
+        return export(launch_record.read(run_dir))
+    trainer, script = STOCK_TRAINER, ""
+    with contextlib.suppress(ConfigError):  # A launch script may register the model.
+        last = launch_record.read(run_dir)
+        trainer, script = last.trainer, last.script
+    return with_job(job, lambda source: export(LaunchRecord(source, trainer, script)))
+
+
 def _operate(options: dict[str, Any]) -> int:
-    """Runs any command but `run`, `demo` and `doctor`, and returns its exit code."""
+    """Runs any command but `run`, `demo`, `doctor` and `export`, and returns its exit code."""
     # Imported on demand: some take seconds, and a trainer under torchrun needs none.
     match options.pop("command"):
         case "worker":

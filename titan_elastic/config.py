@@ -139,8 +139,8 @@ class FaultTolerance:
     """How many work units the job may leave out because they are not finite on two replicas."""
 
     on_event: str = ""
-    """A shell command that gets each notable event, such as a fault, as JSON on its standard
-    input."""
+    """A shell command that gets each notable event, such as a fault or a checkpoint, as JSON on its
+    standard input."""
 
     max_unsaved_minutes: float = 30.0
     """The most training that is ever held in memory alone, whatever checkpoint.enable says. 0 turns
@@ -153,3 +153,14 @@ class FaultTolerance:
     snapshot_budget_percent: float = 1.0
     """While only one replica holds the state, it keeps snapshots in host memory, as often as this
     share of its time allows. 0 turns them off."""
+
+    skip_spikes: bool = False
+    """Whether to leave out the update of a step whose spike comes from the data."""
+
+    skip_batches: list[str] = field(default_factory=list)
+    """Ranges of steps, such as "120-140", whose batches are passed over. The steps go on without a
+    gap. Add each range at the end, with the steps as the last run has shown them."""
+
+    batch_ramp: list[tuple[int, int]] = field(default_factory=list)
+    """Pairs of a first step and a global batch size, such as [[1000, 256], [5000, 512]]. The size
+    is in rows, and on TorchTitan 0.4 in tokens."""

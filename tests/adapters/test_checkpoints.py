@@ -12,12 +12,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from harness import DETERMINISTIC, flags
 from msgspec.structs import asdict
 from small_trainer import WIDTH, SameNames, SmallTrainer
-from torchtitan.components import checkpoint as titan_checkpoint
 from torchtitan.models import llama3
 from torchtitan.protocols import train_spec
 from torchtitan.train import Trainer
@@ -31,20 +29,10 @@ from titan_elastic.job.checkpoint_index import newest_step
 from titan_elastic.job.spec import JobSource, LaunchSpec
 from titan_elastic.protocol.messages import Ending, Rollback
 
+pytestmark = pytest.mark.usefixtures("one_rank")
 MANIFEST = "titan_elastic.json"
 HIGHER_RATE = {"optimizer.lr": 8e-3}
 ASYNC_MODES = pytest.mark.parametrize("mode", ["disabled", "async"])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_rank():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        # TorchTitan collects at every save and load, which takes far longer than they do.
-        patch.setattr(titan_checkpoint.GarbageCollection, "collect", lambda *_: None)
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        yield
-        dist.destroy_process_group()
 
 
 @pytest.fixture
@@ -949,3 +937,32 @@ def test_a_rollback_survives_total_losses_and_the_same_command(start):
     job = start(settings).wait(code=1)
     assert "damaged-15" in job.events("job_ended")[0]["reason"]
     assert job.events("step") == []
+
+
+# Ramps and gaps
+
+
+@pytest.mark.parametrize("has_checkpoints", [True, False])
+def test_a_ramp_or_a_gap_in_the_steps_to_come_is_the_same_command(new_trainer, has_checkpoints):
+    settings = {"checkpoint.enable": has_checkpoints, "fault_tolerance.skip_batches": ["5"]}
+    new_trainer(settings).train(until=20).save(Ending.STOP)
+    later = {
+        "fault_tolerance.skip_batches": ["5", "21-30"],
+        "fault_tolerance.batch_ramp": [(21, 16)],
+    }
+    resumed = new_trainer(settings | later).resume()
+    assert (resumed.step, resumed.warnings()) == (20, "")
+
+
+def test_a_gap_in_the_trained_steps_needs_a_rollback_and_each_new_one_rolls_back_again(
+    new_trainer, folder
+):
+    def skipping(*ranges, **more):
+        more = {f"checkpoint.{key}": value for key, value in more.items()}
+        return new_trainer({"fault_tolerance.skip_batches": list(ranges), **more}).resume()
+
+    with pytest.raises(ConfigError, match=r"checkpoint\.load_step below 25"):
+        skipping("25-26")
+    assert skipping("25-26", load_step=20).train(until=30).step == 30
+    assert skipping("25-26", load_step=20).step == 30
+    assert skipping("25-26", "28", load_step=20).step == 20

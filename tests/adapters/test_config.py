@@ -10,12 +10,13 @@ from torchtitan.train import Trainer
 
 from titan_elastic import FaultTolerance, adapters
 from titan_elastic.adapters.titan import layout, preflight
-from titan_elastic.adapters.titan.description import describe_work_units
+from titan_elastic.adapters.titan.description import describe_settings, describe_work_units
 from titan_elastic.adapters.titan.options import summarize_config
 from titan_elastic.adapters.titan_0_2.config import parse
 from titan_elastic.adapters.titan_0_2.job import TomlJob
 from titan_elastic.config import ConfigError
 from titan_elastic.job.spec import JobSource
+from titan_elastic.protocol.batches import BatchSchedule
 
 KEYS = [field.name for field in dataclasses.fields(FaultTolerance)]
 
@@ -64,6 +65,21 @@ def command(*arguments):
         (
             '[fault_tolerance]\nsemi_sync_method = "local_sgd"\nmax_skipped_batches = 1',
             "max_skipped_batches does not work with semi_sync_method",
+        ),
+        ("fault_tolerance.batch_ramp = [5, 32]", "must be pairs of whole numbers"),
+        ("fault_tolerance.batch_ramp = [[5, 32], [5, 64]]", "its steps must rise"),
+        ("fault_tolerance.batch_ramp = [[5, 24]]", "size at step 5 .* multiple of 16"),
+        ("fault_tolerance.batch_ramp = [[5, 1.6e9]]", "at most 65,536"),
+        ('fault_tolerance.skip_batches = ["9-3"]', "has '9-3', but each entry"),
+        ('[fault_tolerance]\nskip_batches = [3]\nbatch_policy = "shrink"', "does not work with"),
+        (
+            '[fault_tolerance]\nskip_spikes = true\nsemi_sync_method = "diloco"',
+            "does not work with",
+        ),
+        ('job.dump_folder = "s3://bucket/run"', "must be on a disk"),
+        (
+            '[checkpoint]\nenable = true\nfolder = "s3://b/c"\nlast_save_in_hf = true',
+            "to be on a disk",
         ),
         ("fault_tolerance.group_size = 1025", "at most 1024"),
         (
@@ -272,6 +288,22 @@ def test_a_dry_run_gives_the_cost_of_a_missing_replica(trainer_class, units, cos
     assert f"work units: {units} in a step" in lines[0]
     assert cost in lines[1]
     assert [key in line for line in lines[2:]] == ([True] if key else [])
+
+
+def test_a_ramp_and_gaps_read_the_same_from_a_toml_and_from_flags():
+    text = '[fault_tolerance]\nbatch_ramp = [[5, 32], [1e3, 64]]\nskip_batches = ["7 - 9", 12]'
+    flags = "--fault_tolerance.batch_ramp 5 32 1000 64 --fault_tolerance.skip_batches 7-9,12"
+    expected = BatchSchedule(1, ((5, 2), (1000, 4)), ((7, 9), (12, 12)))
+    assert (
+        read(text)[1].settings.batches == read("", *flags.split())[1].settings.batches == expected
+    )
+
+
+def test_the_settings_in_the_event_log_keep_no_secret():
+    text = 'fault_tolerance.on_event = "curl hunter2"\ntraining.dataset_path = "https://x/?hunter2"'
+    shown = describe_settings(TomlJob(read(text)[0]))
+    assert "hunter2" not in repr(shown) and shown["fault_tolerance.on_event"].startswith("digest")
+    assert (shown["optimizer.lr"], shown["training.steps"]) == ("0.0008", "10000")
 
 
 def test_help_and_the_manual_give_every_key():

@@ -11,7 +11,7 @@ from harness import COMMAND, DETERMINISTIC, wait_until
 from kube_cluster import free_ports
 
 from titan_elastic.controller import alerts
-from titan_elastic.job import events
+from titan_elastic.job import events, holds
 
 HOSTILE = "$(touch hit); `touch hit` \"; touch hit; \" '; touch hit; ' | > hit \udcff"
 
@@ -23,7 +23,7 @@ def read_lines(path):
 def send_all(command, *sent):
     """Returns the warnings, once the commands have ended."""
     warnings = []
-    own = alerts.Alerts(command, {"job": "a job"}, warnings.append)
+    own = alerts.Alerts(command, {"job": "a job", "run_dir": "."}, warnings.append)
     for event in sent:
         own.send(event, "a line")
     own.close()
@@ -62,6 +62,28 @@ def test_a_command_that_hangs_is_killed_with_its_children(tmp_path, monkeypatch)
     wait_until(lambda: all(map(is_gone, map(int, (tmp_path / "pid").read_text().split()))), "it")
 
 
+def test_checkpoints_are_held_and_taken_in_turn_and_the_oldest_gives_way(tmp_path):
+    warnings = []
+    command = "cat >> got; until [ -e go ]; do sleep 0.02; done"
+    own = alerts.Alerts(command, {"run_dir": str(tmp_path)}, warnings.append)
+    for step in range(1, 11):
+        holds.hold_for_the_controller(tmp_path, step)
+        own.send(events.Checkpoint(replica=0, step=step, seconds=1), "")
+        wait_until((tmp_path / "got").exists, "the first command")
+    kept = [1, *range(3, 11)]
+    wait_until(lambda: holds.held_steps(tmp_path) == {*kept}, "the oldest to be released")
+    assert own.has_checkpoints_left
+    (tmp_path / "go").touch()
+    wait_until(lambda: not own.has_checkpoints_left, "the commands")
+    own.close()
+
+    assert [event["step"] for event in read_lines(tmp_path / "got")] == kept
+    assert warnings == [
+        "the on_event command cannot keep up, so it misses the checkpoint of step 2"
+    ]
+    assert holds.held_steps(tmp_path) == set()
+
+
 @pytest.mark.long
 @pytest.mark.all_versions
 def test_a_job_alerts_through_a_hanging_command_saves_on_request_and_shows_its_figures(
@@ -78,7 +100,7 @@ def test_a_job_alerts_through_a_hanging_command_saves_on_request_and_shows_its_f
         "validation.steps": 1,
         "validation.freq": 5,
         "prometheus_port": port,
-        "on_event": f"cat >> {shlex.quote(str(got))}; grep -q job_ended got || sleep 1000",
+        "on_event": f'tee -a {shlex.quote(str(got))} | grep -q \'"type": "fault\' && sleep 1000; :',
         "probe.raises_at_step": 3,
         "probe.exception_text": HOSTILE[:-2],
     }
@@ -99,7 +121,8 @@ def test_a_job_alerts_through_a_hanging_command_saves_on_request_and_shows_its_f
 
     step = job.events("checkpoint")[1]["step"]
     assert 11 <= step <= 14 and saved == str(job.folder / "checkpoint" / f"step-{step}")
-    fault, ended = (event for event in read_lines(got) if event["type"] != "waiting")
+    fault, ended = (event for event in read_lines(got) if event["type"] in ("fault", "job_ended"))
+    assert saved in [event["path"] for event in read_lines(got) if event["type"] == "checkpoint"]
     assert HOSTILE[:-2] in fault["cause"] and ended["text"] == "finished at step 16"
     assert not (tmp_path / "hit").exists()
     wait_until(lambda: not job.processes(), "the commands to be gone")

@@ -64,7 +64,7 @@ def test_a_drill_shows_in_every_view_and_stop_saves(start):
     [fault] = json.loads(operate(job, "status", "--json"))["latest_faults"]
     assert (fault["kind"], fault["replicas"], fault["drill"]) == ("user code", [0], True)
     assert 0 < fault["detect_seconds"] < fault["rejoin_seconds"]
-    for words in "[bold]drill[/x]", "2 of 2 replicas training", "user code (drill)":
+    for words in "[bold]drill[/x]", "2 of 2 replicas training", "job's code (drill)":
         assert words in job.console
     assert job.console.rindex("\x1b[?25h") > job.console.rindex("\x1b[?25l")  # The cursor is back.
     curves = {

@@ -120,7 +120,11 @@ def test_peers_hear_of_a_death_at_once_and_the_restart_follows_a_health_check(tr
         (Corrupt(3, True), "corrupt", {"step": 3, "majority": True}),
         (NotFinite(3, 1), "not_finite", {"step": 3, "slot": 1}),
         (TransferFailed(3, "reset"), "regroup", {"step": 3, "cause": "reset"}),
-        (CheckpointSaved(3, 0.5, True), "checkpoint", {"step": 3, "seconds": 0.5, "fenced": True}),
+        (
+            CheckpointSaved(3, 0.5, True, "p"),
+            "checkpoint",
+            {"step": 3, "seconds": 0.5, "fenced": True, "path": "p"},
+        ),
         (
             CheckpointFailed(3, "full", False),
             "checkpoint_failed",

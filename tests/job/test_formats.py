@@ -14,6 +14,7 @@ from titan_elastic.controller.event_log import EventLog
 from titan_elastic.job import events
 from titan_elastic.job.checkpoint_index import CheckpointManifest, Damaged, read_manifest
 from titan_elastic.job.event_file import read_raw_events
+from titan_elastic.protocol.batches import BatchSchedule
 from titan_elastic.protocol.messages import Rollback
 from titan_elastic.replica.checkpoints.cleanup import remove_obsolete
 from titan_elastic.replica.checkpoints.folder import CheckpointFolder
@@ -57,7 +58,7 @@ def disk(tmp_path):
             (path / "titan_elastic.json").write_text(json.dumps(fields | manifest))
 
     def folder():
-        return CheckpointFolder(checkpoint_options(TomlJob(config), streams=2, launch_id="new"))
+        return CheckpointFolder(checkpoint_options(TomlJob(config), 2, BatchSchedule(), "new"))
 
     return SimpleNamespace(add=add, config=config, folder=folder)
 
@@ -65,6 +66,7 @@ def disk(tmp_path):
 def test_a_rollback_keeps_only_those_from_saving_whose_state_is_from_before_it(disk):
     disk.add(4)
     cut_off, survivor = disk.folder(), disk.folder()
+    cut_off.ignore_past_rollbacks()
     survivor.abandon(Rollback(term=3, step=4))
 
     assert cut_off.is_spoiled(3, 5)

@@ -45,7 +45,7 @@ def test_each_unit_is_dealt_once_and_the_last_is_done_as_early_as_can_be(
 def test_the_survivors_share_a_missing_replicas_units(size, units_per_slot, fixed_order):
     shared = SharedSettings(size, 1, units_per_slot=units_per_slot, fixed_order=fixed_order)
     whole = deal_a_step(shared, dict.fromkeys(range(size), 1))
-    assert whole == {slot: tuple(shared.units_of(slot)) for slot in range(size)}
+    assert whole == {slot: tuple(shared.units_of(slot, 1)) for slot in range(size)}
 
     longest = max(map(len, deal_a_step(shared, dict.fromkeys(range(size - 1), 1)).values()))
     assert longest == units_per_slot + math.ceil(units_per_slot / (size - 1))

@@ -20,7 +20,7 @@ from titan_elastic.protocol.messages import (
 
 FIELDS = {field.name for field in dataclasses.fields(Member)}
 # The methods of a field's value that change nothing.
-READERS = {"keys", "values", "items", "get", "slot_of", "units_of", "spike_height"}
+READERS = {"keys", "values", "items", "get", "slot_of", "units_of", "spike_height", "spike", "size"}
 
 
 def is_in_a_field(node):

@@ -7,11 +7,10 @@ import numpy
 import pytest
 import torch
 
+from titan_elastic.protocol.messages import SharedSettings
 from titan_elastic.replica.generators import OwnGenerators, find_generators
 
-SETTINGS = SimpleNamespace(
-    group_size=2, units_per_slot=1, units_of=lambda slot: [slot], slot_of=lambda unit: unit
-)
+SETTINGS = SharedSettings(group_size=2, steps=1)
 SEEDED = {
     "torch": lambda: torch.Generator().manual_seed(1),
     "PCG64": lambda: numpy.random.default_rng(1),
@@ -31,7 +30,7 @@ def compute(generators, generator, slot, seed=0):
     """Slot 1 draws twice as much as slot 0."""
     with generators.in_a_pass(slot, {}):
         generators.begin_unit(slot, seed, seed + slot)
-        return [draw(generator) for _ in range(slot + 1)], generators.table()
+        return [draw(generator) for _ in range(slot + 1)], generators.table(1)
 
 
 @pytest.mark.parametrize("kind", SEEDED)
@@ -95,6 +94,6 @@ def test_what_only_train_step_draws_is_left_for_the_commit_to_draw():
     with generators.in_a_pass(0, {}):
         first = draw(generator)
         generators.begin_unit(0, 0, 0)
-        table = generators.table()
+        table = generators.table(1)
     generators.commit(table)
     assert draw(generator) == first

@@ -41,6 +41,7 @@ CASES = [
     *("overlapped sum of several passes", "garbled sum"),
     *("failure on one rank", "controller gives up"),
     *("snapshot", "snapshot loaded", "shard passed over"),
+    *("gap in the data", "smaller step"),
 ]
 
 

@@ -24,6 +24,7 @@ import torch.distributed as dist
 from harness import wait_until
 
 from titan_elastic.config import ConfigError
+from titan_elastic.protocol.batches import BatchSchedule
 from titan_elastic.protocol.messages import ReaderState
 from titan_elastic.protocol.plans import Shipment, Supply
 from titan_elastic.replica.data import generators
@@ -38,6 +39,7 @@ from titan_elastic.replica.data.streams import SlotStreams
 from titan_elastic.replica.heartbeat import HeartbeatSender
 
 SLOT, BATCHES, STEPS_AHEAD = 1, 2, 5
+EVEN = BatchSchedule(BATCHES)
 READ_HERE = Supply(readers={SLOT: 0})
 SHIPMENT = Shipment(SLOT, sender=0, receiver=0, start=0, stop=None)
 
@@ -71,13 +73,13 @@ def warnings():
 def streams(warnings):
     made, before = [], global_states()
 
-    def make(loader=Counter, steps_ahead=STEPS_AHEAD, own=False, **options):
+    def make(loader=Counter, steps_ahead=STEPS_AHEAD, own=False, schedule=EVEN, **options):
         source = DataSource(loader, show_warning=warnings.append, **options)
         server = start_reader_server(source) if steps_ahead else None
         own_loader = own and source.build_own(SLOT)
         source.settle()
-        read_ahead = ReadAhead(steps_ahead, BATCHES, server) if server else None
-        made.append(SlotStreams(2, source, HeartbeatSender(None), read_ahead))
+        read_ahead = ReadAhead(steps_ahead, server) if server else None
+        made.append(SlotStreams(2, source, schedule, HeartbeatSender(None), read_ahead))
         made[-1].loader = own_loader
         return made[-1]
 
@@ -87,9 +89,10 @@ def streams(warnings):
     set_global_states(before)
 
 
-def read(streams):
-    streams.follow(READ_HERE, replica=0, steps_left=1000)
-    return streams.read(SLOT, BATCHES)
+def read(streams, step=None):
+    step = step or streams.positions[SLOT] + 1
+    streams.follow(READ_HERE, 0, step, last_step=1000)
+    return streams.read(SLOT, step)
 
 
 def train(streams, steps):
@@ -122,12 +125,27 @@ def ship(sender, receiver):
 
 
 @with_and_without_a_reader
+def test_a_stream_follows_a_ramp_and_its_gaps_also_after_a_takeover(streams, steps_ahead):
+    schedule = BatchSchedule(1, ramp=((3, 2),), skipped=((2, 2), (4, 9)))
+    first, second = (streams(steps_ahead=steps_ahead, schedule=schedule) for _ in range(2))
+    assert train(first, 4) == [101, 103, 104, 105, 118, 119]
+    assert train(taking_over(first, second), 1) == [120, 121]
+
+
+@with_and_without_a_reader
+def test_batches_that_were_read_for_another_step_are_read_again(streams, steps_ahead):
+    own = streams(steps_ahead=steps_ahead, schedule=BatchSchedule(1, ramp=((50, 3),)))
+    assert read(own, step=1) == [101]
+    assert read(own, step=50) == [101, 102, 103]
+
+
+@with_and_without_a_reader
 def test_a_batch_is_kept_until_it_commits_and_another_replica_goes_on_after_it(
     streams, steps_ahead
 ):
     first, second = streams(steps_ahead=steps_ahead), streams(steps_ahead=steps_ahead)
     assert read(first) == read(first) == [101, 102]
-    assert second.read(SLOT, BATCHES) is None
+    assert second.read(SLOT, 1) is None
     second.advance({SLOT: first.cursor_after(SLOT)})
     assert read(second) == [103, 104]
 
@@ -563,10 +581,10 @@ def test_the_globals_of_an_editable_torchtitan_are_watched(streams, monkeypatch)
 
 def test_what_the_trainers_constructor_sets_in_its_loader_is_set_in_all(warnings):
     source = DataSource(Steered, show_warning=warnings.append)
-    read_ahead = ReadAhead(STEPS_AHEAD, BATCHES, start_reader_server(source))
+    read_ahead = ReadAhead(STEPS_AHEAD, start_reader_server(source))
     source.build_own(0).weights = [5]
     source.settle()
-    with contextlib.closing(SlotStreams(2, source, HeartbeatSender(None), read_ahead)) as own:
+    with contextlib.closing(SlotStreams(2, source, EVEN, HeartbeatSender(None), read_ahead)) as own:
         assert read(fill(own))[0] == (101, 0, 5) and warnings == []
 
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -15,8 +16,9 @@ from rich.console import Console
 
 from benchmarks.long_log import write_log
 from titan_elastic.config import ConfigError
+from titan_elastic.job.checkpoint_index import MANIFEST, CheckpointManifest
 from titan_elastic.job.event_file import read_events
-from titan_elastic.report.history import JobHistory, read_history
+from titan_elastic.report.history import JobHistory, history_of, read_history
 from titan_elastic.report.page import write_page
 from titan_elastic.report.panel import panel
 from titan_elastic.report.prometheus import Exporter
@@ -44,11 +46,12 @@ class Log:
         for replica in 0, 1:
             self.write("replica_started", replica=replica, pids=[1], hosts=[f"h{replica}"])
 
-    def steps(self, count, seconds=1.0, replicas=(0, 1), slots=(0, 1)):
+    def steps(self, count, seconds=1.0, replicas=(0, 1), slots=(0, 1), **more):
         self.term += list(replicas) != self.present
         self.present = list(replicas)
         for self.step in range(self.step + 1, self.step + 1 + count):  # noqa: B020
             fields = {"term": self.term, "loss": 1.0, "tokens": 50 * len(slots), "slots": slots}
+            fields |= more
             self.write("step", seconds, step=self.step, lineage="", replicas=replicas, **fields)
 
     def fault(self, replica, kind, cause="why", after=0.0, **more):
@@ -139,6 +142,24 @@ def test_a_resumed_job_counts_the_wait_and_the_steps_done_again_but_a_new_one_do
     log.launch(after=100)
     log.steps(10)
     assert (log.status()["wall_seconds"], log.status()["goodput"]) == pytest.approx((10, 1))
+
+
+def test_a_larger_batch_is_no_loss_of_time_and_the_eta_allows_for_the_next(tmp_path):
+    log = Log(tmp_path)
+    log.launch(batch_ramp=[[1, 2], [11, 200], [901, 400]])
+    log.steps(10, tokens=100)
+    log.steps(10, seconds=100, tokens=10_000)
+    log.fault(1, "signal")
+    log.steps(1, seconds=103, replicas=[0], tokens=10_000)
+    log.heal(1)
+    log.steps(4, seconds=100, tokens=10_000)
+    history = history_of(list(read_events(tmp_path)))
+    with mock.patch("time.time", lambda: log.now):
+        status = status_of(history)
+
+    assert status["lost_seconds"] == pytest.approx({"signal": 3})
+    assert status["tokens_per_second"] == pytest.approx(100, rel=0.01)
+    assert status["eta_seconds"] == pytest.approx(875 * 100 + 100 * 200, rel=0.01)
 
 
 def test_a_silent_host_is_one_incident_and_never_a_spare(log):
@@ -393,6 +414,53 @@ def test_the_page_shows_markup_as_text(open_report, log):
     assert page.inner_text("#faults pre") == f"</pre>{MARKUP}?"
     assert page.locator("script, img").count() == 0
     assert "has not finished" in page.inner_text("#comparison")
+
+
+def test_the_page_tells_what_is_saved_what_was_warned_of_and_what_has_changed(
+    open_report, tmp_path
+):
+    log, folder = Log(tmp_path), tmp_path / "checkpoint"
+    for name, size in ("step-10", 4), ("step-20", 5), ("abandoned-30", 4):
+        (folder / name).mkdir(parents=True)
+        (folder / name / "data").write_text("four")
+        manifest = CheckpointManifest(10, sizes={"data": size}, digests={"data": ""})
+        (folder / name / MANIFEST).write_text(manifest.as_json())
+    for keys in {"optimizer.lr": "0.003", "same": "1"}, {"optimizer.lr": MARKUP, "same": "1"}:
+        log.launch(checkpoint_dir=str(folder), settings=keys)
+        if log.now:
+            log.write("restored", replica=0, step=10, finished=False)
+            log.step = 10
+        log.steps(20, learning_rate=1e-3, grad_norm=12345.0)
+        log.write("warning", text=MARKUP)
+    figures = {"loss": 9, "usual_loss": 2, "grad_norm": None, "usual_grad_norm": None}
+    log.write("spike", step=25, audited=[0, 1], skipped=True, files="rows", **figures)
+    log.fault(1, "signal")
+    log.steps(1, seconds=5, replicas=[0])
+    page = open_report(tmp_path)
+
+    def rows(section):
+        return [
+            " ".join(each.split())
+            for each in page.locator(f"#{section} tbody tr").all_inner_texts()
+        ]
+
+    assert page.inner_text("#checkpoint") == "step 10"
+    aside, damaged, sound = rows("checkpoints")
+    assert aside.startswith("abandoned-30 set aside") and sound.startswith("step-10 whole training")
+    assert damaged == "step-20 damaged: data has 4 bytes, not 5"
+    spike, repeated = rows("warnings")
+    assert "step 25 has a spike" in spike and f"{MARKUP} 2 times since" in repeated
+    assert rows("launches")[0].endswith(f"10 to 31 broke off optimizer.lr: 0.003 → {MARKUP}")
+    assert page.locator("script, img").count() == 0
+
+    frames = [
+        page.locator(f"#{name} > g >> nth=0").bounding_box()
+        for name in ("loss", "gradient-norm", "learning-rate")
+    ]
+    assert len({(round(each["x"]), round(each["width"])) for each in frames}) == 1
+    assert page.locator("svg").get_by_text("step", exact=True).count() == 1
+    assert page.locator("svg").get_by_text("process killed or crashed").is_visible()
+    assert "signal" not in page.content()
 
 
 def test_checksums_of_two_releases_are_not_compared(tmp_path):

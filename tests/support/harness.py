@@ -70,6 +70,8 @@ def flags(settings):
         section = section or "fault_tolerance"
         if isinstance(value, bool):
             result.append(f"--{section}.{'' if value else 'no-'}{name}")
+        elif key == "batch_ramp":
+            result += [f"--{section}.{name}", *(str(each) for pair in value for each in pair)]
         else:
             result += [
                 f"--{section}.{name}",

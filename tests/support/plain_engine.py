@@ -173,6 +173,9 @@ class MemoryStorage:
     def wait_for_staging(self):
         """Returns at once, since no save outlasts its call."""
 
+    def wait_unless_down(self, step):
+        """The same."""
+
     def ignore_past_rollbacks(self):
         """Does nothing, since these jobs have no faulty devices."""
 

@@ -4,12 +4,14 @@ import contextlib
 import os
 import threading
 from concurrent.futures import Future
+from dataclasses import replace as replace_fields
 from types import SimpleNamespace
 from unittest import mock
 from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 from plain_engine import ROWS, MemoryStorage, PlainEngine
 from torchft.coordination import LighthouseServer
 
@@ -61,10 +63,9 @@ def one_rank():
 
 def options_for(settings, backend="gloo", **options):
     return ReplicaOptions(
-        settings,
+        replace(settings, batches=replace_fields(settings.batches, microbatches=MICROBATCHES)),
         config_summary={},
-        microbatches=MICROBATCHES,
-        global_batch_tokens=settings.group_size * MICROBATCHES * ROWS,
+        microbatch_tokens=settings.group_size * ROWS,
         backend=backend,
         transfer_timeout=TIMEOUT,
         checksum_interval=1,

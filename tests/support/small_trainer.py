@@ -12,11 +12,13 @@ from torchtitan.components.lr_scheduler import build_lr_schedulers
 from torchtitan.components.optimizer import OptimizersContainer
 from torchtitan.protocols.state_dict_adapter import StateDictAdapter
 
+from titan_elastic.adapters.titan.batch_schedule import batch_schedule
 from titan_elastic.adapters.titan.checkpoints.options import checkpoint_options
 from titan_elastic.adapters.titan.other_state import Schedules
 from titan_elastic.adapters.titan_0_2.checkpoints import ManagerSerializer, SlotCursors, enabled
 from titan_elastic.adapters.titan_0_2.config import ElasticJobConfig
 from titan_elastic.adapters.titan_0_2.job import TomlJob
+from titan_elastic.protocol.batches import BatchSchedule
 from titan_elastic.protocol.messages import Ending, Roster
 from titan_elastic.protocol.plans import Supply
 from titan_elastic.replica.agent_link import AgentLink
@@ -65,7 +67,7 @@ class SmallTrainer:
             *sections, name = key.split(".")
             setattr(reduce(getattr, sections, config), name, value)
         job = TomlJob(config)
-        self.options = checkpoint_options(job, streams=1, launch_id=launch_id)
+        self.options = checkpoint_options(job, 1, batch_schedule(job, 1, 1), launch_id)
         self.folder = self.options.path
         self.step = self.ntokens_seen = 0
         self.finished = False
@@ -82,7 +84,9 @@ class SmallTrainer:
         self.schedule = build_lr_schedulers(
             self.optimizers, config.lr_scheduler, config.training.steps
         )
-        self.streams = SlotStreams(1, DataSource(self._open_loader), HeartbeatSender(None))
+        self.streams = SlotStreams(
+            1, DataSource(self._open_loader), BatchSchedule(), HeartbeatSender(None)
+        )
         objects = {"trainer": self, "schedule": Schedules(self.schedule), "data": self.streams}
         self.state = TrainingState(list(self.model.parameters()), list(self.optimizers), objects)
         self.manager = CheckpointManager(
@@ -130,7 +134,7 @@ class SmallTrainer:
         """Trains and saves up to a step, or to the job's end."""
         steps, interval = self.config.training.steps, self.options.interval
         while self.step < (until or steps):
-            self.streams.follow(Supply(readers={0: 0}), replica=0, steps_left=1)
+            self.streams.follow(Supply(readers={0: 0}), 0, self.step + 1, self.step + 1)
             [rows] = self.streams.read(0, 1)
             self.model(torch.sin(rows * torch.arange(WIDTH))).square().mean().backward()
             self.optimizers.step()

@@ -1,5 +1,8 @@
 """Reading a recipe, and refusing one that replicas cannot train."""
 
+import dataclasses
+import os
+import re
 import runpy
 import subprocess
 from types import SimpleNamespace
@@ -7,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torchtitan
-from harness import COMMAND, PROBE
+from harness import COMMAND, PROBE, ROOT
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.optim.ema import EMA
 from torchtitan.models.common.moe.moe import BatchWiseLoadBalanceLoss, TokenChoiceTopKRouter
@@ -16,9 +19,12 @@ from torchtitan_recipes.tests.models.deepseek_v3 import deepseek_v3_debugmodel
 from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 from torchtitan_recipes.tests.models.qwen3 import qwen3_debugmodel
 
+import titan_elastic
 from titan_elastic import FaultTolerance, fault_tolerant
+from titan_elastic.adapters.titan.description import describe_settings
 from titan_elastic.adapters.titan.layout import resolve
 from titan_elastic.adapters.titan_0_4 import cpu
+from titan_elastic.adapters.titan_0_4.demo import demo
 from titan_elastic.adapters.titan_0_4.job import RecipeJob, load
 from titan_elastic.adapters.titan_0_4.train_step import _divisors
 from titan_elastic.config import ConfigError
@@ -38,6 +44,19 @@ def read(flags):
 
 def job_of(config):
     return RecipeJob(fault_tolerant(config), config._owner)
+
+
+@pytest.mark.parametrize("page", ["spikes", "cool-down", "evaluate"])
+def test_the_recipe_of_a_how_to_gives_a_job(page):
+    def llama():
+        return dataclasses.replace(demo(), checkpointer=CheckpointManager.Config())
+
+    text = (ROOT / "docs" / "how-to" / f"{page}.md").read_text()
+    [(source, name)] = re.findall(r"```python\n(def (\w+).*?)```", text, re.DOTALL)
+    exec(source, names := {"llama": llama, "os": os, "titan_elastic": titan_elastic})
+    job, usual = job_of(names[name]()), job_of(llama())
+    resolve(job), resolve(usual)
+    assert describe_settings(job) != describe_settings(usual)
 
 
 def test_flags_override_the_keys_of_the_recipe_and_leave_the_others():

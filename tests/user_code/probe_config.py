@@ -21,7 +21,10 @@ class Probe:
     step_seconds: float = 0.0
     first_batch_seconds: float = 0.0
     validation_seconds: float = 0.0
+    records_validation: bool = False
     poisoned_row: int = -1
+    # Ranges such as "8-16", of rows that have bytes which no other row has.
+    garbled_rows: list[str] = field(default_factory=list)
     # From this step on, this rank of replica 1 adds 0.001 to an activation, in every incarnation.
     wrong_from_step: int = 0
     wrong_rank: int = 0

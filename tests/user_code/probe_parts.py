@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from titan_elastic.adapters.titan.demo import paragraphs
 
 DIGITS = 5
+GARBAGE = bytes(range(1, 9))
 DEAD_WEIGHT = 1 << 24
 job = SimpleNamespace(config=None, schedulers=None)
 
@@ -25,7 +26,10 @@ def row_numbers(tokens):
 def numbered_texts(length):
     text = " ".join(" ".join(paragraphs()[:400]).split()).encode("ascii", "ignore").decode()
     width, probe = length - DIGITS, job.config.probe
-    return [f"{n:0{DIGITS}}{text[n * 7 % 9000 :][:width]}" for n in range(probe.rows)]
+    rows = [text[n * 7 % 9000 :][:width] for n in range(probe.rows)]
+    for start, stop in (map(int, each.split("-")) for each in probe.garbled_rows):
+        rows[start:stop] = [(GARBAGE.decode() * width)[:width]] * (stop - start)
+    return [f"{n:0{DIGITS}}{row}" for n, row in enumerate(rows)]
 
 
 def stick_if_told_to():
@@ -65,8 +69,21 @@ def record_rows(model, inputs):
             print(json.dumps(entry), file=file)
 
 
+def record_validation(model, inputs):
+    if not model.training:
+        tokens = inputs[0] if isinstance(inputs[0], torch.Tensor) else inputs[0][0]
+        (folder := Path(job.config.job.dump_folder, "validated")).mkdir(exist_ok=True)
+        name = hashlib.sha256(tokens.numpy()).hexdigest()
+        torch.save(
+            torch.tensor(tokens.tolist()),
+            folder / f"{job.schedulers.schedulers[0].last_epoch}-{name}",
+        )
+
+
 def hook_layers(model):
     probe = job.config.probe
+    if probe.records_validation:
+        model.register_forward_pre_hook(record_validation)
     if "PROBE_RECORDS_ROWS" in os.environ:
         model.register_forward_pre_hook(record_rows)
     if probe.dropout:

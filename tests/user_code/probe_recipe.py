@@ -164,6 +164,8 @@ def probe(settings):
         config.validator = Validator.Config(dataloader=config.dataloader)
         for unused in "validation.dataset", "validation.seq_len":
             settings.pop(unused, None)
+    if rate := settings.pop("recipe.lr", None):
+        config.optim.optimizer.optimizers[0].lr = rate
     if decays := settings.pop("optim.ema", None):
         config.optim.ema = EMA.Config(decays=decays)
     keys, edit = settings.pop("recipe.keys", {}), settings.pop("recipe.edit", None)

@@ -31,7 +31,9 @@ class EntryPoints:
     torchrun: str = "titan_elastic.adapters.titan.torchrun:run"
     # Tells the metrics writer where to write. It takes a `LaunchSpec`, and returns `MetricsSetup`.
     metrics: str = "titan_elastic.adapters.titan.tasks:metrics_setup"
-    # Reads a job for those four. It takes a `JobSource` and the trainer class.
+    # Is `titan-elastic export`. It takes a `LaunchRecord` and the command's arguments.
+    export: str = "titan_elastic.adapters.titan.export.main:export"
+    # Reads a job for all those. It takes a `JobSource` and the trainer class.
     load: str
     # Is `titan_elastic.fault_tolerant`. It is None if a job is a TOML and not a recipe.
     wrap_recipe: str | None = None

@@ -1,14 +1,14 @@
 """Decides that a job ends and with which outcome, and how long its trainers are waited for."""
 
 from dataclasses import replace
-from pathlib import Path
 from signal import Signals
 
 from titan_elastic.controller.host import Host
 from titan_elastic.controller.recorder import Recorder
 from titan_elastic.controller.replicas import Replicas
 from titan_elastic.ipc.journal import JobState, Outcome, SaveStatus
-from titan_elastic.job import checkpoint_index, events
+from titan_elastic.job import checkpoint_index, events, places
+from titan_elastic.job.places import Place
 
 # How long the remaining processes get to exit once the job's work is done.
 _EXIT_GRACE = 60.0
@@ -122,7 +122,7 @@ class JobEnding:
         job, saves, outcome = self._state.job, self._state.saves, self._state.outcome
         if not job.saves_checkpoints:
             return outcome
-        judged = judge(outcome, saves, self._state.step, Path(job.checkpoint_dir))
+        judged = judge(outcome, saves, self._state.step, places.at(job.checkpoint_dir))
         return outcome if self._skips_last_save() and not saves.error else judged
 
     def _skips_last_save(self) -> bool:
@@ -147,7 +147,7 @@ class JobEnding:
         self.dismiss_replicas()
 
 
-def judge(outcome: Outcome, saves: SaveStatus, last_step: int, folder: Path) -> Outcome:
+def judge(outcome: Outcome, saves: SaveStatus, last_step: int, folder: Place) -> Outcome:
     """Returns the outcome, as a failure if the last step is not saved (promise 7)."""
     # Both count, since trainers that are cut off cannot tell us, and a network disk may lag.
     on_disk = checkpoint_index.newest_step(folder)

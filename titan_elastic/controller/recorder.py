@@ -20,7 +20,7 @@ from titan_elastic.ipc.codec import Message
 from titan_elastic.ipc.journal import JobState
 from titan_elastic.job import events
 from titan_elastic.job.faults import ScheduledFault
-from titan_elastic.job.run_folder import SKIPPED_FOLDER, skipped_batch_name
+from titan_elastic.job.run_folder import SKIPPED_FOLDER, rows_name, spike_folder
 from titan_elastic.report.console import Console
 from titan_elastic.report.event_text import describe
 from titan_elastic.report.history import history_of
@@ -62,7 +62,7 @@ class Recorder:
         self._history = history_of(log.events)
         self._console = console
         self._exporter = exporter
-        self._alerts = alerts
+        self.alerts = alerts
         self._validated_step = 0
         self._display_has_failed = False
         # The last step that was passed on for each kind of metrics.
@@ -101,9 +101,9 @@ class Recorder:
             self._history.add(logged)
         with self._tolerate_display_errors():
             self._console.show(logged, self._status)
-        if self._alerts:
+        if self.alerts:
             with self._tolerate_display_errors():
-                self._alerts.send(logged, describe(logged) or "")
+                self.alerts.send(logged, describe(logged) or "")
 
     def process_fault(
         self,
@@ -152,14 +152,27 @@ class Recorder:
         )
 
     def committed(self, commit: messages.Committed) -> None:
-        """Logs a new step, after the units that it has left out."""
-        step, folder = commit.step, f"{self._state.job.run_dir}/{SKIPPED_FOLDER}"
+        """Logs a new step, after its spike and the units that it has left out."""
+        step, run_dir = commit.step, self._state.job.run_dir
         has_new_snapshot = commit.snapshot_step not in (0, self._state.snapshot_step)
         self._state.snapshot_step = commit.snapshot_step or self._state.snapshot_step
         for slot, unit, position in commit.skipped:
-            files = f"{folder}/{skipped_batch_name(step, slot, unit, '*')}"
+            files = f"{run_dir}/{SKIPPED_FOLDER}/{rows_name(step, slot, unit, '*')}"
             self.write(
                 events.BatchSkipped(step=step, slot=slot, unit=unit, position=position, files=files)
+            )
+        if spike := commit.spike:
+            self.write(
+                events.Spike(
+                    step=step,
+                    loss=spike.loss,
+                    usual_loss=spike.usual_loss,
+                    grad_norm=spike.norm,
+                    usual_grad_norm=spike.usual_norm,
+                    audited=list(commit.audited),
+                    skipped=commit.is_left_out,
+                    files=f"{run_dir}/{spike_folder(step, commit.lineage)}/*.pt",
+                )
             )
         self.write(
             events.Step(

@@ -1,6 +1,7 @@
 """One controller's time with a job: sets up the supervisor, and logs the first and last event."""
 
 import asyncio
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from titan_elastic.config import ConfigError
@@ -27,16 +29,20 @@ from titan_elastic.ipc.agent_messages import AgentLost, ExitCause, Exited, Forwa
 from titan_elastic.ipc.child_messages import RankAssignment, StoreAddress
 from titan_elastic.ipc.journal import JobState, Outcome
 from titan_elastic.ipc.trainer_messages import Warned
-from titan_elastic.job import events, run_lock
+from titan_elastic.job import events, launch_record, run_lock
 from titan_elastic.job.epochs import Epoch
 from titan_elastic.job.spec import JobSpec, LaunchSpec
 from titan_elastic.report.console import Console
+from titan_elastic.report.formatting import printable
 from titan_elastic.report.prometheus import Exporter
 
 # The name of the ranks of a job without fault tolerance.
 _PLAIN_GROUP = "unsupervised"
 # So many of the earlier launches' saves tell how long the next will take.
 _SAVES_TIMED = 5
+# From this on, an exit code tells of a signal, whose sender will not wait long.
+_SIGNALLED = 128
+_POLL_INTERVAL, _POLLS_BEFORE_SAYING_SO = 0.1, 20
 
 
 @dataclass(frozen=True)
@@ -70,8 +76,11 @@ async def run_job(
                 if on_cluster and state.is_adopted:
                     _record_adoption(recorder, state, on_cluster.held.epoch)
                 else:
+                    launch_record.write(run_dir, spec.source, spec.trainer, spec.script)
                     _record_start(recorder, state.job, is_on_cluster=on_cluster is not None)
                 outcome = await _supervise(host, spec, state, cluster, recorder)
+                if recorder.alerts and outcome.code < _SIGNALLED:
+                    await _wait_for_checkpoint_commands(host, recorder.alerts)
     finally:
         if on_cluster:
             on_cluster.held.close(has_ended=outcome is not None)
@@ -135,6 +144,25 @@ async def _supervise(
     return outcome
 
 
+async def _wait_for_checkpoint_commands(host: Host, alerts: Alerts) -> None:
+    """The last checkpoint is the one that an evaluation must not miss."""
+    for waited in itertools.count():
+        is_done = not alerts.has_checkpoints_left
+        if waited == _POLLS_BEFORE_SAYING_SO and not is_done:
+            print("waiting for the on_event command of a checkpoint. Ctrl-C ends it", flush=True)
+        try:
+            delivery = await asyncio.wait_for(host.inbox.get(), _POLL_INTERVAL)
+        except TimeoutError:
+            if is_done:
+                return
+            continue
+        match delivery.message:
+            case SignalReceived():
+                return
+            case Warned(text):  # The event log has ended.
+                print(printable(f"WARNING {text}"), flush=True)
+
+
 def _record_adoption(recorder: Recorder, state: JobState, epoch: Epoch) -> None:
     recorder.replay_log()
     recorder.write(
@@ -164,6 +192,8 @@ def _record_start(recorder: Recorder, job: JobSpec, is_on_cluster: bool) -> None
             description=description,
             name=job.title,
             checkpoint_dir=job.checkpoint_dir if job.saves_checkpoints else None,
+            batch_ramp=job.batch_ramp or UNSET,
+            settings=job.settings,
         )
     )
     for warning in warnings:
@@ -200,6 +230,7 @@ async def run_plain_job(host: Host, spec: LaunchSpec, job: JobSpec) -> int:
     on_lock_lost = partial(host.post, CannotContinue(run_lock.in_use(run_dir)))
     with closing(run_lock.claim(run_dir, host.warn)) as lock:
         async with maintaining(run_dir, lock, None, host.warn, on_lock_lost), following(logs):
+            launch_record.write(run_dir, spec.source, spec.trainer, spec.script)
             return await _run_ranks_once(host, spec, job)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from titan_elastic.ipc.codec import Message
 from titan_elastic.job.faults import ScheduledFault
-from titan_elastic.protocol.messages import Roster
+from titan_elastic.protocol.messages import Roster, Spike
 
 
 class Ready(Message, frozen=True, tag="ready"):
@@ -53,6 +53,9 @@ class Committed(Message, frozen=True, tag="commit"):
     exchange_gb_per_second: float | None = None
     # The step of the newest whole snapshot that this replica knows of, or zero.
     snapshot_step: int = 0
+    spike: Spike | None = None
+    # Whether its update was left out because of that.
+    is_left_out: bool = False
 
 
 class Validated(Message, frozen=True, tag="validated"):
@@ -154,6 +157,8 @@ class CheckpointSaved(Message, frozen=True, tag="checkpoint"):
     seconds: float
     # Whether the replica was cut off, and so published it under a name of its own.
     fenced: bool
+    # The folder or the URL that has its files.
+    path: str = ""
 
 
 class CheckpointFailed(Message, frozen=True, tag="checkpoint_failed"):

@@ -2,16 +2,17 @@
 
 import contextlib
 import json
-import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import xxhash
 
 from titan_elastic.config import ConfigError
+from titan_elastic.job import places
+from titan_elastic.job.object_store.path import StorePath
+from titan_elastic.job.places import Place
 
 VERSION = 3
 MANIFEST = "titan_elastic.json"
@@ -44,7 +45,7 @@ class CheckpointManifest(msgspec.Struct, frozen=True, forbid_unknown_fields=True
     """The file that titan-elastic adds to a checkpoint. The field names are its format on disk.
 
     The defaults describe a checkpoint from plain TorchTitan, which has no manifest. Format 2 lacks
-    the last three fields, and format 1 the last six.
+    the last five fields, and format 1 the last eight.
     """
 
     step: int
@@ -71,6 +72,10 @@ class CheckpointManifest(msgspec.Struct, frozen=True, forbid_unknown_fields=True
     """A digest of each setting that decides what the job trains, by its name."""
     code: dict[str, str] = msgspec.field(default_factory=dict)
     """A digest of each of the user's modules, by its name."""
+    batch_ramp: list[tuple[int, int]] = msgspec.field(default_factory=list)
+    """The value of that key."""
+    skip_batches: list[tuple[int, int]] = msgspec.field(default_factory=list)
+    """The first and the last step of each range of that key."""
 
     def as_json(self) -> str:
         fields = {"version": VERSION, **msgspec.to_builtins(self)}
@@ -85,7 +90,7 @@ def _digest(fields: dict[str, Any]) -> str:
 class Entry:
     """Something in the folder that is named like a checkpoint."""
 
-    path: Path
+    path: Place
     kind: str
     """The first part of its name, such as `PUBLISHED`."""
     step: int
@@ -93,25 +98,27 @@ class Entry:
 
     def is_in_use(self) -> bool:
         """Returns whether it was written to its end, and has not been set aside."""
+        if isinstance(self.path, StorePath) and self.path.is_marked:  # That saves a request.
+            return self.kind in _IN_USE
         signs = (self.path / name for name in _SIGNS_OF_COMPLETION)
         return self.kind in _IN_USE and any(sign.is_file() for sign in signs)
 
 
-def entries(folder: Path) -> list[Entry]:
+def entries(folder: Place) -> list[Entry]:
     """Lists a folder from old to new. Of those with one step, the published one comes last."""
     try:
-        names = sorted(os.listdir(folder))
+        paths = sorted(places.inside(folder), key=lambda path: path.name)
     except (FileNotFoundError, NotADirectoryError):
         return []
     found = [
-        Entry(folder / match[0], match[1], int(match[2]))
-        for match in map(_NAME.fullmatch, names)
-        if match and not (match[1] == PUBLISHED and match[3])
+        Entry(path, match[1], int(match[2]))
+        for path in paths
+        if (match := _NAME.fullmatch(path.name)) and not (match[1] == PUBLISHED and match[3])
     ]
     return sorted(found, key=lambda entry: (entry.step, entry.kind == PUBLISHED))
 
 
-def read_manifest(checkpoint: Path) -> CheckpointManifest | None:
+def read_manifest(checkpoint: Place) -> CheckpointManifest | None:
     """Returns a checkpoint's manifest, or None if it has none.
 
     Raises `Damaged` if the manifest is malformed, and `ConfigError` if it is of a later format.
@@ -134,7 +141,7 @@ def read_manifest(checkpoint: Path) -> CheckpointManifest | None:
     return manifest
 
 
-def check_size(file: Path, size: int) -> None:
+def check_size(file: Place, size: int) -> None:
     """Raises `Damaged` unless the file has that many bytes."""
     if not file.is_file():
         raise Damaged(f"{file.name} is missing")
@@ -142,14 +149,20 @@ def check_size(file: Path, size: int) -> None:
         raise Damaged(f"{file.name} has {found} bytes, not {size}")
 
 
-def newest_step(folder: Path) -> int | None:
+def checked_manifest(checkpoint: Place) -> CheckpointManifest | None:
+    """Is like `read_manifest`, but also raises `Damaged` for a file of the wrong size."""
+    manifest = read_manifest(checkpoint)
+    for name, size in manifest.sizes.items() if manifest else ():
+        check_size(checkpoint / name, size)
+    return manifest
+
+
+def newest_step(folder: Place) -> int | None:
     """Returns the step that a relaunch would go on from, as far as names and sizes tell."""
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError, ConfigError):
         for entry in reversed(entries(folder)):
             with contextlib.suppress(OSError, Damaged, ConfigError):
                 if entry.is_in_use():
-                    manifest = read_manifest(entry.path)
-                    for name, size in manifest.sizes.items() if manifest else ():
-                        check_size(entry.path / name, size)
+                    checked_manifest(entry.path)
                     return entry.step
     return None

@@ -36,6 +36,10 @@ class JobStarted(Event, tag="job_started", frozen=True, kw_only=True):
     """The title under which the job is shown."""
     checkpoint_dir: str | UnsetType | None = UNSET
     """None if the job saves nothing."""
+    batch_ramp: list[tuple[int, int]] | UnsetType = UNSET
+    """From step 1 on, each step at which the batch changes, with the microbatches in a slot."""
+    settings: dict[str, str] | UnsetType = UNSET
+    """The text or a digest of each setting, and a digest of each of the user's modules."""
 
 
 class Adopted(Event, tag="adopted", frozen=True, kw_only=True):
@@ -133,6 +137,25 @@ class BatchSkipped(Event, tag="batch_skipped", frozen=True, kw_only=True):
     """How many earlier steps had read from that stream."""
     files: str
     """A pattern for the files that have its batches, one for each rank."""
+
+
+class Spike(Event, tag="spike", frozen=True, kw_only=True):
+    """A committed step has a spike in its loss or its gradient that comes from the data."""
+
+    step: int
+    loss: float | None
+    """The highest mean loss of one of its work units."""
+    usual_loss: float | None
+    grad_norm: float | None
+    """None if your own code clips the gradient."""
+    usual_grad_norm: float | None
+    audited: list[int]
+    """The replicas that got the same result. It is empty if one was alone, or if no single pass
+    was out of line."""
+    skipped: bool
+    """Whether the update was left out."""
+    files: str
+    """A pattern for the files that have its batches."""
 
 
 class Fault(Event, tag="fault", frozen=True, kw_only=True):
@@ -235,6 +258,8 @@ class Checkpoint(Event, tag="checkpoint", frozen=True, kw_only=True):
     seconds: float
     fenced: bool | UnsetType = UNSET
     """Whether the replica was cut off from the job, and so saved under a name of its own."""
+    path: str | UnsetType = UNSET
+    """The folder or the URL that has its files."""
 
 
 class CheckpointFailed(Event, tag="checkpoint_failed", frozen=True, kw_only=True):

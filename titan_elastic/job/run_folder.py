@@ -13,6 +13,7 @@ from titan_elastic.compat.linux import refresh_attributes
 from titan_elastic.config import ConfigError
 
 SKIPPED_FOLDER = "skipped"
+SPIKES_FOLDER = "spikes"
 DATA_FILES_FOLDER = "data_files"
 Warn = Callable[[str], None]
 """A function that shows the user a warning."""
@@ -135,6 +136,11 @@ def is_full(folder: Path) -> bool:
     return bool(disk.f_blocks and not disk.f_bavail)
 
 
-def skipped_batch_name(step: int, slot: int, unit: int, rank: int | str) -> str:
-    """Returns the name of the file in `SKIPPED_FOLDER` with one rank's part of a skipped unit."""
+def rows_name(step: int, slot: int | str, unit: int | str, rank: int | str) -> str:
+    """Returns the name of the file that keeps one rank's part of a unit."""
     return f"step{step}_slot{slot}_unit{unit}_rank{rank}.pt"
+
+
+def spike_folder(step: int, lineage: str) -> str:
+    """Returns where in the run folder a spike's rows are. After a rollback a step has others."""
+    return f"{SPIKES_FOLDER}/step{step}-{lineage[:8]}"

@@ -105,7 +105,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     is_fault_tolerant: bool
     # The absolute path of `job.dump_folder`.
     run_dir: str
-    # The absolute path of the checkpoint folder.
+    # The absolute path or the URL of the checkpoint folder.
     checkpoint_dir: str
     # Whether the job writes checkpoints.
     saves_checkpoints: bool
@@ -151,6 +151,9 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     on_event: str = ""
     # Whether a replica that trains alone takes snapshots.
     takes_snapshots: bool = False
+    # These two are the fields of `events.JobStarted`.
+    batch_ramp: list[tuple[int, int]] = []
+    settings: dict[str, str] = {}
 
     @property
     def spare_hosts(self) -> int:

@@ -1,23 +1,17 @@
 """Decides which replicas compute units again before a commit, and what follows from the results.
 
 Results that agree vouch for all their replicas. If they differ, more replicas are asked, and then
-each is asked again. `verdicts.py` says which are wrong. The `Ledger` remembers whose work no audit
-vouches for, and what is usual, by which a pass is found to be a spike.
+each is asked again. `verdicts.py` says which are wrong, and `ledger.py` when a pass is a spike.
 """
 
-import json
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 from titan_elastic.protocol import saving, verdicts
 from titan_elastic.protocol.messages import (
     AuditResult,
     Contribution,
     Ending,
-    PassSize,
     Rollback,
     Roster,
     SharedSettings,
@@ -25,7 +19,6 @@ from titan_elastic.protocol.messages import (
 from titan_elastic.protocol.plans import (
     Audit,
     AuditOutcome,
-    Commit,
     Convict,
     Conviction,
     Deal,
@@ -37,18 +30,8 @@ from titan_elastic.protocol.plans import (
 from titan_elastic.protocol.supply import Streams
 from titan_elastic.protocol.verdicts import Votes
 
-# The usual is taken from this many of the job's last steps.
-_STEPS_KEPT = 32
-_FEWEST_STEPS = 4
-# A spike is this many times the usual, which is the third highest of the steps that are kept.
-# With fewer than `_FEWEST_STEPS`, it is the highest.
-_LOSS_FACTOR = 1.5
-_NORM_FACTOR = 3.0
-# A gradient that is this many times smaller than any is a spike too.
-_VANISHING_FACTOR = 100.0
 # From this `spike_height` on, a spike is too gross for one replica to vouch for it alone.
 GROSS_SPIKE = 10.0
-_HIGHEST = 1e30
 # With no majority among this many replicas, the fault is not one device's.
 _MOST_VOTERS = 5
 # Results agree within this many times the job's noise.
@@ -60,91 +43,6 @@ _UNLIKE_HOSTS = 0.05
 IF_NONE_COMES = "If none can start, scale the job down or stop it"
 
 Units = tuple[int, ...]
-
-
-@dataclass
-class Ledger:
-    """The part of the training state that says what went into it unchecked, and what was left out.
-
-    It is healed and checkpointed with the weights.
-    """
-
-    # By replica, the step before the first one with work of it that no audit vouches for. An entry
-    # outlives an incarnation, since the next one usually has the same devices.
-    unaudited: dict[int, int] = field(default_factory=dict)
-    # How many work units have been left out as bad batches.
-    skipped_batches: int = 0
-    # The replicas whose work counts only after an audit: they have failed one, or have had a spike
-    # that nobody could check.
-    suspects: set[int] = field(default_factory=set)
-    # How far apart the results of sound replicas have been. It is None before the first audit.
-    noise: float | None = None
-    # The largest pass of each of the last steps.
-    recent: list[PassSize] = field(default_factory=list)
-
-    @property
-    def trusted_step(self) -> int | None:
-        """The last step that has only audited work, or None if all steps do."""
-        return min(self.unaudited.values(), default=None)
-
-    def spike_height(self, units: int, mean_loss: float, norm: float) -> float | None:
-        """Returns a figure that is above 1 for a spike, or None with nothing to compare it with.
-
-        A spike is audited before it commits, so a false alarm costs only the time of an audit.
-        """
-        if not (recent := self.recent):
-            return None
-        place = -3 if len(recent) >= _FEWEST_STEPS else -1
-        usual = PassSize(*(sorted(each)[place] for each in zip(*recent, strict=True)))
-        # The norm grows with the number of units if their gradients agree, and else with its root.
-        usual_norm = max(units * usual.norm_by_units, math.sqrt(units) * usual.norm_by_root)
-        pairs = (abs(mean_loss), _LOSS_FACTOR * usual.loss), (norm, _NORM_FACTOR * usual_norm)
-        heights = [value / limit if limit else 2.0 * (value > 0) for value, limit in pairs]
-        has_vanished = _VANISHING_FACTOR * norm < min(each.norm_by_units for each in recent)
-        return min(max(*heights, 2.0 * has_vanished), _HIGHEST)
-
-    def add(self, plan: Commit, settings: SharedSettings, roster: Roster) -> None:
-        self.skipped_batches += len(plan.skipped)
-        if any(size := largest_size(each.size for each in plan.in_unit_order)):
-            self.recent = [*self.recent, size][-_STEPS_KEPT:]
-        self.noise = plan.audit.noise
-        # Work that will never be audited would keep an old checkpoint for ever.
-        expected = {*range(roster.wanted), *plan.quorum.holders}
-        if len(expected) == 1:
-            expected = set()
-        expected.difference_update(plan.audit.passed)
-        unaudited = dict.fromkeys(plan.contributions, plan.previous_step) | self.unaudited
-        if not settings.audit_interval:
-            unaudited = {}
-        self.unaudited = {replica: at for replica, at in unaudited.items() if replica in expected}
-        self.suspects = expected & {*self.suspects, *plan.audit.unchecked}
-
-    def state_dict(self) -> dict[str, Any]:
-        """Returns one text, because a checkpoint's keys must not depend on what it holds."""
-        fields = {
-            "unaudited": list(self.unaudited.items()),
-            "skipped": self.skipped_batches,
-            "suspects": sorted(self.suspects),
-            "noise": self.noise,
-            "recent": self.recent,
-        }
-        return {"ledger": json.dumps(fields)}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Checkpoints of format 2 may have only the first two fields."""
-        fields = json.loads(state_dict["ledger"])
-        self.unaudited, self.skipped_batches = dict(fields["unaudited"]), fields["skipped"]
-        self.suspects, self.noise = set(fields.get("suspects", ())), fields.get("noise")
-        self.recent = [PassSize(*each) for each in fields.get("recent", ())]
-
-
-def pass_size(units: int, mean_loss: float, norm: float) -> PassSize:
-    return PassSize(abs(mean_loss), norm / units, norm / math.sqrt(units))
-
-
-def largest_size(sizes: Iterable[PassSize]) -> PassSize:
-    """Returns the greatest value of each figure."""
-    return PassSize(*map(max, zip(PassSize(), *sizes, strict=True)))
 
 
 class StepAudit:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from titan_elastic.protocol import history, links
-from titan_elastic.protocol.audits import Ledger, largest_size
 from titan_elastic.protocol.deal import Pace
 from titan_elastic.protocol.decide import decide
 from titan_elastic.protocol.digest import digest
+from titan_elastic.protocol.ledger import Ledger, largest_size
 from titan_elastic.protocol.messages import (
     AuditResult,
     Contribution,
@@ -235,7 +235,8 @@ class Member:
         plan = decide(self.settings, round_)
         if isinstance(plan, Commit):
             counted = sorted(unit for each in plan.in_unit_order for unit in each.units)
-            due = [unit for slot in plan.slots for unit in self.settings.units_of(slot)]
+            step = plan.previous_step + 1
+            due = [unit for slot in plan.slots for unit in self.settings.units_of(slot, step)]
             assert counted == due, "a unit does not count exactly once"
         quorum = plan.quorum
         if round_.quorum_id is None:
@@ -375,8 +376,8 @@ class Member:
         self.adopt(StateVersion(quorum.term, step, lineage))
         self.saved_step = saved_step
 
-    def commit(self, plan: Commit) -> None:
-        """Call once the exchange has succeeded.
+    def commit(self, plan: Commit, norm: float | None = None) -> None:
+        """Call once the exchange has succeeded. `norm` is that of the whole gradient, if known.
 
         After a round at the lighthouse, that shows that all members saw this plan. One in the group
         shows nothing of who else has met there.
@@ -391,13 +392,14 @@ class Member:
         elif self.contributions:
             self.steps_not_finite = 0
         self.adopt(plan.outcome)
-        self.ledger.add(plan, self.settings, self.roster)
+        self.ledger.add(plan, norm, self.settings, self.roster)
         self.has_passed_audit |= self.replica in plan.audit.passed
         if not self.rounds_in_group:
             self.saw_every_quorum = self.was_in_every_term = True
         self.committed_with = frozenset(plan.quorum.holders)
         unit_seconds = [holder.unit_seconds for holder in plan.quorum.holder_reports]
-        self.pace.end_step(unit_seconds, self.settings.units)
+        units = self.settings.group_size * self.settings.units_in_a_slot(self.step + 1)
+        self.pace.end_step(unit_seconds, units)
 
     def finish(self) -> None:
         """Makes the last commit the job's last, as when the data has run out."""

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from titan_elastic.protocol.batches import BatchSchedule
+
 # The most replicas with which a round has been measured on a real lighthouse.
 MAX_REPLICAS = 1024
 
@@ -52,7 +54,9 @@ class SharedSettings(Struct, frozen=True):
     checkpoint_first_step: bool = False
     # The device's FP8 type, or empty if the job uses none. Two types would round differently.
     float8: str = ""
-    # The work units in a slot: one for each microbatch, or one in all if a slot cannot be split.
+    batches: BatchSchedule = BatchSchedule()
+    # The work units in a slot of the largest step: one for each microbatch, or one in all if a slot
+    # cannot be split. A smaller step leaves the last numbers of each slot unused.
     units_per_slot: int = 1
     # Whether gradients are added in one fixed order, so that no result depends on the deal.
     fixed_order: bool = False
@@ -73,14 +77,21 @@ class SharedSettings(Struct, frozen=True):
 
     @property
     def units(self) -> int:
-        """The number of work units in a whole step. Unit u is in slot u // `units_per_slot`."""
+        """The number of work units in the largest step."""
         return self.group_size * self.units_per_slot
 
     def slot_of(self, unit: int) -> int:
         return unit // self.units_per_slot
 
-    def units_of(self, slot: int) -> range:
-        return range(slot * self.units_per_slot, (slot + 1) * self.units_per_slot)
+    def first_unit(self, slot: int) -> int:
+        return slot * self.units_per_slot
+
+    def units_in_a_slot(self, step: int) -> int:
+        most = self.units_per_slot
+        return min(most, self.batches.size(step)) if self.batches.ramp else most
+
+    def units_of(self, slot: int, step: int) -> range:
+        return range(first := self.first_unit(slot), first + self.units_in_a_slot(step))
 
 
 class Roster(Struct, frozen=True, order=True, array_like=True):
@@ -160,10 +171,22 @@ class StreamStatus(Struct, frozen=True, array_like=True):
 class PassSize(NamedTuple):
     """The figures of a pass by which a later one is found to be a spike."""
 
+    # The largest mean loss of one of its units.
     loss: float = 0.0
     # The gradient's norm, divided by the number of units and by the root of that.
     norm_by_units: float = 0.0
     norm_by_root: float = 0.0
+
+
+class Spike(NamedTuple):
+    """The figures of a committed step that is far from the usual."""
+
+    # As in `PassSize`.
+    loss: float
+    usual_loss: float
+    # Of the whole gradient.
+    norm: float | None
+    usual_norm: float | None
 
 
 class Contribution(Struct, frozen=True, array_like=True):

@@ -36,6 +36,7 @@ def plan_step(settings: SharedSettings, roster: Roster, quorum: Quorum, donors: 
     """Returns the next plan for the step in hand. `donors` are used only if that is a commit."""
     state, holders = quorum.state_version, quorum.holder_reports
     assert state
+    step = state.step + 1
     contributions = _accept_contributions(holders)
     done = _units_in(contributions)
 
@@ -46,7 +47,7 @@ def plan_step(settings: SharedSettings, roster: Roster, quorum: Quorum, donors: 
     slots = {settings.slot_of(unit) for unit in (*done, *not_finite.units)}
     if not (settings.shrink and done):  # Under `shrink`, a step makes do with the slots it began.
         slots.update(wanted_slots(settings, roster, quorum.holders, _positions(holders)))
-    lacking = {unit for slot in slots for unit in settings.units_of(slot)} - done
+    lacking = {unit for slot in slots for unit in settings.units_of(slot, step)} - done
 
     newest_save = max(quorum.saved_step, *(holder.saving_step for holder in holders))
     is_unsaved = saving.checkpoint_due(settings, state.step) > newest_save
@@ -61,7 +62,7 @@ def plan_step(settings: SharedSettings, roster: Roster, quorum: Quorum, donors: 
         deal_the_rest = partial(_deal_the_rest, settings, roster, holders, not_finite)
         units, supply = deal_the_rest(contributions, lacking)
         if _borrows_too_much(settings, contributions, units):
-            contributions = _whole_slots_only(settings, contributions)
+            contributions = _whole_slots_only(contributions, settings.units_in_a_slot(step))
             lacking |= done - _units_in(contributions)
             units, supply = deal_the_rest(contributions, lacking)
         if is_save_due:
@@ -80,9 +81,7 @@ def plan_step(settings: SharedSettings, roster: Roster, quorum: Quorum, donors: 
         or save_has_failed
     )
     streams = Streams(settings, roster, holders, committing=slots)
-    units = (
-        {} if needs_round else _deal_next_step(settings, roster, holders, donors, slots, streams)
-    )
+    units = {} if needs_round else _deal_next_step(settings, roster, quorum, donors, slots, streams)
     return Commit(
         quorum,
         contributions,
@@ -264,19 +263,21 @@ def _deal_the_rest(
 def _deal_next_step(
     settings: SharedSettings,
     roster: Roster,
-    holders: Sequence[Report],
+    quorum: Quorum,
     donors: Donors,
     committing: Collection[int],
     streams: Streams,
 ) -> Deal:
     """Deals the whole step after a commit, to those who stay."""
+    assert quorum.state_version
+    holders, step = quorum.holder_reports, quorum.state_version.step + 2
     slowness = {holder.replica: holder.slowness for holder in holders if not holder.is_leaving}
     positions = [at + (slot in committing) for slot, at in enumerate(_positions(holders))]
     slots = wanted_slots(settings, roster, slowness, positions)
     if not settings.shrink:  # A joiner has the weights sooner than a holder could do its units.
         slowness |= dict.fromkeys(donors, 1.0)
     owners, pinned = _owners(settings, roster, slots, slowness, streams)
-    units = [unit for slot in slots for unit in settings.units_of(slot)]
+    units = [unit for slot in slots for unit in settings.units_of(slot, step)]
     return deal(settings, units, slowness, owners, pinned)
 
 
@@ -309,10 +310,10 @@ def _borrows_too_much(
     return False
 
 
-def _whole_slots_only(settings: SharedSettings, contributions: Contributions) -> Contributions:
+def _whole_slots_only(contributions: Contributions, units_in_a_slot: int) -> Contributions:
     """Leaves out every part of a slot, so that those slots can be computed again in one piece."""
     whole = {
-        replica: tuple(each for each in own if len(each.units) == settings.units_per_slot)
+        replica: tuple(each for each in own if len(each.units) == units_in_a_slot)
         for replica, own in contributions.items()
     }
     return {replica: own for replica, own in whole.items() if own}
@@ -326,6 +327,9 @@ def _can_overlap(settings: SharedSettings, quorum: Quorum, units: Deal, streams:
     members = quorum.members
     patience = min(member.overlap_patience for member in members)
     if not (patience and len(members) == len(quorum.holders) == len(units) > 1):
+        return False
+    assert quorum.state_version
+    if settings.batches.portion(quorum.state_version.step + 2).gaps:  # That read may take long.
         return False
     firsts = [group[0] for own in units.values() for group in passes(settings, own)]
     if any(streams.may_wait_for_a_seek(settings.slot_of(unit)) for unit in firsts):

@@ -52,6 +52,8 @@ class PassTotals:
     mean_loss: float
     # Every pass has one if `ReplicaOptions.has_notes` is set.
     note: Note | None = None
+    # The loss sum and the valid tokens of each microbatch. A pass of several units needs them.
+    by_microbatch: Sequence[tuple[float, float]] = ()
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,9 @@ class StepStats:
     replicas: int
     # Those of the slots that were computed, in order.
     notes: Sequence[Note] = ()
+    # If it is set, it takes `OptimizerFigures.whole_norm`, and says whether the optimizers are to
+    # do nothing in this step. All else goes on, as does the schedule.
+    is_left_out: Callable[[float | None], bool] | None = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,8 @@ class OptimizerFigures:
     learning_rate: float | None = None
     # The norm of the whole gradient, before clipping.
     grad_norm: float | None = None
+    # The same, unless the user's own code has taken it, which may give each rank another.
+    whole_norm: float | None = None
 
 
 class Engine(Protocol):

@@ -65,7 +65,7 @@ class FaultInjector:
             if fault.rank != self._context.rank or fault.step > step:
                 continue
             if fault.kind == "bad_batch":
-                unit = settings.units_of(fault.replica % settings.group_size)[0]
+                unit = settings.first_unit(fault.replica % settings.group_size)
                 if fault.step < step or unit not in units:
                     continue
             elif fault.kind == "spike":
@@ -79,7 +79,9 @@ class FaultInjector:
             for gradient in result.gradients:
                 if gradient is not None and gradient.is_floating_point():
                     gradient.mul_(factor)
-            totals = replace(result.totals, loss_sum=factor * result.totals.loss_sum)
+            each = [(factor * loss, tokens) for loss, tokens in result.totals.by_microbatch]
+            loss_sum = factor * result.totals.loss_sum
+            totals = replace(result.totals, loss_sum=loss_sum, by_microbatch=each)
             result = replace(result, totals=totals)
         return result
 

@@ -101,11 +101,12 @@ class OwnGenerators:
         width = sum(_LENGTH_BYTES + room for room in self._rooms)
         return torch.zeros(self._settings.group_size, width, dtype=torch.float32, device="cpu")
 
-    def table(self) -> torch.Tensor:
-        """Call it at the end of a pass. Only a slot's last unit fills its row in."""
+    def table(self, step: int) -> torch.Tensor:
+        """Call it at the end of a pass of that step. Only a slot's last unit fills its row in."""
         table, settings = self.empty_table(), self._settings
-        if self.kept and self._unit is not None and (self._unit + 1) % settings.units_per_slot == 0:
-            slot, states = settings.slot_of(self._unit), self._live()
+        slot = settings.slot_of(self._unit or 0)
+        if self.kept and self._unit == settings.units_of(slot, step)[-1]:
+            states = self._live()
             for number, early in enumerate(self._drawn_early):
                 if states[number] == early:  # The commit draws that again.
                     states[number] = self._by_slot[slot][number]

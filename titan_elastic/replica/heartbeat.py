@@ -104,6 +104,10 @@ class HeartbeatSender:
         """Shows that the phase is getting on. Unlike `switch`, it still times the phase whole."""
         self._phase_changes += 1
 
+    def expect_longer(self, times: float) -> None:
+        """Raises the hang timeout ahead of a step that has so many times the work."""
+        self._recent_durations[-1] = times * max(self._recent_durations)
+
     def break_off_read(self, *_: object) -> None:
         """Raises RuntimeError if this rank is reading its data. It is a signal handler."""
         if self._phase in READING_PHASES:

@@ -81,9 +81,10 @@ def open_session(
     read_ahead = None
     if options.read_ahead_steps and not options.semi_sync:
         server = engine.reader_server or start_reader_server(source)
-        read_ahead = ReadAhead(options.read_ahead_steps, options.microbatches, server)
+        read_ahead = ReadAhead(options.read_ahead_steps, server)
+    settings = options.settings
     streams = SlotStreams(
-        options.settings.group_size, source, heartbeat, read_ahead, options.settings.has_audits
+        settings.group_size, source, settings.batches, heartbeat, read_ahead, settings.has_audits
     )
     with heartbeat(Phase.WARM_UP):
         _warm_up(context, options, engine, streams, generators)
@@ -149,8 +150,8 @@ def _warm_up(
     The time that they take is also the hang detector's first guess at how long a slot is.
     """
     identity, slot = context.identity, context.replica % options.settings.group_size
-    count = options.microbatches * options.settings.steps_per_commit
-    batches = streams.read_first(slot, count)
+    count = options.settings.batches.largest * options.settings.steps_per_commit
+    batches = streams.read_first(slot, options.settings.steps_per_commit)
     if not batches:
         raise ConfigError(f"the data set has no batch for slot {slot}")
     engine.any_batch = batches[0]

@@ -31,10 +31,8 @@ class ReplicaOptions:
     settings: SharedSettings
     # All that replicas must have in common, as text, by the name that an error should give it.
     config_summary: Mapping[str, str]
-    # The microbatches in one slot of one optimizer step.
-    microbatches: int
-    # The tokens in the global batch, over all slots.
-    global_batch_tokens: int
+    # The tokens in one microbatch of every slot.
+    microbatch_tokens: int
     # The backend between replicas: "gloo", or "nccl" for both NCCL and RCCL.
     backend: str
     # The seconds that one call between replicas may take.
@@ -54,8 +52,10 @@ class ReplicaOptions:
     # When the exchange begins during the backward pass. Unless it is "off", a parameter's gradient
     # must be final when its post-accumulate hook runs.
     overlap: Literal["auto", "on", "off"] = "off"
-    # Where batches that are left out are kept.
-    skipped_folder: Path | None = None
+    # The run folder, in which the rows of bad batches and of spikes are kept.
+    run_dir: Path | None = None
+    # Whether a step with a spike leaves its update out.
+    skips_spikes: bool = False
     # Whether each rank computes its own rows from start to end, so that a wrong loss points at it.
     has_only_data_ranks: bool = False
     # Whether each pass has a `Note`, which every replica gets for the commit.

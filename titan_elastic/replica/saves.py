@@ -210,6 +210,9 @@ class Saves:
         state = self.member.state_version
         assert state
         with self.context.heartbeat(Phase.CHECKPOINT):
+            if not ending and (failure := self._storage.wait_unless_down(state.step)):
+                self._failure, self._is_failure_new = failure, True
+                return False
             if self.algorithm.rewind():
                 self.member.drop_contributions()
             request = SaveRequest(

@@ -35,7 +35,7 @@ from titan_elastic.protocol import plans
 from titan_elastic.protocol.audits import explain_conviction
 from titan_elastic.protocol.digest import digest
 from titan_elastic.protocol.member import Member
-from titan_elastic.protocol.messages import Ending, Rollback, StateVersion
+from titan_elastic.protocol.messages import Ending, Rollback, Spike, StateVersion
 from titan_elastic.protocol.step import sums_differ
 from titan_elastic.replica.algorithms.base import Algorithm, step_stats
 from titan_elastic.replica.checksums import Checksums
@@ -214,16 +214,22 @@ class Session:
                 self._give_up_commit(error)
                 return False
             self._warn_of_noise(plan)
-            self._member.commit(plan)
+            norm, has_audits = (
+                self.engine.optimizer_figures().whole_norm,
+                self.options.settings.has_audits,
+            )
+            spike = self._member.ledger.spike(plan, norm) if has_audits else None
+            self._member.commit(plan, norm)
             self.streams.advance(exchanged.cursors)
             self._is_applying = False
             self._checksums.after_commit(len(plan.quorum.holders))
         self._apply_seconds, self._shares = time.monotonic() - started, 0
+        self._work.end_step(plan, has_spike=bool(spike))
         if not self._state_bytes:  # The optimizer has its moments only after its first step.
             self._state_bytes = sum(tensor.nbytes for tensor in self.algorithm.state.tensors())
         if self.overlap and not plan.is_summed:
             self.overlap.add_exchange(exchanged.seconds, exchanged.latency)
-        self._announce_commit(plan, exchanged.gb_per_second)
+        self._announce_commit(plan, exchanged.gb_per_second, spike)
         if self._has_announced_exit(plan):
             self._ending = Ending.STOP
         return True
@@ -240,7 +246,7 @@ class Session:
         settings, generators = self._member.settings, self.seeder.own
 
         def compute_slot(slot: int) -> bytes:
-            unit, state = settings.units_of(slot)[0], self._member.state_version
+            unit, state = settings.first_unit(slot), self._member.state_version
             with generators.in_a_pass(slot, {}) as ends, temporary_seed(0, self.engine.device):
                 self.seeder.seed_unit(state or StateVersion(0, 0, ""), unit, "validation")
                 result = compute(slot)
@@ -458,9 +464,9 @@ class Session:
         self._transfers.end_heal()
 
     def _follow_supply(self, plan: plans.Train) -> None:
-        steps_left = self._member.settings.steps - self.step
+        last_step = self._member.settings.steps
         with self.context.heartbeat(Phase.LOAD):
-            self.streams.follow(plan.supply, self.context.replica, steps_left)
+            self.streams.follow(plan.supply, self.context.replica, self.step + 1, last_step)
 
     def _begin_heal(self, plan: plans.Heal | plans.Commit) -> bool:
         """Returns whether this replica has weights to compute with."""
@@ -542,7 +548,9 @@ class Session:
         [own] = [each for each in plan.quorum.members if each.replica == self.context.replica]
         return own.is_leaving or own.is_crashing
 
-    def _announce_commit(self, plan: plans.Commit, gb_per_second: float | None) -> None:
+    def _announce_commit(
+        self, plan: plans.Commit, gb_per_second: float | None, spike: Spike | None
+    ) -> None:
         figures, positions = self.engine.optimizer_figures(), self.streams.positions
         places = (divmod(unit, self.options.settings.units_per_slot) for unit in plan.skipped)
         stats, holders = step_stats(plan), plan.quorum.holders
@@ -570,6 +578,8 @@ class Session:
                 skipped=tuple((slot, index, positions[slot] - 1) for slot, index in places),
                 exchange_gb_per_second=gb_per_second,
                 snapshot_step=kept.step if (kept := self._snapshots.kept) else 0,
+                spike=spike,
+                is_left_out=bool(spike) and self.options.skips_spikes,
             )
         )
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence, Set
 from concurrent.futures import Future
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
+from titan_elastic.job.places import Place
 from titan_elastic.protocol.messages import Ending, Rollback
 
 
@@ -66,6 +66,13 @@ class Storage(Protocol):
     def wait_for_staging(self) -> None:
         """Returns once no background save is still reading the live state."""
 
+    def wait_unless_down(self, step: int) -> SaveFailure | None:
+        """Call on all ranks before a save of `step` that can be put off.
+
+        It waits for a background save, but not while the storage is out of reach. It then returns
+        why `step` cannot be saved.
+        """
+
     def loadable_step(self) -> int | None:
         """Returns the step of the checkpoint to go on from, if any. Call it on rank 0."""
 
@@ -110,8 +117,8 @@ class Serializer(Protocol):
     def rehearse(self) -> None:
         """Raises what collecting the state for `write` would raise on this rank."""
 
-    def write(self, workspace: Path, step: int, is_export: bool) -> None:
-        """Writes the state to `workspace/step-N`, or in an async mode starts to.
+    def write(self, checkpoint: Place, step: int, is_export: bool) -> None:
+        """Writes the state's files to a new checkpoint, or in an async mode starts to.
 
         That leaves the state as it was. `is_export` asks for the final export in its place.
         """
@@ -127,7 +134,7 @@ class Serializer(Protocol):
 
     def read(
         self,
-        checkpoint: Path,
+        checkpoint: Place,
         keys: Set[str],
         excluded: Sequence[str],
         weights_only: bool,

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -12,12 +13,12 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from titan_elastic.ipc.trainer_messages import NotFinite
-from titan_elastic.job.run_folder import skipped_batch_name
 from titan_elastic.policy.hangs import Phase
-from titan_elastic.protocol.audits import GROSS_SPIKE, pass_size
+from titan_elastic.protocol.audits import GROSS_SPIKE
 from titan_elastic.protocol.deal import passes
 from titan_elastic.protocol.digest import digest_number
-from titan_elastic.protocol.messages import AuditResult, Contribution
+from titan_elastic.protocol.ledger import pass_size
+from titan_elastic.protocol.messages import AuditResult, Contribution, StateVersion
 from titan_elastic.protocol.plans import Audit, Commit, Compute, Save, Train
 from titan_elastic.replica.algorithms.base import PassResult
 from titan_elastic.replica.comm.reduce import buffer_budget
@@ -26,6 +27,7 @@ from titan_elastic.replica.engine import Batch, CannotTrain, Note
 from titan_elastic.replica.fault_injector import FaultInjector
 from titan_elastic.replica.generators import States
 from titan_elastic.replica.heartbeat import HeartbeatSender
+from titan_elastic.replica.kept_rows import KeptRows
 from titan_elastic.replica.overlap import EarlySum, Overlap
 from titan_elastic.replica.seeds import Seeder
 from titan_elastic.replica.surveys import Survey, run_surveys
@@ -60,14 +62,12 @@ class _Totals(NamedTuple):
     valid_tokens: float
     loss_sum: float
     max_loss: float
+    # As in `PassSize`.
+    unit_loss: float
     norm: float
     # Whether the loss is finite, and the norm of a whole step of such gradients would be.
     is_finite: bool
     cursor_bytes: int
-
-    @property
-    def mean_loss(self) -> float:
-        return self.loss_sum / max(self.valid_tokens, 1)
 
 
 class Work:
@@ -92,13 +92,16 @@ class Work:
         self.algorithm, self.streams = parts.algorithm, parts.streams
         self.transfers, self.injector = transfers, injector
         self.seeder, self.overlap = seeder, overlap
-        self._has_divisors, self._skipped_folder = has_divisors, parts.options.skipped_folder
+        self._has_divisors, self._kept_rows = has_divisors, KeptRows(parts)
+        # The batches that this replica has read for the step in hand, and the state before that.
+        self._batches: _Batches = {}
+        self._batches_follow: StateVersion | None = None
         # By unit, the engine's note on this replica's last pass over it.
         self.notes: dict[int, Note] = {}
         # As in the `EarlyOutcome` of the last sum that was overlapped.
         self.early_cursors: dict[int, bytes] | None = None
         self.finished = FinishedGradients(self.context.heartbeat)
-        # How long a whole slot takes, at the pace of the last pass.
+        # How long a whole slot of the largest step takes, at the pace of the last pass.
         self.slot_seconds = 0.0
         # Those of the first pass that the trainer's steering has outdated.
         self._outdated: _Batches = {}
@@ -138,6 +141,14 @@ class Work:
                 height = self._height(len(units), self._add_up_ranks(units, result))
                 self.member.add_audit_result(self._audit_result(units, result, height))
 
+    def end_step(self, plan: Commit, has_spike: bool) -> None:
+        """Call once a commit is applied."""
+        if has_spike and self._batches_follow == plan.quorum.state_version:
+            self._kept_rows.keep_spike(plan, self._batches)
+        self._batches, size = {}, self.member.settings.batches.size
+        if (times := size(plan.outcome.step + 1) / size(plan.outcome.step)) > 1:
+            self.context.heartbeat.expect_longer(times)
+
     @contextmanager
     def _noting_refusal(self) -> Iterator[None]:
         try:
@@ -170,7 +181,7 @@ class Work:
         member, settings = self.member, self.member.settings
         slots = set(map(settings.slot_of, plan.units.get(self.context.replica, ())))
         for slot in sorted(slots - member.token_counts.keys()):
-            if by_unit := self._read(tuple(settings.units_of(slot))):
+            if by_unit := self._read(tuple(settings.units_of(slot, member.step + 1))):
                 batches = [each for own in by_unit.values() for each in own]
                 by_rank = self.context.intra_replica.gather(*self.engine.count_divisors(batches))
                 member.add_token_counts([(slot, tuple(round(sum(each)) for each in by_rank))])
@@ -178,11 +189,13 @@ class Work:
     def _read(self, units: tuple[int, ...]) -> _Batches:
         """Returns nothing if any rank lacks its batches. If one rank cannot read, all raise."""
         intra_replica, settings = self.context.intra_replica, self.member.settings
-        count, started = self.algorithm.batch_count(self.member.step), time.monotonic()
+        slot, step, started = settings.slot_of(units[0]), self.member.step + 1, time.monotonic()
+        steps = min(settings.steps_per_commit, settings.steps + 1 - step)
+        count = steps * settings.batches.size(step)
         try:
             with self.context.heartbeat(Phase.LOAD):
-                self.injector.inject_due("load", self.member.step + 1)
-                batches = self.streams.read(settings.slot_of(units[0]), count)
+                self.injector.inject_due("load", step)
+                batches = self.streams.read(slot, step, steps)
         except Exception:
             intra_replica.gather(_READ_FAILED)
             raise
@@ -195,29 +208,18 @@ class Work:
         if min(counts) < count:
             self.member.finish()
             return {}
-        size, first = (
-            count // settings.units_per_slot,
-            units[0] - units[0] % settings.units_per_slot,
-        )
-        return {unit: batches[(unit - first) * size :][:size] for unit in units}
+        size, first = count // settings.units_in_a_slot(step), settings.first_unit(slot)
+        by_unit = {unit: batches[(unit - first) * size :][:size] for unit in units}
+        if self._batches_follow != self.member.state_version:
+            self._batches, self._batches_follow = {}, self.member.state_version
+        self._batches |= by_unit
+        return by_unit
 
     def _leave_out(self, batches: _Batches, skipped: Collection[int]) -> _Batches:
         """Empties the skipped units, and keeps their batches in a file for the user."""
         for unit in batches.keys() & set(skipped):
-            self._keep_skipped(self.member.step + 1, unit, batches[unit])
+            self._kept_rows.keep_skipped(self.member.step + 1, unit, batches[unit])
         return {unit: [] if unit in skipped else own for unit, own in batches.items()}
-
-    def _keep_skipped(self, step: int, unit: int, batches: list[Batch]) -> None:
-        """Writes this rank's microbatches of the unit. A failure is only a warning."""
-        if (folder := self._skipped_folder) is None:
-            return
-        slot, index = divmod(unit, self.member.settings.units_per_slot)
-        path = folder / skipped_batch_name(step, slot, index, self.context.rank)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            torch.save(batches, path)
-        except Exception as error:  # The disk may fail, and a user's batch may not be picklable.
-            self.context.agent.warn(f"cannot keep a skipped batch in {path}: {error}")
 
     def _begin_early_sum(self, plan: Train) -> EarlySum | None:
         if not (self.overlap and (overlapped := _overlapped(plan)) and self.member.group_name):
@@ -289,7 +291,7 @@ class Work:
             max_loss=totals.max_loss,
             cursor_bytes=totals.cursor_bytes,
             skipped=tuple(unit for unit in units if not batches[unit]),
-            size=pass_size(max(size, 1), totals.mean_loss, totals.norm),
+            size=pass_size(max(size, 1), totals.unit_loss, totals.norm),
         )
         member.add_contribution(contribution, merge=self.algorithm.merges_passes)
         if early_sum and sum_of:
@@ -327,7 +329,7 @@ class Work:
         lacking = generators.lacking_starts([unit for unit, own in by_unit.items() if own])
         if lacking and not self.context.intra_replica.all(not generators.are_in_use):
             # Only the earlier units can tell how much they draw.
-            earlier = self._read(tuple(range(settings.units_of(slot)[0], max(lacking))))
+            earlier = self._read(tuple(range(settings.first_unit(slot), max(lacking))))
             with generators.in_a_pass(slot, {}) as ends:
                 self._run_units(earlier, early_sum=None)
             starts = {unit: ends[unit - 1] for unit in lacking}
@@ -363,7 +365,9 @@ class Work:
             self.seeder.seed_step(state)  # A user's `train_step` may draw numbers first.
             result = self.algorithm.compute(state.step, batches, before_microbatch)
             self.injector.inject_due("compute", state.step + 1)
-        seconds = time.monotonic() - started
+        seconds, schedule = time.monotonic() - started, member.settings.batches
+        if member.settings.units_per_slot == 1:  # Or a ramp would pass for a slow replica.
+            seconds *= schedule.largest / schedule.size(state.step + 1)
         self.slot_seconds = seconds * member.settings.units_per_slot / len(units)
         member.record_pass(seconds, len(units))
         return self.injector.falsify(state.step + 1, units, result)
@@ -378,9 +382,12 @@ class Work:
             square = squared_norm(each for each in result.gradients if each is not None)
         cursor_bytes = len(self.streams.cursor_after(settings.slot_of(units[0])))
         known = own.tokens, own.valid_tokens, own.loss_sum, own.mean_loss, cursor_bytes
+        by_unit = own.by_microbatch if len(units) > 1 else ()
+        of_units = list(chain.from_iterable(by_unit or [(own.loss_sum, own.valid_tokens)]))
 
         def conclude(*by_rank: Sequence[float]) -> _Totals:
-            tokens, valid_tokens, loss_sums, mean_losses, cursor_sizes, squares = by_rank
+            tokens, valid_tokens, loss_sums, mean_losses, cursor_sizes, squares, *rest = by_rank
+            pairs = zip(rest[::2], rest[1::2], strict=True)
             norm, loss_sum = math.sqrt(sum(squares)), sum(loss_sums)
             is_finite = math.isfinite(loss_sum) and norm * settings.units < _LARGEST_NORM
             return _Totals(
@@ -388,12 +395,13 @@ class Work:
                 sum(valid_tokens),
                 loss_sum,
                 max(mean_losses),
+                max(abs(sum(losses)) / max(sum(counts), 1) for losses, counts in pairs),
                 norm,
                 is_finite,
                 int(max(cursor_sizes)),
             )
 
-        return Survey(lambda: (*known, square.value()), conclude, [square])
+        return Survey(lambda: (*known, square.value(), *of_units), conclude, [square])
 
     def _height(self, units: int, totals: _Totals) -> float | None:
         """Returns the pass's `Ledger.spike_height`, or zero if there is nothing to audit."""
@@ -401,7 +409,7 @@ class Work:
             return 0.0
         if not totals.is_finite:
             return GROSS_SPIKE
-        return self.member.ledger.spike_height(units, totals.mean_loss, totals.norm)
+        return self.member.ledger.spike_height(units, totals.unit_loss, totals.norm)
 
     def _audit_result(
         self, units: tuple[int, ...], result: PassResult, height: float | None

@@ -18,7 +18,7 @@ from matplotlib.ticker import MaxNLocator
 
 from titan_elastic.job.event_file import read_events
 from titan_elastic.job.events import Step, Validation
-from titan_elastic.report.formatting import duration
+from titan_elastic.report.formatting import duration, label
 from titan_elastic.report.goodput import TRAINING
 from titan_elastic.report.history import JobHistory
 from titan_elastic.report.launch_history import ReplicaState
@@ -26,6 +26,7 @@ from titan_elastic.report.launch_history import ReplicaState
 _WIDTH_INCHES = 10
 _MOST_POINTS = 1500
 _BLUE, _ORANGE, _RED, _GREY, _GREEN = "#2a78d6", "#e08a00", "#d03b3b", "#8a8a85", "#1a8a5a"
+_PURPLE = "#8a4fc7"
 # In the order of drawing, so that what is short and bad ends up on top.
 _STATE_COLOURS = {
     ReplicaState.TRAINING: "#bcd6f5",
@@ -83,7 +84,7 @@ def _axes(height: float) -> Axes:
 
 def _svg(axes: Axes) -> str:
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False)
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, frameon=False)
     text = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
@@ -91,45 +92,44 @@ def _svg(axes: Axes) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def _draw(axes: Axes, curve: Curve, label: str, colour: str, style: str) -> None:
+def _draw(axes: Axes, curve: Curve, name: str, colour: str, style: str) -> None:
     """Draws a curve. A long one is cut into stretches, each drawn as its mean and its range."""
     if len(curve.steps) <= _MOST_POINTS:
-        axes.plot(curve.steps, curve.values, style, color=colour, label=label)
+        axes.plot(curve.steps, curve.values, style, color=colour, label=name)
         return
     starts = np.linspace(0, len(curve.steps), _MOST_POINTS, endpoint=False, dtype=int)
     low, high = np.fmin.reduceat(curve.values, starts), np.fmax.reduceat(curve.values, starts)
     mean = np.add.reduceat(curve.values, starts) / np.diff([*starts, len(curve.steps)])
     axes.fill_between(curve.steps[starts], low, high, color=colour, alpha=0.2, linewidth=0)
-    axes.plot(curve.steps[starts], mean, style, color=colour, label=label)
+    axes.plot(curve.steps[starts], mean, style, color=colour, label=name)
 
 
-def figure_chart(curve: Curve, name: str) -> str:
-    """Returns a low chart of one figure by step, or nothing if the log lacks that figure."""
-    if np.isnan(curve.values).all():
-        return ""
-    axes = _axes(1.4)
-    _draw(axes, curve, "", _BLUE, "-")
-    axes.set(ylabel=name)
-    axes.xaxis.set_major_formatter("{x:,.0f}")
-    return _svg(axes)
-
-
-def loss_chart(curves: Curves, other: Curve | None, fault_steps: list[int]) -> str:
-    """Returns the chart of the loss by step, with another run's if given, and the faults."""
-    axes = _axes(3)
-    _draw(axes, curves.loss, "this run", _BLUE, "-")
+def step_chart(curves: Curves, other: Curve | None, faults: list[int], spikes: list[int]) -> str:
+    """Returns the loss, with another run's if given, above each other figure that the log has."""
+    known = {"gradient norm": curves.grad_norm, "learning rate": curves.learning_rate}
+    known = {name: curve for name, curve in known.items() if not np.isnan(curve.values).all()}
+    heights = [3, *[1.2] * len(known)]
+    figure = Figure(figsize=(_WIDTH_INCHES, sum(heights)), layout="constrained")
+    rows = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    _draw(rows[0], curves.loss, "this run", _BLUE, "-")
     if len(curves.validation.steps):
-        _draw(axes, curves.validation, "validation", _GREEN, ".-")
+        _draw(rows[0], curves.validation, "validation", _GREEN, ".-")
     if other:
-        _draw(axes, other, "the other run", _ORANGE, "--")
-    if fault_steps:
-        height = 1 if len(fault_steps) <= 30 else 0.05
-        along_x = axes.get_xaxis_transform()
-        axes.vlines(fault_steps, 0, height, _RED, linewidth=0.8, transform=along_x, label="fault")
-    axes.set(xlabel="step", ylabel="loss")
-    axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return _svg(axes)
+        _draw(rows[0], other, "the other run", _ORANGE, "--")
+    for axes, curve in zip(rows[1:], known.values(), strict=True):
+        _draw(axes, curve, "", _BLUE, "-")
+    for axes, name in zip(rows, ["loss", *known], strict=True):
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set(ylabel=name, gid=name.replace(" ", "-"))
+        for steps, colour, what in (faults, _RED, "fault"), (spikes, _PURPLE, "spike"):
+            if steps:
+                height, along_x = 1 if len(steps) <= 30 else 0.05, axes.get_xaxis_transform()
+                axes.vlines(steps, 0, height, colour, linewidth=0.8, transform=along_x, label=what)
+    figure.align_ylabels()
+    rows[-1].set(xlabel="step")
+    rows[-1].xaxis.set_major_formatter("{x:,.0f}")
+    rows[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
+    return _svg(rows[0])
 
 
 def timeline_chart(history: JobHistory, end: float) -> str:
@@ -166,7 +166,8 @@ def time_chart(seconds_by_cause: dict[str, float]) -> str:
     wall = sum(seconds_by_cause.values()) or 1
     axes = _axes(0.3 + 0.28 * len(seconds_by_cause))
     colours = [_BLUE if cause == TRAINING else _GREY for cause in seconds_by_cause]
-    bars = axes.barh(list(seconds_by_cause), list(seconds_by_cause.values()), 0.65, color=colours)
+    causes = list(map(label, seconds_by_cause))
+    bars = axes.barh(causes, list(seconds_by_cause.values()), 0.65, color=colours)
     labels = [f"{duration(s)}, {s / wall:.1%}" for s in seconds_by_cause.values()]
     axes.bar_label(bars, labels, padding=4)
     axes.margins(x=0.2)

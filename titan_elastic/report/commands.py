@@ -12,7 +12,8 @@ from rich.live import Live
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc import requests
 from titan_elastic.ipc.operator_messages import Checkpoint, Stop
-from titan_elastic.job import checkpoint_index, run_lock
+from titan_elastic.job import checkpoint_index, places, run_lock
+from titan_elastic.job.places import Place
 from titan_elastic.report.formatting import newest_checkpoint, printable
 from titan_elastic.report.history import read_history
 from titan_elastic.report.panel import panel
@@ -55,7 +56,7 @@ def show_status(run_dir: Path, as_json: bool, watch: bool) -> None:
             console.print(panel(status, in_full=True))
 
 
-def save(run_dir: Path) -> Path:
+def save(run_dir: Path) -> Place:
     """Has a job save, and returns the folder of a checkpoint of the present step or a later one.
 
     Raises ConfigError if the job refuses, cannot save, or ends without it.
@@ -67,9 +68,9 @@ def save(run_dir: Path) -> Path:
     while True:
         history = read_history(run_dir)
         launch = history.current
-        folder = Path(launch.started.checkpoint_dir or "")
+        folder = places.at(launch.started.checkpoint_dir or "")
         if (launch.checkpoint_step or 0) >= wanted:
-            entries = checkpoint_index.entries(folder)
+            entries = checkpoint_index.entries(folder) if isinstance(folder, Path) else []
             on_disk = [e.path for e in entries if e.step >= wanted and e.is_in_use()]
             published = folder / f"{checkpoint_index.PUBLISHED}-{launch.checkpoint_step}"
             return on_disk[-1] if on_disk else published  # This host may not see the folder yet.

@@ -22,6 +22,18 @@ def _where_to_look(fault: events.Fault) -> str:
     return f" ({'; '.join(filter(None, places))})" if any(places) else ""
 
 
+def spike_figures(spike: events.Spike) -> str:
+    pairs = {
+        "highest loss": (spike.loss, spike.usual_loss),
+        "gradient norm": (spike.grad_norm, spike.usual_grad_norm),
+    }
+    return ", ".join(
+        f"{name} {value:.3g} (usually {usual:.3g})"
+        for name, (value, usual) in pairs.items()
+        if value is not None and usual is not None
+    )
+
+
 def describe(event: events.Event) -> str | None:
     """Returns the text for an event, or None for one that is only logged."""
     match event:
@@ -63,6 +75,10 @@ def describe(event: events.Event) -> str | None:
         case events.BatchSkipped():
             unit = f"unit {event.unit} of slot {event.slot}"
             return f"WARNING step {event.step} leaves out {unit}. Its rows are in {event.files}"
+        case events.Spike():
+            outcome = "Its update is left out" if event.skipped else "It was trained on"
+            spike = f"step {event.step} has a spike from the data: {spike_figures(event)}"
+            return f"WARNING {spike}. {outcome}. Its rows are in {event.files}"
         case events.Validation():
             return f"validation at step {event.step}: loss {figure(event.loss, '.4f')}"
         case events.JobEnded():

@@ -8,6 +8,26 @@ from typing import Any
 # surrogates, as from a file name that is not UTF-8, could not be written at all.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
+# The plain words for those causes of lost time, and kinds of fault, whose names in `status --json`
+# say too little.
+_LABELS = {
+    "absent": "replica paused or cut off",
+    "bad numbers": "NaN or infinite numbers",
+    "checkpoints": "saving checkpoints",
+    "communicator": "broken connection",
+    "corruption": "corrupted weights",
+    "exit": "process exited early",
+    "hang": "process hung",
+    "signal": "process killed or crashed",
+    "user code": "error in the job's code",
+    "waiting": "waiting for replicas or storage",
+    "wrong result": "device computed wrongly",
+}
+
+
+def label(cause: str) -> str:
+    return _LABELS.get(cause, cause)
+
 
 def printable(text: str) -> str:
     """Returns the text with "?" for each control character, except tabs and newlines."""

@@ -1,9 +1,9 @@
 """Splits a launch's wall time into training and the causes of lost time.
 
 The time between two commits is charged to an account, together with the work done in it. Work is
-counted in full steps. Whatever an account's time exceeds that work at the usual pace is lost. For
-example, if steps usually take 1 s, then 3 steps in 5 s during a fault are 3 s of training and 2 s
-lost to the fault. The parts always add up to the launch's length.
+counted in full steps, of the size that the first has. Whatever an account's time exceeds that work
+at the usual pace is lost. For example, if steps usually take 1 s, then 3 steps in 5 s during a
+fault are 3 s of training and 2 s lost to the fault. The parts always add up to the launch's length.
 
 The usual pace is kept for each size that the job has had, so running on fewer replicas by choice
 loses nothing.
@@ -46,8 +46,8 @@ class TimeAccounts:
         self.waiting = TimeAccount(WAITING)
         self.resizing = TimeAccount(RESIZING)
         self.stalls = TimeAccount(NO_PROGRESS)
-        self.steps_undone = 0
-        """Committed steps that a rewind or a later launch has dropped."""
+        self.work_undone = 0.0
+        """The work of the committed steps that a rewind or a later launch has dropped."""
         self.size = 0
         """The number of replicas that the job has when none is out. `charge` goes by it."""
         self._undisturbed: dict[int, TimeAccount] = {}
@@ -77,10 +77,10 @@ class TimeAccounts:
         """The usual time of a step at the job's present size, or 0 if that is not known."""
         return self._usual_seconds(self.size)
 
-    def is_stall(self, seconds: float, steps: int) -> bool:
-        """Returns whether `seconds` is far too long for so many steps."""
+    def is_stall(self, seconds: float, work: float) -> bool:
+        """Returns whether `seconds` is far too long for so much work."""
         usual = self.usual_step_seconds
-        return bool(usual) and seconds > 2 * steps * usual + STALL_SECONDS
+        return bool(usual) and seconds > 2 * work * usual + STALL_SECONDS
 
     def lost_seconds(self, account: TimeAccount) -> float:
         """Returns how much longer an account's work took than it would at the usual pace."""
@@ -96,7 +96,7 @@ class TimeAccounts:
             lost = self.lost_seconds(account)
             parts[account.cause] += lost
             parts[TRAINING] += account.seconds - lost
-        parts[DONE_AGAIN] = min(parts[TRAINING], self.steps_undone * self.usual_step_seconds)
+        parts[DONE_AGAIN] = min(parts[TRAINING], self.work_undone * self.usual_step_seconds)
         parts[TRAINING] -= parts[DONE_AGAIN]
         return parts
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import UNSET
 
 from titan_elastic.config import ConfigError
-from titan_elastic.job import checkpoint_index, presence, run_folder
+from titan_elastic.job import checkpoint_index, places, presence, run_folder
 from titan_elastic.job.event_file import FILE_NAME, overflow_of, read_events
 from titan_elastic.job.events import Event, JobEnded, JobStarted, ReplicaStarted, Restored, Step
 from titan_elastic.report.goodput import BETWEEN_LAUNCHES, TRAINING
@@ -99,7 +99,7 @@ class JobHistory:
             if event.finished and previous.ended:  # The launch has nothing left to do.
                 self.launches.pop()
             elif event.step < previous.step:
-                previous.accounts.steps_undone += previous.step - event.step
+                previous.accounts.work_undone += previous.work(event.step, previous.step)
                 previous.step = event.step
 
 
@@ -141,7 +141,7 @@ def read_history(run_dir: Path) -> JobHistory:
         what = "is not an event log of titan-elastic" if is_foreign else "tells of no job yet"
         raise ConfigError(". ".join(filter(None, [f"{path} {what}", history.folder_problem])))
     history.is_silent = liveness is presence.Liveness.SILENT and not history.current.ended
-    history.newest_checkpoints = _newest_checkpoints(history.current)
+    history.newest_checkpoints = _newest_checkpoints(history.current, history.is_live)
     return history
 
 
@@ -179,7 +179,7 @@ def _infer_launch(events: list[Event], run_dir: Path) -> LaunchHistory | None:
     return launch
 
 
-def _newest_checkpoints(launch: LaunchHistory) -> list[int | None]:
+def _newest_checkpoints(launch: LaunchHistory, is_live: bool) -> list[int | None]:
     """Returns the newest checkpoint's step by the folder and by the ending, where those tell.
 
     The `Checkpoint` events may be wrong: trainers also save after they have lost the controller,
@@ -192,6 +192,11 @@ def _newest_checkpoints(launch: LaunchHistory) -> list[int | None]:
     if os.path.isdir(os.path.dirname(folder)):
         with suppress(OSError):
             steps.append(checkpoint_index.newest_step(Path(folder)))
+    elif places.is_url(folder) and not (
+        is_live or launch.ended
+    ):  # Others ask several times a second.
+        with suppress(ConfigError):
+            steps += filter(None, [checkpoint_index.newest_step(places.at(folder))])
     if launch.ended and launch.ended.saved_step is not UNSET:  # A network disk may lag.
         steps.append(launch.ended.saved_step)
     return steps

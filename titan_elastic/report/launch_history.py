@@ -8,11 +8,14 @@ from msgspec.structs import replace
 
 from titan_elastic.job import events
 from titan_elastic.job.event_file import LATEST_STEPS
+from titan_elastic.protocol.batches import BatchSchedule
 from titan_elastic.report.goodput import NO_PROGRESS, SHUTTING_DOWN, TRAINING, TimeAccounts
 from titan_elastic.report.incidents import Incidents
 
 # A higher replica number in a log is junk.
 MOST_REPLICAS = 1 << 16
+LATEST_WARNINGS = 500
+_WARNINGS = events.Warning, events.Spike, events.BatchSkipped, events.CheckpointFailed
 
 
 class ReplicaState(StrEnum):
@@ -75,6 +78,12 @@ class LaunchHistory:
         """Those of the steps that have not been undone, from old to new."""
         self.skipped_batches: set[tuple[int, int, int]] = set()
         """The step, the slot and the unit of each batch that was left out."""
+        self.spikes: set[int] = set()
+        """The steps that had a spike."""
+        self.warnings: deque[events.Event] = deque(maxlen=LATEST_WARNINGS)
+        """The latest events that the user was warned of, other than faults."""
+        self.restored_step: int | None = None
+        """The step of the checkpoint from which the launch began."""
         self.last_event_at = started.time
         self.last_commit_at = started.time
         """The time of the last commit, or of the launch's start before the first."""
@@ -87,6 +96,8 @@ class LaunchHistory:
         """The long work that holds the next step up. It is empty if there is none."""
         self.checkpoint_step: int | None = None
         """The step of the last checkpoint that the launch wrote or loaded."""
+        self.saved_at: dict[int, float] = {}
+        """When the launch wrote each of its checkpoints, by the step."""
         self.checkpoint_error = ""
         """Why the last save failed. It is empty if that save worked."""
         self.wanted = started.replicas or started.group_size
@@ -105,6 +116,7 @@ class LaunchHistory:
         """The reason for each quarantined host."""
         self.accounts = TimeAccounts()
         self.incidents = Incidents(self.accounts)
+        self._batches = BatchSchedule(ramp=tuple(started.batch_ramp or ()))
         # Follows the events' times, but never goes back.
         self._clock = started.time
         self._saved_since_commit = self._waited_since_commit = False
@@ -118,6 +130,16 @@ class LaunchHistory:
         """The hosts that are neither in use nor quarantined."""
         used = (replica.hosts for replica in self.replicas if replica.occupies_hosts)
         return sorted(self.hosts.difference(self.quarantined, *used))
+
+    @property
+    def next_work(self) -> float:
+        """The work of the next commit."""
+        return self.work(self.step, self.step + self.steps_per_commit)
+
+    def work(self, from_step: int, to_step: int) -> float:
+        """Returns the work between two steps, in steps as large as the first."""
+        batches = self._batches
+        return (batches.total(to_step) - batches.total(from_step)) / max(1, batches.size(1))
 
     def add(self, event: events.Event) -> None:
         """Takes the next event. Raises LookupError if it names a replica that the job lacks."""
@@ -133,6 +155,8 @@ class LaunchHistory:
         if number is not None and number in self.expected:
             self._mentioned_since_commit.add(number)
             self._update_replica(number, event, time)
+        if isinstance(event, _WARNINGS):
+            self.warnings.append(event)
         match event:
             case events.Step():
                 self._commit(replace(event, time=time))
@@ -155,14 +179,14 @@ class LaunchHistory:
                     self.checkpoint_step = event.step
                 if not self.recent_steps:  # Later on, a `Rewind` sets the step.
                     self.has_resumed |= event.step > 0
-                    self.step = event.step
+                    self.step = self.restored_step = event.step
             case events.Rewind():
-                self.accounts.steps_undone += event.from_step - event.to_step
+                self.accounts.work_undone += self.work(event.to_step, event.from_step)
                 self.step = event.to_step
                 self.validations = [each for each in self.validations if each.step <= self.step]
                 self.recent_steps = deque(list(self.recent_steps)[-1:], LATEST_STEPS)
             case events.Checkpoint():
-                self._saved_since_commit = True
+                self._saved_since_commit, self.saved_at[event.step] = True, event.time
                 self.checkpoint_step, self.checkpoint_error = event.step, ""
             case events.CheckpointFailed():
                 self._saved_since_commit, self.checkpoint_error = True, event.cause
@@ -180,6 +204,8 @@ class LaunchHistory:
                 self.validations.append(event)
             case events.BatchSkipped():
                 self.skipped_batches.add((event.step, event.slot, event.unit))
+            case events.Spike():
+                self.spikes.add(event.step)
             case events.Adopted():
                 self.adopted = event
             case events.Layout():
@@ -208,7 +234,7 @@ class LaunchHistory:
         elif self.waiting_reason:
             parts[self.accounts.waiting.cause] += since_commit
         else:  # The step under way is presumed to commit, until it has taken twice its usual time.
-            usual = self.steps_per_commit * self.accounts.usual_step_seconds
+            usual = self.next_work * self.accounts.usual_step_seconds
             under_way = min(since_commit, 2 * usual)
             parts[TRAINING] += under_way
             parts[NO_PROGRESS] += since_commit - under_way
@@ -297,10 +323,11 @@ class LaunchHistory:
         elif is_resizing and not charged:
             charged = [accounts.resizing]
         steps, seconds = commit.step - self.step, commit.time - self.last_commit_at
+        work = self.work(self.step, commit.step)
         # More steps than one commit has are steps that `skim` left out, and it keeps every stall.
-        if not charged and steps <= self.steps_per_commit and accounts.is_stall(seconds, steps):
+        if not charged and steps <= self.steps_per_commit and accounts.is_stall(seconds, work):
             charged = [accounts.stalls]
-        accounts.charge(charged, seconds, work=steps * len(commit.slots) / self.started.group_size)
+        accounts.charge(charged, seconds, work * len(commit.slots) / self.started.group_size)
         if len(self.recent_steps) < 2 and steps > 0:  # A log may have lost those before the first.
             self.steps_per_commit = min(steps, self.steps_per_commit or steps)
         self.step, self.last_commit_at = commit.step, commit.time

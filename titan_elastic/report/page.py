@@ -8,7 +8,7 @@ from markupsafe import escape
 
 from titan_elastic.config import ConfigError
 from titan_elastic.job.event_file import FILE_NAME
-from titan_elastic.report import charts, formatting
+from titan_elastic.report import charts, formatting, tables
 from titan_elastic.report.history import JobHistory, read_history
 from titan_elastic.report.status import describe_incident, status_of
 
@@ -39,7 +39,7 @@ def write_page(run_dir: Path, output: Path, other_dir: Path | None = None) -> No
     environment.filters.update(
         duration=formatting.duration, moment=formatting.moment, origin=formatting.origin
     )
-    environment.filters["progress"] = formatting.progress
+    environment.filters.update(progress=formatting.progress, label=formatting.label)
     page = environment.get_template("page.html").render(
         status=status,
         launch=history.current,
@@ -53,9 +53,15 @@ def write_page(run_dir: Path, output: Path, other_dir: Path | None = None) -> No
             for incident, cost in listed
         ],
         comparison=comparison,
-        loss_chart=charts.loss_chart(curves, other_curve, [each.step for each, _ in incidents]),
-        grad_norm_chart=charts.figure_chart(curves.grad_norm, "gradient norm"),
-        learning_rate_chart=charts.figure_chart(curves.learning_rate, "learning rate"),
+        checkpoints=tables.checkpoints(history),
+        warnings=tables.warnings(history),
+        launches=tables.launches(history),
+        step_chart=charts.step_chart(
+            curves,
+            other_curve,
+            faults=[each.step for each, _ in incidents],
+            spikes=[step for each in history.launches for step in each.spikes],
+        ),
         timeline_chart=charts.timeline_chart(history, history.end),
         time_chart=charts.time_chart(
             {"training": status["training_seconds"], **status["lost_seconds"]}

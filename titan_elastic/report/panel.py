@@ -13,7 +13,15 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from titan_elastic.report.formatting import duration, moment, origin, plural, printable, progress
+from titan_elastic.report.formatting import (
+    duration,
+    label,
+    moment,
+    origin,
+    plural,
+    printable,
+    progress,
+)
 from titan_elastic.report.status import CONTROLLER_DEAD, CONTROLLER_SILENT, Status
 
 # With more replicas than this a live panel draws a symbol for each, and lists the troubled ones.
@@ -69,7 +77,9 @@ def _figures(status: Status) -> Iterator[RenderableType]:
     if status["state"] == CONTROLLER_DEAD:
         yield Text("The log ends without an ending. Launch the same command to resume.", "red")
     if lost := list(status["lost_seconds"].items())[:3]:
-        yield _text("lost: " + ", ".join(f"{cause} {duration(s)}" for cause, s in lost), "dim")
+        yield _text(
+            "lost: " + ", ".join(f"{label(cause)} {duration(s)}" for cause, s in lost), "dim"
+        )
 
 
 def _optimizer_figures(status: Status) -> str:
@@ -81,6 +91,8 @@ def _optimizer_figures(status: Status) -> str:
     parts = [text.format(**status) for key, text in names.items() if status[key] is not None]
     if skipped := status["skipped_batches"]:
         parts.append(f"skipped batches {skipped}")
+    if spikes := status["spikes"]:
+        parts.append(f"spikes {spikes}")
     return ", ".join(parts)
 
 
@@ -116,7 +128,7 @@ def _replicas(status: Status, in_full: bool) -> Iterator[RenderableType]:
 def _faults(status: Status, in_full: bool) -> Iterator[RenderableType]:
     yield Text(f"\n{plural(status['faults'], 'fault')}", "bold")
     for fault in status["latest_faults"][0 if in_full else -3 :]:
-        kind = f"{fault['kind']} (drill)" if fault["drill"] else fault["kind"]
+        kind = label(fault["kind"]) + (" (drill)" if fault["drill"] else "")
         yield Text.assemble(
             _text(f"{moment(fault['time'])}  ", "dim"),
             _text(kind, "red"),

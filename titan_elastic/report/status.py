@@ -26,11 +26,11 @@ def status_of(history: JobHistory) -> Status:
     wall = sum(lost.values())
     training = lost.pop(TRAINING)
     is_running = history.is_live and not launch.ended
-    steps_a_second, tokens_a_second = _rates(launch, end if is_running else launch.last_commit_at)
+    work_a_second, tokens_a_second = _rates(launch, end if is_running else launch.last_commit_at)
     # A launch that has not yet loaded or trained says nothing of how far the job is.
     progressed = next((each for each in reversed(history.launches) if each.step), launch)
     steps = launch.total_steps
-    eta = (steps - launch.step) / steps_a_second if steps and steps_a_second else None
+    eta = launch.work(launch.step, steps) / work_a_second if steps and work_a_second else None
     reason = launch.ended.reason if launch.ended else launch.waiting_reason or launch.busy_reason
     if history.is_silent:
         reason = _SILENCE
@@ -81,6 +81,7 @@ def status_of(history: JobHistory) -> Status:
         "faults": len(incidents),
         "faults_by_cause": dict(Counter(incident.kind for incident, _ in incidents)),
         "skipped_batches": len(set().union(*(each.skipped_batches for each in history.launches))),
+        "spikes": len(set().union(*(each.spikes for each in history.launches))),
         "latest_faults": [describe_incident(*entry) for entry in incidents[-_LATEST_FAULTS:]],
     }
 
@@ -141,17 +142,18 @@ def _replica_state(replica: ReplicaHistory, history: JobHistory) -> str:
 
 
 def _rates(launch: LaunchHistory, now: float) -> tuple[float | None, float | None]:
-    """Returns steps and tokens a second over the latest commits, or None if there are too few.
+    """Returns work and tokens a second over the latest commits, or None if there are too few.
 
     Once the next commit is overdue, the delay counts too, so the rates of a stuck job fall.
     """
     if len(launch.recent_steps) < 2:
         return None, None
     first, *later = launch.recent_steps
-    seconds, steps = later[-1].time - first.time, later[-1].step - first.step
-    if seconds <= 0 or steps <= 0 or not launch.steps_per_commit:
+    seconds, work = later[-1].time - first.time, launch.work(first.step, later[-1].step)
+    if seconds <= 0 or work <= 0 or not launch.steps_per_commit:
         return None, None
-    seconds_a_commit = launch.steps_per_commit * seconds / steps
-    seconds += max(0.0, now - launch.last_commit_at - seconds_a_commit)
-    tokens_a_step = sum(commit.tokens for commit in later) / len(later) / launch.steps_per_commit
-    return steps / seconds, steps * tokens_a_step / seconds
+    seconds += max(0.0, now - launch.last_commit_at - launch.next_work * seconds / work)
+    # A skimmed log may lack commits between these.
+    seen = sum(launch.work(each.step - launch.steps_per_commit, each.step) for each in later)
+    tokens = sum(commit.tokens for commit in later) * work / (seen or work)
+    return work / seconds, tokens / seconds

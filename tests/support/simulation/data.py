@@ -29,11 +29,12 @@ class Loader:
 class Reader:
     """Stands in for `Reader`. Its seek takes the job's `seek_seconds`, on its process's clock."""
 
-    def __init__(self, server, source, slot, position, cursor, batch_count):
+    def __init__(self, server, source, slot, position, cursor, schedule, lag):
         self.place = position, cursor.key
         self.failure = Failure()
         self.has_delivered = self.has_ended = False
-        self._process, self._slot, self._batch_count = getcurrent(), slot, batch_count
+        self._process, self._slot = getcurrent(), slot
+        self._schedule, self._lag = schedule, lag
         self._loader = OpenLoader(source, slot, cursor)
         self._window = Window(position, steps=1, size=0)
         self._ready_at = self._process.now + (self._process.job.seek_seconds if cursor.key else 0)
@@ -51,12 +52,15 @@ class Reader:
         is_allowed = position < self._window.position + self._window.capacity(1)
         if self.has_ended or process.now < self._ready_at or not is_allowed:
             return None
-        batches, move = self._loader.read(position, self._batch_count)
+        portion = self._schedule.portion(position + self._lag)
+        batches, move = self._loader.read(position, portion)
         process.job.steps_read[self._slot, position] += process.rank == 0
-        self._has_run_out = len(batches) < self._batch_count
+        self._has_run_out = len(batches) < portion.microbatches
         self.place, self.has_delivered = (position + 1, self._loader.cursor.key), True
         pickled = pickle.dumps(batches)
-        return StepBatches(position, before, self.place[1], move, pickled, self._has_run_out)
+        return StepBatches(
+            position, before, self.place[1], move, pickled, portion, self._has_run_out
+        )
 
     def log_stacks(self):
         pass

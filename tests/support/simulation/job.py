@@ -14,6 +14,7 @@ from simulation.process import Injected, Process
 from simulation.shards import Keepers
 from titan_elastic.ipc import trainer_messages as messages
 from titan_elastic.protocol import plans
+from titan_elastic.protocol.batches import BatchSchedule
 from titan_elastic.protocol.deal import MAX_BORROWED_UNITS
 from titan_elastic.protocol.messages import DeathNotice, Ending, Roster, Round, SharedSettings
 from titan_elastic.replica.quorum_client import ReceivedRound
@@ -57,12 +58,16 @@ class SimulatedJob:
         checksum_interval=ENDLESS,
         ranks=1,
         has_snapshots=False,
+        ramp=(),
+        skipped=(),
         **settings,
     ):
         """The job has `size` slots, and at first as many replicas, of one or two `ranks`.
 
         Each data stream lasts for `rows` steps. `settings` are further `SharedSettings`.
         """
+        batches = BatchSchedule(settings.pop("units_per_slot", 1), ramp, skipped)
+        settings |= {"batches": batches, "units_per_slot": batches.largest}
         self.rows, self.settings = rows, SharedSettings(size, steps, **settings)
         self.read_ahead_steps, self.seek_seconds = read_ahead_steps, seek_seconds
         self.overlaps, self.ranks = overlaps, ranks
@@ -422,15 +427,21 @@ class SimulatedJob:
         slots = {gradient.slot for gradient in gradients}
         settings, size = self.settings, self.settings.units_per_slot
         require(all(each.weights is before for each in gradients), 1, "a gradient is not sound")
-        due = [
-            (slot, before.positions[slot] * size + index)
-            for slot in sorted(slots)
-            for index in range(size)
+        portion = settings.batches.portion(before.step + 1)
+        offsets = [
+            index + sum(length for at, length in portion.gaps if at <= index)
+            for index in range(portion.microbatches)
         ]
+        due = [(slot, before.next_rows[slot] + each) for slot in sorted(slots) for each in offsets]
         rows = sorted((each.slot, each.row) for each in gradients)
         require(slots and rows == due, 3, "a row is skipped or trained twice")
-        is_seeded = (each.unit == each.slot * size + each.row % size for each in gradients)
+        is_seeded = (
+            each.unit == each.slot * size + offsets.index(each.row - before.next_rows[each.slot])
+            for each in gradients
+        )
         require(all(is_seeded), 4, "a batch has the seed of another unit")
+        self.reached["gap in the data"] += bool(portion.gaps)
+        self.reached["smaller step"] += portion.microbatches < size
         require(settings.shrink or len(slots) == settings.group_size, 4, "a step lacks a slot")
         self._check_deal(plan)
         require(before.step < self.settings.steps, 3, "training goes past its last step")
@@ -588,8 +599,8 @@ class SimulatedJob:
                 known = self._by_lineage.setdefault(version.lineage, history)
                 require(known is history, 1, "two different states have one lineage")
                 require(version.step == history.step, 2, "the step count is not the state's")
-                positions = tuple(process.streams.positions), process.model.cursor_positions()
-                require(positions == (history.positions,) * 2, 3, "a cursor is wrong")
+                places = tuple(process.streams.positions), process.model.next_rows()
+                require(places == (history.positions, history.next_rows), 3, "a cursor is wrong")
                 for second in process.all_ranks[1:]:
                     require(second.member.state_version == version, 1, "the ranks' states differ")
                     is_alike = second.streams.cursors == process.streams.cursors

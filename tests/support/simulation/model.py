@@ -5,7 +5,7 @@ import math
 import pickle
 from dataclasses import dataclass, replace
 
-from titan_elastic.protocol.audits import Ledger
+from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.replica.algorithms.base import PassResult
 from titan_elastic.replica.engine import PassTotals
 from titan_elastic.replica.tensors import Pending
@@ -26,13 +26,18 @@ class History:
     # Whether a wrong gradient has gone into it, and the rows that were left out on the way.
     is_spoiled: bool = False
     skipped: frozenset = frozenset()
+    # For each slot, the row after the last that was trained on.
+    next_rows: tuple[int, ...] = ()
 
     @classmethod
     def after(cls, parent, step, positions, gradients=()):
         is_spoiled = bool(parent and parent.is_spoiled) or any(each.is_wrong for each in gradients)
         skipped = frozenset((each.slot, each.row) for each in gradients if each.is_left_out)
         skipped |= parent.skipped if parent else frozenset()
-        return cls(parent, step, positions, next(_serials), is_spoiled, skipped)
+        rows = list(parent.next_rows if parent else positions)
+        for each in gradients:
+            rows[each.slot] = max(rows[each.slot], each.row + 1)
+        return cls(parent, step, positions, next(_serials), is_spoiled, skipped, tuple(rows))
 
     def includes(self, earlier):
         """Returns whether this state is `earlier`, or was trained on from it."""
@@ -112,11 +117,9 @@ class Model:
         for unit, gradient in self.gradients.items():
             self.gradients[unit] = replace(gradient, weights=self.weights)
 
-    def cursor_positions(self):
-        rows = (
-            pickle.loads(each.now.state) if each.key else 0 for each in self.process.streams.cursors
-        )
-        return tuple(row / self._settings.units_per_slot for row in rows)
+    def next_rows(self):
+        cursors = self.process.streams.cursors
+        return tuple(pickle.loads(each.now.state) if each.key else 0 for each in cursors)
 
     def tensors(self):
         return [self]
@@ -139,9 +142,6 @@ class Model:
     def back_up(self, on_progress):
         snapshot = self.snapshot()
         return lambda: self.load(*snapshot)
-
-    def batch_count(self, step):
-        return self._settings.units_per_slot
 
     def compute(self, step, batches, before_microbatch):
         process, loss = self.process, 1.0

@@ -63,6 +63,9 @@ class _NoHeartbeat:
     def note_progress(self):
         pass
 
+    def expect_longer(self, times):
+        pass
+
 
 class _Agent(SimpleNamespace):
     @property
@@ -108,9 +111,14 @@ class _Rank(greenlet):
         )
         read_ahead = None
         if job.read_ahead_steps:
-            read_ahead = stream.ReadAhead(job.read_ahead_steps, settings.units_per_slot, None)
+            read_ahead = stream.ReadAhead(job.read_ahead_steps, None)
         self.streams = SlotStreams(
-            settings.group_size, source, heartbeat, read_ahead, settings.has_audits
+            settings.group_size,
+            source,
+            settings.batches,
+            heartbeat,
+            read_ahead,
+            settings.has_audits,
         )
         self.model = model_class(self)
         self.group = Group(self, job.heals_in_background)
@@ -119,8 +127,7 @@ class _Rank(greenlet):
             options=ReplicaOptions(
                 job.settings,
                 config_summary={"model": "another" if is_stranger else "the job's"},
-                microbatches=settings.units_per_slot,
-                global_batch_tokens=settings.units,
+                microbatch_tokens=settings.group_size,
                 backend="gloo",
                 transfer_timeout=Group.timeout,
                 checksum_interval=job.checksum_interval,
@@ -141,7 +148,7 @@ class _Rank(greenlet):
             ),
             overlap=Overlap(self) if job.overlaps else None,
         )
-        self.session._work._keep_skipped = self.model.leave_out
+        self.session._work._kept_rows.keep_skipped = self.model.leave_out
         self.member = self.session._member
 
     def run(self):

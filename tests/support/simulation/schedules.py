@@ -15,14 +15,26 @@ def ranks_for(seed):
     return 2 if seed % 3 == 0 else 1
 
 
-def random_job(dice, kind, ranks):
+def uneven_batches(seed):
+    """Returns a ramp and some ranges to skip, for one seed in three."""
+    if seed % 3 != seed // 3 % 3:
+        return (), ()
+    dice = random.Random(-seed)
+    ramp = tuple((step, dice.randint(1, 6)) for step in sorted(dice.sample(range(1, 20), 5)))
+    return ramp, tuple((step, step + dice.randrange(3)) for step in dice.sample(range(1, 20), 3))
+
+
+def random_job(dice, kind, seed):
     size = dice.choice([2, 2, 3, 3, 3, 4, 4, 5, 8])
     steps, rows = dice.choice([(ENDLESS, ENDLESS)] * 3 + [(6, ENDLESS), (ENDLESS, 6)])
+    ramp, skipped = uneven_batches(seed) if rows == ENDLESS else ((), ())
     return kind(
         size,
         steps,
         rows,
-        ranks=ranks,
+        ramp=ramp,
+        skipped=skipped,
+        ranks=ranks_for(seed),
         units_per_slot=dice.choice([1, 1, 2, 3, 7]),
         fixed_order=dice.random() < 0.5,
         read_ahead_steps=dice.choice([0, 1, 6, 6]),
@@ -212,7 +224,7 @@ def run_random_schedule(seed, job_class=None, faults_class=RandomFaults, names=F
     """Returns how often the schedule has reached each case."""
     dice = random.Random(seed)
     job_class = job_class or (ControlledJob if seed % 4 == 0 else SimulatedJob)
-    with random_job(dice, job_class, ranks_for(seed)) as job:
+    with random_job(dice, job_class, seed) as job:
         faults = faults_class(job, dice)
         job.train_to(dice.randrange(3))
         for _ in range(FAULTS_IN_A_SCHEDULE):

@@ -56,6 +56,9 @@ class Storage:
     def wait_for_staging(self):
         pass
 
+    def wait_unless_down(self, step):
+        pass
+
     def loadable_step(self):
         assert getcurrent().rank == 0
         return max(self.disk, default=None)

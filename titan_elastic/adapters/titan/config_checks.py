@@ -95,6 +95,8 @@ def check_table(config_class: type, table: dict[str, Any], prefix: str = "") -> 
             if not isinstance(value, dict):
                 raise ConfigError(f"{prefix}{key} must be a section: write [{prefix}{key}]")
             check_table(annotation, value, f"{prefix}{key}.")
+        elif f"{prefix}{key}" == "fault_tolerance.batch_ramp":
+            table[key] = _checked_pairs(f"{prefix}{key}", value)
         elif _is_toml_type(annotation):
             table[key] = _checked_value(f"{prefix}{key}", annotation, value)
 
@@ -158,6 +160,17 @@ def _checked_value(key: str, annotation: Any, value: Any) -> Any:
         raise ConfigError(f"{key} is {value!r}, but must be {expected}") from None
 
 
+def _checked_pairs(key: str, value: Any) -> list[tuple[int, int]]:
+    """TOML has lists where the field has tuples, which its flag needs."""
+    if isinstance(value, list | tuple) and all(isinstance(each, list | tuple) for each in value):
+        pairs = [[_converted(key, int, number) for number in each] for each in value]
+        if all(list(map(type, each)) == [int, int] for each in pairs):
+            return [(step, size) for step, size in pairs]
+    raise ConfigError(
+        f"{key} is {value!r}, but must be pairs of whole numbers, as in [[1000, 256], [5000, 512]]"
+    )
+
+
 def _converted(key: str, annotation: Any, value: Any) -> Any:
     """Converts a value of the wrong type if plain TorchTitan would train with it."""
     if annotation in (int, int | None) and isinstance(value, float) and math.isfinite(value):
@@ -169,7 +182,10 @@ def _converted(key: str, annotation: Any, value: Any) -> Any:
         return str(value)
     if key == "fault_tolerance.interface" and type(value) is list:
         return ",".join(map(str, value))
-    if annotation == list[str] and type(value) is str and not key.startswith("fault_tolerance."):
+    if key == "fault_tolerance.skip_batches" and type(value) is list:
+        return [str(each) if type(each) is int else each for each in value]
+    takes_commas = key == "fault_tolerance.skip_batches" or not key.startswith("fault_tolerance.")
+    if annotation == list[str] and type(value) is str and takes_commas:
         return [item.strip() for item in value.split(",") if item.strip()]
     return value
 

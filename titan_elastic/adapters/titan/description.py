@@ -1,7 +1,7 @@
 """Describes a job for the user: its layout, its checkpoints, and the memory that it will need."""
 
 import math
-import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -13,13 +13,22 @@ from titan_elastic.adapters.titan.checkpoints.options import checkpoint_path
 from titan_elastic.adapters.titan.job import TitanJob
 from titan_elastic.adapters.titan.layout import JobLayout, fragment_count
 from titan_elastic.devices.host_memory import format_bytes
+from titan_elastic.job import places
+from titan_elastic.job.code.digests import module_digests
 from titan_elastic.protocol.deal import MAX_BORROWED_UNITS, units_of_the_busiest
+from titan_elastic.protocol.digest import digest
 from titan_elastic.protocol.messages import SharedSettings
 from titan_elastic.replica.comm.reduce import buffer_budget
 from titan_elastic.replica.data.streams import READ_AHEAD_BYTES
 
 # Smaller units are suggested if a missing replica costs this many times its share of the speed.
 _WORTH_ADVICE = 1.1
+_STAGES_SHOWN = 4
+_LONGEST_SETTING = 200
+# Matches KEY=VALUE if the key sounds like a secret's, or the value is a URL that may hold one.
+_SECRET = re.compile(
+    r"^[^=]*(on_event|worker_command|password|secret|credential|[._](token|key)=)|://\S*[@?]", re.I
+)
 
 
 def describe(job: TitanJob, layout: JobLayout) -> list[str]:
@@ -28,6 +37,13 @@ def describe(job: TitanJob, layout: JobLayout) -> list[str]:
     microbatches = settings.group_size * layout.data_ranks * layout.accumulation
     replicate = degrees.data_parallel_replicate_degree
     policy = job.fault_tolerance.semi_sync_method or job.fault_tolerance.batch_policy
+    streams, batches = settings.group_size * layout.data_ranks, settings.batches
+    later = [
+        f"from step {step}: {size} microbatches x {job.describe_microbatches(streams * size)}"
+        for step, size in batches.ramp
+        if step > 1
+    ]
+    ranges = ", ".join(f"{first}-{last}" for first, last in batches.skipped)
     ranks = "1 rank" if layout.ranks == 1 else f"{layout.ranks} ranks"
     return [
         f"model: {job.model_name}, {settings.steps} steps",
@@ -38,6 +54,12 @@ def describe(job: TitanJob, layout: JobLayout) -> list[str]:
         f"{degrees.pipeline_parallel_degree}",
         f"global batch: {settings.group_size} slots x {layout.data_ranks} data ranks x "
         f"{layout.accumulation} microbatches x {job.describe_microbatches(microbatches)}",
+        *(
+            later
+            if len(later) <= _STAGES_SHOWN
+            else [*later[: _STAGES_SHOWN - 1], "...", later[-1]]
+        ),
+        *([f"passed over: the batches of steps {ranges}"] if ranges else []),
     ]
 
 
@@ -52,8 +74,18 @@ def describe_saving(job: TitanJob, size: int | None) -> str:
     about = f" (about {format_bytes(size)})" if size else ""
     return (
         f"{kind}: the whole training state{about}, {', '.join(when)} and at any ending, "
-        f"in {os.path.abspath(checkpoint_path(job))}"
+        f"in {places.absolute(checkpoint_path(job))}"
     )
+
+
+def describe_settings(job: TitanJob) -> dict[str, str]:
+    """Returns the settings for the event log, which is passed around. So a secret is a digest."""
+    shown = {"the trainer class": job.trainer_class.__qualname__}
+    for key, text in job.all_settings():
+        is_hidden = len(text) > _LONGEST_SETTING or _SECRET.search(f"{key}={text}")
+        is_empty = text in ("''", "[]", "None")
+        shown[key] = f"digest {digest(text)[:8]}" if is_hidden and not is_empty else text
+    return shown | {name: f"digest {text[:8]}" for name, text in module_digests().items()}
 
 
 def snapshot_bytes(job: TitanJob, layout: JobLayout, size: int | None) -> int:
@@ -69,7 +101,8 @@ def describe_work_units(job: TitanJob, layout: JobLayout) -> list[str]:
         return []
     reason = layout.why_slots_stay_whole
     kind = f"whole slots, because of {reason}" if reason else "one for each microbatch"
-    lines = [f"work units: {settings.units} in a step ({kind})"]
+    step = "the largest step" if settings.batches.ramp else "a step"
+    lines = [f"work units: {settings.units} in {step} ({kind})"]
     if replicas <= settings.min_replicas:
         return [*lines, "while a replica is out: training waits"]
     if settings.shrink:

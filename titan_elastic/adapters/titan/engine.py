@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from titan_elastic.adapters.titan.other_state import (
 )
 from titan_elastic.adapters.titan.own_code.generator import carrying_changes
 from titan_elastic.adapters.titan.own_code.snapshot import Scope, TrainerSnapshot
+from titan_elastic.adapters.titan.swap import swapped
 from titan_elastic.adapters.titan.train_step import AgreedStep, SplitTrainStep
 from titan_elastic.compat.dtensor import (
     OnShards,
@@ -211,6 +213,7 @@ class TitanEngine(ABC):
     ) -> BackwardResult:
         self._clear_counters()
         self._train_step.take_pass()  # An exception may have left some.
+        self._train_step.follow_ramp(step)
         with self._in_step(step):
             self._train_step.backward_only(batches, normaliser, before_microbatch)
         late = [
@@ -237,8 +240,9 @@ class TitanEngine(ABC):
 
         tokens, seen = self._metrics.begin_commit(stats), self.parts.train_state.ntokens_seen
         self.set_step(stats.previous_step, is_under_way=True)
+        self._train_step.follow_ramp(stats.step)
         try:
-            with OnShards():
+            with OnShards(), self._leaving_out_if(stats.is_left_out):
                 self._train_step.optimizer_only(
                     AgreedStep(stats, tokens, set_gradients, self.any_batch)
                 )
@@ -258,12 +262,16 @@ class TitanEngine(ABC):
     def set_step(self, completed: int, is_under_way: bool = False) -> None:
         """Sets that count as it is after so many steps, or while the next one is under way."""
 
-    def carry_generators_changes(self, batches_in_a_step: int) -> None:
+    def carry_generators_changes(self) -> None:
         """Call it if the user's trainer class has a batch generator of its own."""
         iterate, scope = self.data.iterate, self.scope
         assert scope
+
+        def in_this_step() -> int:
+            return self._train_step.schedule.portion(self.step + 1).with_gaps
+
         self.data.iterate = lambda rows: carrying_changes(
-            iterate(rows), scope, self.device, batches_in_a_step, self._while_drawing
+            iterate(rows), scope, self.device, in_this_step, self._while_drawing
         )
 
     def optimizer_figures(self) -> OptimizerFigures:
@@ -287,8 +295,9 @@ class TitanEngine(ABC):
         figures = self._train_step.take_pass()
         loss_sums = figures.loss_sums
         # In float64, which rounds nothing, so that the loss does not depend on the deal.
-        loss_sum = sum(torch.stack(loss_sums).tolist()) if self.parts.has_loss else 0.0
-        tokens, valid_tokens = map(sum, zip(*map(self._count_tokens, batches), strict=True))
+        losses = torch.stack(loss_sums).tolist() if self.parts.has_loss else [0.0] * len(loss_sums)
+        loss_sum, counts = sum(losses), list(map(self._count_tokens, batches))
+        tokens, valid_tokens = map(sum, zip(*counts, strict=True))
         if figures.valid_tokens is not None:
             valid_tokens = figures.valid_tokens
         self.parts.metrics_processor.ntokens_since_last_log += tokens
@@ -299,7 +308,29 @@ class TitanEngine(ABC):
             loss_sum=loss_sum / dims.tp,
             mean_loss=loss_sum / max(valid_tokens, 1),
             note=figures.note,
+            by_microbatch=[
+                (loss / dims.tp, valid / dims.non_data_parallel_size)
+                for loss, (_, valid) in zip(losses, counts, strict=False)
+            ],
         )
+
+    @contextmanager
+    def _leaving_out_if(self, is_left_out: Callable[[float | None], bool] | None) -> Iterator[None]:
+        """Puts the question at each optimizer's `step`, since only then is the norm known."""
+
+        def guarded(step: Callable[..., Any]) -> Callable[..., Any]:
+            @wraps(step)
+            def step_or_not(*args: Any, **named: Any) -> Any:
+                assert is_left_out
+                norm = self._train_step.figures.whole_norm
+                return None if is_left_out(norm) else step(*args, **named)
+
+            return step_or_not
+
+        with ExitStack() as stack:
+            for optimizer in self.state.optimizers if is_left_out else ():
+                stack.enter_context(swapped(optimizer, "step", guarded(optimizer.step)))
+            yield
 
     @contextmanager
     def _in_step(self, step: int) -> Iterator[None]:

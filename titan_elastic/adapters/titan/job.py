@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from titan_elastic.adapters import MetricsLogger
+from titan_elastic.adapters.titan.export.conversion import Conversion
 from titan_elastic.config import ConfigError, FaultTolerance
 
 
@@ -70,6 +71,10 @@ class TitanJob(ABC):
         """Returns the microbatches that fill the global batch. `data_ranks` counts all slots'."""
 
     @abstractmethod
+    def microbatches_in(self, size: int, data_ranks: int, name: str) -> int:
+        """The same for a global batch of that size, which an error calls `name`."""
+
+    @abstractmethod
     def uses_fsdp(self, data_ranks: int) -> bool:
         """Returns whether a replica with that many data ranks reduces its gradients with FSDP."""
 
@@ -89,8 +94,16 @@ class TitanJob(ABC):
         """Returns whether the model's weights can be converted to and from Hugging Face's."""
 
     @abstractmethod
+    def conversion(self) -> Conversion:
+        """Describes a model that has such an adapter, for an export."""
+
+    @abstractmethod
     def compared_settings(self, has_same_paths: bool) -> Iterator[tuple[str, str]]:
         """Yields the name and the text of each of TorchTitan's keys that replicas must share."""
+
+    @abstractmethod
+    def all_settings(self) -> Iterator[tuple[str, str]]:
+        """Yields the name and the text of each key, ours too."""
 
     @abstractmethod
     def what_is_trained(self) -> str:

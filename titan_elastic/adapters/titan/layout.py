@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 
+from titan_elastic.adapters.titan.batch_schedule import batch_schedule
 from titan_elastic.adapters.titan.config_checks import check_config
 from titan_elastic.adapters.titan.job import TitanJob
 from titan_elastic.config import ConfigError, FaultTolerance
 from titan_elastic.devices.detect import float8_dtype, gpu_count, pick_backend
+from titan_elastic.job import places
+from titan_elastic.protocol.batches import BatchSchedule
 from titan_elastic.protocol.messages import MAX_REPLICAS, SharedSettings
 
 _DEFAULT_LOCAL_GROUP_SIZE = 2
 _DEFAULT_CHECKSUM_INTERVAL = 20
-# A step's batches are all in memory at once, and every round lists its work units.
-_MAX_MICROBATCHES = 1 << 16
 _MAX_SLOTS = 4096
 
 
@@ -32,9 +33,7 @@ class JobLayout:
     ranks: int
     # Those of them that read different rows: the product of the data-parallel degrees.
     data_ranks: int
-    # The microbatches that a data rank computes for one slot of one optimizer step.
-    accumulation: int
-    # What keeps those microbatches in one work unit. It is empty if each is a unit of its own.
+    # What keeps a slot's microbatches in one work unit. It is empty if each is a unit of its own.
     why_slots_stay_whole: str
     # Whether a gradient is final when its hook runs, so that it can be exchanged right then.
     can_overlap: bool
@@ -48,6 +47,11 @@ class JobLayout:
     shards_on_a_host: int
     # What the user should know of how the config was taken.
     warnings: list[str]
+
+    @property
+    def accumulation(self) -> int:
+        """The microbatches that a data rank computes for one slot of the first step."""
+        return self.settings.batches.size(1)
 
 
 def resolve(
@@ -67,6 +71,9 @@ def resolve(
     warnings = job.check()
     if job.creates_seed_checkpoint:
         section.enable = False
+    elif not section.enable:
+        keys = (k for k in ("batch_ramp", "skip_batches", "skip_spikes") if getattr(section, k))
+        warnings += [f"fault_tolerance.{key} has no effect on plain TorchTitan" for key in keys]
     group_size = (group_size or _group_size(section)) if section.enable else 1
     ranks, data_ranks = _ranks(config, group_size, ranks or section.ranks_per_replica)
     if section.launcher != "local" and not section.enable:
@@ -74,16 +81,11 @@ def resolve(
     on_this_machine = section.launcher == "local" and not is_placed
     # Only NCCL has been tried with the ranks of one replica on one GPU.
     may_share = on_this_machine and gpu_count() == 1 and not (torch.version.hip and ranks > 1)
-    accumulation = job.accumulation(group_size * data_ranks)
-    if section.enable and group_size * accumulation > _MAX_MICROBATCHES:
-        raise ConfigError(
-            f"the global batch is {group_size * accumulation:,} microbatches for each data rank of "
-            f"a replica, and a step can have at most {_MAX_MICROBATCHES:,}. Make the global batch "
-            "smaller, or the microbatches larger"
-        )
+    batches = batch_schedule(job, group_size, data_ranks)
     why_whole = _why_slots_stay_whole(job, data_ranks)
+    _fit_to_object_storage(job)
     warnings += job.fit_to_replicas() if section.enable else []
-    settings = _shared_settings(job, group_size, 1 if why_whole else accumulation)
+    settings = _shared_settings(job, group_size, batches, 1 if why_whole else batches.largest)
     replicas = _replica_count(config, settings)
     shares_gpu = may_share and max(group_size, replicas) * ranks > 1
     backend, warning = pick_backend(section.process_group, shares_gpu)
@@ -99,7 +101,6 @@ def resolve(
         replicas=replicas,
         ranks=ranks,
         data_ranks=data_ranks,
-        accumulation=accumulation,
         why_slots_stay_whole=why_whole,
         can_overlap=not obstacle,
         backend=backend,
@@ -108,6 +109,26 @@ def resolve(
         shards_on_a_host=0 if is_placed else _shards_on_a_host(section, ranks),
         warnings=warnings,
     )
+
+
+def _fit_to_object_storage(job: TitanJob) -> None:
+    section = job.checkpoint
+    if not job.fault_tolerance.enable:
+        return
+    if places.is_url(job.dump_folder):
+        raise ConfigError("job.dump_folder must be on a disk. Give the URL as checkpoint.folder")
+    for key, in_hf in ("folder", "last_save_in_hf"), ("initial_load_path", "initial_load_in_hf"):
+        if job.has_checkpoints and places.is_url(getattr(section, key)) and getattr(section, in_hf):
+            raise ConfigError(
+                f"checkpoint.{in_hf} needs checkpoint.{key} to be on a disk. "
+                "`titan-elastic export` converts a checkpoint from anywhere"
+            )
+    if (
+        job.writes_checkpoints
+        and places.is_url(section.folder)
+        and section.async_mode == "disabled"
+    ):
+        section.async_mode = "async"  # Or an outage would stop the training.
 
 
 def _shards_on_a_host(section: Any, ranks: int) -> int:
@@ -176,11 +197,13 @@ def _ranks(config: Any, group_size: int, ranks: int) -> tuple[int, int]:
     return ranks, ranks // ranks_per_data_rank
 
 
-def _shared_settings(job: TitanJob, group_size: int, units_per_slot: int) -> SharedSettings:
+def _shared_settings(
+    job: TitanJob, group_size: int, batches: BatchSchedule, units_per_slot: int
+) -> SharedSettings:
     """Returns the job's settings. Raises ConfigError for what replicas cannot train together."""
     config, section, checkpoint = job.config, job.fault_tolerance, job.checkpoint
     if not section.enable:
-        return SharedSettings(group_size=1, steps=config.training.steps)
+        return SharedSettings(group_size=1, steps=config.training.steps, batches=batches)
     _check_fits_replicas(config, group_size)
     semi_sync = section.semi_sync_method is not None
     device = torch.device("cuda" if gpu_count() else "cpu")
@@ -200,6 +223,7 @@ def _shared_settings(job: TitanJob, group_size: int, units_per_slot: int) -> Sha
             or section.audit_interval
         ),
         float8=str(float8_dtype(device)) if job.uses_float8 or section.should_quantize else "",
+        batches=batches,
         units_per_slot=units_per_slot,
         fixed_order=config.debug.deterministic and not semi_sync,
         has_audits=not semi_sync,
@@ -287,13 +311,16 @@ def fragment_count(section: Any) -> int:
 def _check_fits_replicas(config: Any, group_size: int) -> None:
     if group_size > _MAX_SLOTS:
         raise ConfigError(f"fault_tolerance.group_size must be at most {_MAX_SLOTS}")
-    for key in "audit_interval", "max_skipped_batches":
+    for key in "audit_interval", "max_skipped_batches", "skip_spikes":
         is_set = getattr(config.fault_tolerance, key) not in (0, getattr(FaultTolerance, key))
         if is_set and config.fault_tolerance.semi_sync_method:
             raise ConfigError(
                 f"fault_tolerance.{key} does not work with semi_sync_method, since no replica can "
                 "then repeat another's work"
             )
+    for key in "batch_ramp", "skip_batches":
+        if getattr(config.fault_tolerance, key) and config.fault_tolerance.semi_sync_method:
+            raise ConfigError(f"fault_tolerance.{key} does not work with semi_sync_method")
 
 
 def _audit_tolerance(job: TitanJob) -> float:

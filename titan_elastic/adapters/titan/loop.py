@@ -56,7 +56,7 @@ class QuorumLoop:
             self._changes = MidRunChanges(engine.scope, engine.device, context.agent.warn, saved)
             engine.launch_state["changes"] = self._changes
             if job.has_own_batch_generator and engine.has_own_step:
-                engine.carry_generators_changes(layout.accumulation)
+                engine.carry_generators_changes()
         # The changes come first: they undo all else, and cannot see into large tensors.
         engine.state.objects = {**engine.launch_state, **engine.state.objects}
         # The trainer right after a heal that has brought what its own loop is about to do.
@@ -67,7 +67,9 @@ class QuorumLoop:
 
         def open_storage(algorithm: Algorithm, streams: SlotStreams) -> FolderStorage:
             launch_id = context.identity.launch_id
-            options = checkpoint_options(job, engine.loaders.dp_world_size, launch_id)
+            options = checkpoint_options(
+                job, engine.loaders.dp_world_size, layout.settings.batches, launch_id
+            )
             extras = {
                 **algorithm.extra_checkpoint_state,
                 **for_this_launch(engine.launch_state, context),

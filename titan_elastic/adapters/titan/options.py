@@ -16,7 +16,6 @@ from titan_elastic.adapters.titan.layout import JobLayout
 from titan_elastic.devices import environment
 from titan_elastic.devices.detect import gpu_model
 from titan_elastic.job.code.digests import module_digests
-from titan_elastic.job.run_folder import SKIPPED_FOLDER
 from titan_elastic.protocol.digest import digest
 from titan_elastic.replica.options import ReplicaOptions
 from titan_elastic.replica.seeds import temporary_seed
@@ -28,6 +27,9 @@ _COMPARED_KEYS = (
     "fault_tolerance.batch_policy",
     "fault_tolerance.audit_interval",
     "fault_tolerance.max_skipped_batches",
+    "fault_tolerance.skip_spikes",
+    "fault_tolerance.skip_batches",
+    "fault_tolerance.batch_ramp",
     "fault_tolerance.max_unsaved_minutes",
     "fault_tolerance.semi_sync_method",
     "fault_tolerance.sync_steps",
@@ -51,8 +53,7 @@ def replica_options(
     return ReplicaOptions(
         settings=layout.settings,
         config_summary=summarize_config(job, layout, engine.all_parameters, first_batch),
-        microbatches=layout.accumulation,
-        global_batch_tokens=loaders.dp_world_size * layout.accumulation * job.microbatch_tokens,
+        microbatch_tokens=loaders.dp_world_size * job.microbatch_tokens,
         backend=layout.backend,
         transfer_timeout=section.process_group_timeout_ms / 1000,
         checksum_interval=layout.checksum_interval,
@@ -62,7 +63,8 @@ def replica_options(
         semi_sync=engine.semi_sync_options(),
         read_ahead_steps=loaders.read_ahead_steps,
         overlap=section.overlap_exchange if layout.can_overlap else "off",
-        skipped_folder=Path(job.dump_folder, SKIPPED_FOLDER),
+        run_dir=Path(job.dump_folder),
+        skips_spikes=section.skip_spikes,
         snapshot_budget=section.snapshot_budget_percent / 100,
         shards_on_a_host=layout.shards_on_a_host,
         has_notes=engine.has_own_step,

@@ -5,16 +5,20 @@ import errno
 import importlib
 import os
 import tempfile
-from pathlib import Path
+import uuid
 
 from titan_elastic.adapters.titan.checkpoints.options import (
     checkpoint_options,
     checkpoint_path,
 )
 from titan_elastic.adapters.titan.job import TitanJob
+from titan_elastic.adapters.titan.layout import JobLayout
 from titan_elastic.config import ConfigError
 from titan_elastic.devices.detect import gpu_count
 from titan_elastic.job import checkpoint_index as index
+from titan_elastic.job.object_store.client import Outage
+from titan_elastic.job.object_store.path import StorePath
+from titan_elastic.job.places import Place
 from titan_elastic.replica.checkpoints.choice import (
     check_fits,
     check_initial_stream_count,
@@ -58,12 +62,13 @@ def check_settings(job: TitanJob) -> None:
         _check_hugging_face(job, "last_save_in_hf", "last_save_model_only")
 
 
-def check_folder(job: TitanJob, streams: int, launch_id: str | None) -> list[str]:
+def check_folder(job: TitanJob, layout: JobLayout, launch_id: str | None) -> list[str]:
     """Raises ConfigError if the job cannot start from what is on disk. Returns warnings.
 
-    `streams` is the number of the job's data streams. The folder is not changed.
+    The folder is not changed.
     """
-    options = checkpoint_options(job, streams, launch_id)
+    streams = layout.settings.group_size * layout.data_ranks
+    options = checkpoint_options(job, streams, layout.settings.batches, launch_id)
     try:
         warnings = [
             f"{entry.path} was not written to its end, and is passed over"
@@ -78,6 +83,8 @@ def check_folder(job: TitanJob, streams: int, launch_id: str | None) -> list[str
             return warnings
         with contextlib.suppress(index.Damaged):  # The load reports that, and takes another.
             check_fits(choice, options)
+    except Outage as outage:  # A scheduler would take a refusal for final.
+        return [f"{outage}. The job waits for it. If that lasts, check the URL and the endpoint"]
     except OSError as error:
         raise ConfigError(f"the checkpoints cannot be read: {error}") from error
     is_going_on = not (choice.finishes_job or options.is_safety_only)
@@ -99,7 +106,9 @@ def writing_problems(job: TitanJob) -> list[str]:
     """Returns what keeps this machine from writing checkpoints."""
     if not job.writes_checkpoints:
         return []
-    path = checkpoint_path(job).absolute()
+    if isinstance(path := checkpoint_path(job), StorePath):
+        return _store_problems(path)
+    path = path.absolute()
     # The folder is not made, or plain TorchTitan would ignore `initial_load_path`.
     nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
     try:
@@ -107,6 +116,18 @@ def writing_problems(job: TitanJob) -> list[str]:
     except OSError as error:
         if error.errno in _LASTING_ERRORS:
             return [f"checkpoint.folder: cannot write in {nearest}: {error.strerror}"]
+    return []
+
+
+def _store_problems(folder: StorePath) -> list[str]:
+    probe = f".probe-{uuid.uuid4().hex}"
+    try:
+        folder.client.put(probe)
+        folder.client.remove(probe)
+    except (FileNotFoundError, PermissionError) as error:
+        return [f"checkpoint.folder: cannot write and delete in {folder}: {error}"]
+    except OSError:  # `check_folder` tells of an outage.
+        pass
     return []
 
 
@@ -124,7 +145,7 @@ def _check_hugging_face(job: TitanJob, key: str, weights_only_key: str) -> None:
         raise ConfigError(f"checkpoint.{key} needs safetensors: pip install safetensors") from error
 
 
-def _check_initial_path(job: TitanJob, path: Path) -> None:
+def _check_initial_path(job: TitanJob, path: Place) -> None:
     """Raises ConfigError unless `path` has weights in the format that the config names."""
     section = job.checkpoint
     key = "checkpoint.initial_load_path" if section.initial_load_path else "model.hf_assets_path"
@@ -143,5 +164,5 @@ def _check_initial_path(job: TitanJob, path: Path) -> None:
         raise ConfigError(f"{key}: {path} has no {index.METADATA}. {advice}")
 
 
-def _has_safetensors(path: Path) -> bool:
+def _has_safetensors(path: Place) -> bool:
     return any(path.glob("*.safetensors"))

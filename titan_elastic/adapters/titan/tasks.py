@@ -16,6 +16,7 @@ from titan_elastic.adapters.titan.description import (
     describe,
     describe_memory,
     describe_saving,
+    describe_settings,
     describe_work_units,
     snapshot_bytes,
 )
@@ -36,7 +37,7 @@ from titan_elastic.ipc.child_messages import (
     RankAssignment,
     StoreAddress,
 )
-from titan_elastic.job import launch_script
+from titan_elastic.job import launch_script, places
 from titan_elastic.job.code import data_files
 from titan_elastic.job.code.digests import module_digests
 from titan_elastic.job.faults import check_survivable, parse_schedule
@@ -150,8 +151,7 @@ def _check(job: TitanJob, task: CheckJob) -> JobChecked:
         if not socket_keys.is_supported():
             warnings.append("this kernel lacks TCP_MD5SIG, so the lighthouse and stores are open")
         if section.enable:
-            streams = group_size * layout.data_ranks
-            warnings += preflight.check_folder(job, streams, task.launch.launch_id)
+            warnings += preflight.check_folder(job, layout, task.launch.launch_id)
     faults = parse_schedule(section.inject, layout.replicas, layout.ranks)
     checks = tuple(
         k for k in ("audit_interval", "max_skipped_batches") if getattr(layout.settings, k)
@@ -170,7 +170,7 @@ def _check(job: TitanJob, task: CheckJob) -> JobChecked:
         title=job.title,
         is_fault_tolerant=section.enable,
         run_dir=os.path.abspath(job.dump_folder),
-        checkpoint_dir=os.path.abspath(checkpoint_path(job)),
+        checkpoint_dir=places.absolute(checkpoint_path(job)),
         saves_checkpoints=layout.settings.saves,
         group_size=group_size,
         replicas=layout.replicas,
@@ -193,6 +193,8 @@ def _check(job: TitanJob, task: CheckJob) -> JobChecked:
         checks=checks,
         on_event=section.on_event.strip(),
         takes_snapshots=layout.shards_on_a_host > 0,
+        batch_ramp=layout.settings.batches.stages if section.batch_ramp else [],
+        settings=describe_settings(job),
     )
     return JobChecked(spec, gpu_health, data_files.used_so_far(spec.run_dir))
 

@@ -1,9 +1,11 @@
 """Runs a trainer that torchrun has started, with no controller and no agent."""
 
+import contextlib
 import logging
 import os
 import pkgutil
 import uuid
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import torch.distributed as dist
@@ -16,7 +18,7 @@ from titan_elastic.adapters.titan.rank import Rank, train_rank
 from titan_elastic.config import ConfigError
 from titan_elastic.ipc import tls
 from titan_elastic.ipc.network import address_towards
-from titan_elastic.job import launch_script
+from titan_elastic.job import launch_record, launch_script
 from titan_elastic.job.code.digests import module_digests
 from titan_elastic.job.spec import JobSource
 from titan_elastic.protocol.messages import Roster
@@ -35,11 +37,11 @@ def run(source: JobSource, trainer_class: type) -> None:
     module_digests()  # Now, since the files may be edited while the model is built.
     job.start_logging()
     with own_key_names(job):
-        _check_and_train(job)
+        _check_and_train(job, source)
     dist.destroy_process_group()
 
 
-def _check_and_train(job: TitanJob) -> None:
+def _check_and_train(job: TitanJob, source: JobSource) -> None:
     section = job.fault_tolerance
     section.launcher, section.hosts = "local", []  # torchrun has placed this rank already.
     section.hosts_per_replica, section.spare_hosts = 1, 0
@@ -53,6 +55,10 @@ def _check_and_train(job: TitanJob) -> None:
     problems += preflight.writing_problems(job)
     if problems:
         raise ConfigError(problems[0])
+    if os.environ.get("RANK") == "0":
+        with contextlib.suppress(ValueError):  # No import could find the trainer's class.
+            trainer = launch_script.name_of(job.trainer_class, job.script)
+            launch_record.write(Path(job.dump_folder), source, trainer, job.script)
     if section.enable:
         _train_as_replica(job, layout, warnings)
     else:
@@ -60,7 +66,7 @@ def _check_and_train(job: TitanJob) -> None:
 
 
 def _train_as_replica(job: TitanJob, layout: JobLayout, warnings: list[str]) -> None:
-    section, group_size = job.fault_tolerance, layout.settings.group_size
+    section = job.fault_tolerance
     lighthouse = os.environ.get("TORCHFT_LIGHTHOUSE", "")
     if not lighthouse.startswith("http://"):
         raise ConfigError("set TORCHFT_LIGHTHOUSE to the lighthouse's address, http://HOST:PORT")
@@ -70,7 +76,7 @@ def _train_as_replica(job: TitanJob, layout: JobLayout, warnings: list[str]) -> 
     for key in "inject", "on_event":
         if getattr(section, key):
             raise ConfigError(f"fault_tolerance.{key} needs the controller: use titan-elastic run")
-    warnings += preflight.check_folder(job, group_size * layout.data_ranks, launch_id=None)
+    warnings += preflight.check_folder(job, layout, launch_id=None)
     for warning in warnings:
         _logger.warning(job.with_own_key_names(warning))
     identity = ReplicaIdentity(

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from titan_elastic.adapters.titan.own_code.step import FIXED_ACCUMULATION, OwnStep
+from titan_elastic.protocol.batches import BatchSchedule
 from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
 from titan_elastic.replica.engine import Batch, CannotTrain, Note, OptimizerFigures, StepStats
 
@@ -48,10 +49,16 @@ class PassFigures:
 
 class SplitTrainStep(ABC):
     def __init__(
-        self, trainer: Any, accumulation: int, own: OwnStep | None, intra_replica: IntraReplicaGroup
+        self,
+        trainer: Any,
+        schedule: BatchSchedule,
+        own: OwnStep | None,
+        intra_replica: IntraReplicaGroup,
     ) -> None:
         """`own` is None unless the user's trainer class has code inside the step."""
-        self._trainer, self.accumulation, self.own = trainer, accumulation, own
+        self._trainer, self.schedule, self.own = trainer, schedule, own
+        # The microbatches of the step in hand.
+        self.accumulation = schedule.size(1)
         self.intra_replica = intra_replica
         self._pass = PassFigures([])
         # Those of the last call. There is no norm if a user's own function clips.
@@ -69,6 +76,13 @@ class SplitTrainStep(ABC):
     @abstractmethod
     def optimizer_only(self, step: AgreedStep) -> None:
         """Clips, steps and logs."""
+
+    def follow_ramp(self, step: int) -> None:
+        """Gives the trainer that step's count of microbatches. A heal may have brought another."""
+        if self.schedule.ramp:
+            self.accumulation = self._trainer.gradient_accumulation_steps = self.schedule.size(step)
+            if self.own:
+                self.own.batches = self.accumulation
 
     def take_pass(self) -> PassFigures:
         """Returns the figures of the microbatches since the last call."""

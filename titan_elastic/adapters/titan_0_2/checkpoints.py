@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchtitan.components.checkpoint import CheckpointManager
 
 from titan_elastic.adapters.titan.checkpoints.serializer import TitanCursors, TitanSerializer
 from titan_elastic.config import ConfigError
+from titan_elastic.job import places
 from titan_elastic.replica.checkpoints.options import OPTIMIZER
 
 # What a checkpoint holds for a stream that has not been read yet.
@@ -78,6 +80,15 @@ class ManagerSerializer(TitanSerializer):
     def reconcile_with_config(self) -> list[str]:
         self._cursors.check_loader_workers(self._own_loader)
         return super().reconcile_with_config()
+
+    @torch.no_grad()
+    def _load(self) -> None:
+        manager = self._manager
+        if places.is_url(manager.initial_load_path):  # `load` would look for it on the disk.
+            states = manager._states_to_load(manager.initial_load_model_only)
+            manager.dcp_load(states, manager.initial_load_path, from_hf=False, from_quantized=False)
+        else:
+            manager.load()
 
     def _forget_staging(self) -> None:
         self._manager.staging = False

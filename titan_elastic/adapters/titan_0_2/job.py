@@ -31,6 +31,7 @@ from titan_elastic.adapters.titan.config_checks import (
     known_spelling,
     suggestion,
 )
+from titan_elastic.adapters.titan.export.conversion import Conversion
 from titan_elastic.adapters.titan.job import (
     TitanJob,
     check_is_trainer,
@@ -41,6 +42,7 @@ from titan_elastic.adapters.titan_0_2.config import parse
 from titan_elastic.adapters.titan_0_2.cpu import for_this_machine
 from titan_elastic.adapters.titan_0_2.trainer import ElasticTrainer
 from titan_elastic.config import ConfigError
+from titan_elastic.job import places
 from titan_elastic.job.spec import JobSource
 
 _COMPARED_KEYS = (
@@ -127,6 +129,9 @@ class TomlJob(TitanJob):
         if config.checkpoint.enable:
             check_minimums(config, {"checkpoint.interval": 1})
         _check_names(config)
+        is_plain = self.creates_seed_checkpoint or not self.fault_tolerance.enable
+        if is_plain and self.has_checkpoints and places.is_url(self.checkpoint.folder):
+            raise ConfigError("checkpoint.folder: plain TorchTitan 0.2.2 cannot write to a URL")
         return _unlisted_dtype_warnings(config) + _check_disabled_checkpoints(config.checkpoint)
 
     def fit_to_replicas(self) -> list[str]:
@@ -145,17 +150,19 @@ class TomlJob(TitanJob):
         return []
 
     def accumulation(self, data_ranks: int) -> int:
-        training = self.config.training
-        if training.global_batch_size < 0:
-            return 1
-        unit = data_ranks * training.local_batch_size
-        if training.global_batch_size % unit or not training.global_batch_size:
+        rows = self.config.training.global_batch_size
+        return (
+            1 if rows < 0 else self.microbatches_in(rows, data_ranks, "training.global_batch_size")
+        )
+
+    def microbatches_in(self, size: int, data_ranks: int, name: str) -> int:
+        rows: int = self.config.training.local_batch_size
+        if size % (data_ranks * rows) or size <= 0:
             raise ConfigError(
-                f"training.global_batch_size is {training.global_batch_size}, but must be a "
-                f"multiple of {unit}: {data_ranks} data ranks over all replicas times a "
-                f"local_batch_size of {training.local_batch_size}"
+                f"{name} is {size}, but must be a multiple of {data_ranks * rows}: {data_ranks} "
+                f"data ranks over all replicas times a local_batch_size of {rows}"
             )
-        return int(training.global_batch_size // unit)
+        return size // (data_ranks * rows)
 
     def uses_fsdp(self, data_ranks: int) -> bool:
         degrees = self.config.parallelism
@@ -167,10 +174,20 @@ class TomlJob(TitanJob):
         return f"{rows} rows = {count * rows} rows, {count * self.microbatch_tokens:,} tokens"
 
     def build_model(self) -> torch.nn.Module:
+        return get_train_spec(self.config.model.name).model_cls(self._model_arguments())
+
+    def _model_arguments(self) -> Any:
         spec = get_train_spec(self.config.model.name)
         arguments = copy.deepcopy(spec.model_args[self.config.model.flavor])
         arguments.update_from_config(self.config)
-        return spec.model_cls(arguments)
+        return arguments
+
+    def conversion(self) -> Conversion:
+        from titan_elastic.adapters.titan_0_2.conversion import conversion_of  # It imports Qwen3.
+
+        with torch.device("meta"):
+            model = self.build_model()
+        return conversion_of(model, self._model_arguments(), self.config)
 
     def needs_tokenizer_files(self) -> bool:
         return get_train_spec(self.config.model.name).build_tokenizer_fn is build_hf_tokenizer
@@ -180,6 +197,9 @@ class TomlJob(TitanJob):
 
     def compared_settings(self, has_same_paths: bool) -> Iterator[tuple[str, str]]:
         return _settings(self.config, _COMPARED_KEYS, but=_PATHS)
+
+    def all_settings(self) -> Iterator[tuple[str, str]]:
+        return _settings(self.config, [each.name for each in dataclasses.fields(self.config)], ())
 
     def what_is_trained(self) -> str:
         config, model = self.config, self.config.model

@@ -18,6 +18,7 @@ from titan_elastic.adapters.titan.own_code.step import CommitAttempt, OwnStep, T
 from titan_elastic.adapters.titan.swap import swapped
 from titan_elastic.adapters.titan.train_step import AgreedStep, BackwardDone, SplitTrainStep
 from titan_elastic.compat.dtensor import local
+from titan_elastic.protocol.batches import BatchSchedule
 from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
 from titan_elastic.replica.engine import Batch, OptimizerFigures
 from titan_elastic.replica.grad_norm import clip_gradients
@@ -56,13 +57,13 @@ class TrainStep(SplitTrainStep):
     def __init__(
         self,
         trainer: Any,
-        accumulation: int,
+        schedule: BatchSchedule,
         own: OwnStep | None,
         intra_replica: IntraReplicaGroup,
         parent: Any,
     ) -> None:
         """`parent` is the trainer's `super()`."""
-        super().__init__(trainer, accumulation, own, intra_replica)
+        super().__init__(trainer, schedule, own, intra_replica)
         self._parent = parent
         # Our trainer's `forward_backward_step` calls this. It is set for each `train_step`.
         self.microbatch: Microbatch = self._forward_backward_step
@@ -174,9 +175,9 @@ class TrainStep(SplitTrainStep):
             # The function may hold gradients, and the next step needs their memory.
             self.microbatch = self._forward_backward_step
 
-    def _note_learning_rate(self, grad_norm: float | None = None) -> None:
+    def _note_learning_rate(self, norm: float | None = None, is_whole: bool = False) -> None:
         first_group = next(iter(self._trainer.optimizers)).param_groups[0]
-        self.figures = OptimizerFigures(float(first_group["lr"]), grad_norm)
+        self.figures = OptimizerFigures(float(first_group["lr"]), norm, norm if is_whole else None)
 
     def _clip(
         self,
@@ -201,5 +202,5 @@ class TrainStep(SplitTrainStep):
                 )
             else:  # A user's own `train_step` asks for another norm, or that of one stage.
                 norm = titans_clip(listed, max_norm, *args, **kwargs)
-            self._note_learning_rate(float(norm))  # The user's code may have set it for this step.
+            self._note_learning_rate(float(norm), is_usual)  # The user's code may have set it.
         return norm.to(self._trainer.device) if is_usual else norm

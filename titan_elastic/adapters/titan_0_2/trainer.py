@@ -139,7 +139,7 @@ class ElasticTrainer(Trainer):
             scope = Scope(self, self, [self.lr_schedulers])
         if scope and job.own_step:
             own = own_step(self, job, scope, batches=layout.accumulation, intra_replica=ranks)
-        self.__train_step = TrainStep(self, layout.accumulation, own, ranks, super())
+        self.__train_step = TrainStep(self, layout.settings.batches, own, ranks, super())
         return TrainerEngine(self, self.__train_step, self.__loaders, scope)
 
     def __build_validator(self, **arguments: Any) -> Any:

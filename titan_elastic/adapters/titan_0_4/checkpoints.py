@@ -3,7 +3,6 @@
 import pickle
 from collections.abc import Iterator, Set
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any
 
 from torchtitan.components.checkpointer import MODEL
@@ -11,6 +10,7 @@ from torchtitan.components.data import GrainDataLoader
 
 from titan_elastic.adapters.titan.checkpoints.serializer import TitanCursors, TitanSerializer
 from titan_elastic.adapters.titan_0_4.data import SlotLoaders
+from titan_elastic.job.places import Place
 from titan_elastic.replica.checkpoints.options import DATALOADER
 from titan_elastic.replica.data.streams import SlotStreams
 
@@ -58,9 +58,9 @@ class ManagerSerializer(TitanSerializer):
     They are dropped again after a load, or a resumed job would differ from one that ran.
     """
 
-    def write(self, workspace: Path, step: int, is_export: bool) -> None:
+    def write(self, checkpoint: Place, step: int, is_export: bool) -> None:
         try:
-            super().write(workspace, step, is_export)
+            super().write(checkpoint, step, is_export)
         finally:
             if self._section.async_mode == "disabled":  # It may hold copies, which hooks have made.
                 self._manager.states[MODEL].cached_state_dict = {}

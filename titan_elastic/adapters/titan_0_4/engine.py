@@ -45,8 +45,7 @@ class TrainerEngine(TitanEngine):
         )
         super().__init__(parts, train_step, loaders, loaders.dp_world_size * dims.cp, scope)
         self._tokens = trainer.config.training.num_tokens_per_microbatch_per_dp_rank
-        self._full_batch_tokens = self._tokens * loaders.dp_world_size
-        self._full_batch_tokens *= train_step.accumulation * trainer.num_pp_microbatches
+        self._tokens_of_all = self._tokens * loaders.dp_world_size * trainer.num_pp_microbatches
         self._ema = engine.optim.ema
         self._last_step: int | None = None
         train_step.step_counts = lambda: self.step_counts
@@ -61,9 +60,10 @@ class TrainerEngine(TitanEngine):
         if stats.previous_step != self._last_step:
             self.parts.metrics_processor.step_last_log = stats.previous_step
         self._last_step = stats.step
+        full_batch_tokens = self._tokens_of_all * self._train_step.schedule.size(stats.step)
         for name, count in zip(self._counters_by_name, counts, strict=False):
             if name.endswith(_AUXILIARY_LOSS):  # It was divided as the gradients were.
-                count.mul_(self._full_batch_tokens / stats.valid_tokens)
+                count.mul_(full_batch_tokens / stats.valid_tokens)
         for optimizer in self.parts.optimizers:
             # DistMuon makes its momentum only in its first step, and a load may have brought none.
             if not optimizer.state and hasattr(optimizer, "_first_step_validated"):

@@ -18,11 +18,11 @@ from torchtitan.models.common.attention.attention import FlexInnerAttention
 from torchtitan.models.common.moe.moe import BatchWiseLoadBalanceLoss
 from torchtitan.observability.logging import init_logger
 from torchtitan.observability.metrics import WandBLogger
-from torchtitan.tools import filesystem
 from torchtitan.trainer import Trainer
 from torchtitan.training_engine import TrainingEngine
 
 from titan_elastic.adapters import MetricsLogger
+from titan_elastic.adapters.titan.export.conversion import Conversion
 from titan_elastic.adapters.titan.job import (
     TitanJob,
     check_is_trainer,
@@ -54,6 +54,7 @@ _COMPARED_KEYS = {
     "validator": ("freq",),
     "dataloader": ("seed", "shuffle", "max_num_documents"),
 }
+_MOST_KEYS = 200
 _TRAINED_SECTIONS = "model", "optim", "loss", "dataloader", "tokenizer", "hf_assets_path"
 # The keys below those that change only speed or memory, or that follow from the parallelism.
 _SPEED_KEY = re.compile(r"\.(\w*cuda_graph|\w*prefetch|\w*sharding_config|gc_|enable_cpu_offload)")
@@ -146,19 +147,22 @@ class RecipeJob(TitanJob):
             )
         _check_model(config.model)
         if config.checkpointer:
-            _check_checkpointer(config.checkpointer, config.dump_folder)
+            _check_checkpointer(config.checkpointer)
         return _turn_off_speed_options(config)
 
     def accumulation(self, data_ranks: int) -> int:
-        tokens = self.config.training.num_tokens_per_train_step
-        count, remainder = divmod(tokens, data_ranks * self.microbatch_tokens)
-        if tokens > 0 and remainder:
+        tokens, key = self.config.training.num_tokens_per_train_step, "num_tokens_per_train_step"
+        return self.microbatches_in(tokens, data_ranks, f"training.{key}") if tokens > 0 else 1
+
+    def microbatches_in(self, size: int, data_ranks: int, name: str) -> int:
+        count, remainder = divmod(size, data_ranks * self.microbatch_tokens)
+        if remainder or size <= 0:
             raise ConfigError(
-                f"training.num_tokens_per_train_step is {tokens}, but must be a multiple of "
+                f"{name} is {size}, but must be a multiple of "
                 f"{data_ranks * self.microbatch_tokens}: {data_ranks} data ranks over all replicas "
                 f"times {self.microbatch_tokens} tokens"
             )
-        return max(1, int(count))
+        return count
 
     def uses_fsdp(self, data_ranks: int) -> bool:
         return True
@@ -175,6 +179,12 @@ class RecipeJob(TitanJob):
     def has_state_dict_adapter(self) -> bool:
         return self.config.model._owner.state_dict_adapter_cls is not None
 
+    def conversion(self) -> Conversion:
+        from titan_elastic.adapters.titan_0_4.conversion import conversion_of  # It imports Qwen3.
+
+        with torch.device("meta"):
+            return conversion_of(self.build_model(), self.config.model)
+
     def compared_settings(self, has_same_paths: bool) -> Iterator[tuple[str, str]]:
         """The model has thousands of keys, so they are compared as one digest."""
         config = self.config
@@ -185,6 +195,16 @@ class RecipeJob(TitanJob):
                 yield f"{name}.{key}", repr(getattr(getattr(config, name), key, None))
         for name in ("model", "dataloader") if has_same_paths else ("model",):
             yield f"the digest of {name}", digest(list(_flattened(name, getattr(config, name))))
+
+    def all_settings(self) -> Iterator[tuple[str, str]]:
+        """A section with too many keys for that, such as the model, is one long text."""
+        for name in (field.name for field in dataclasses.fields(self.config)):
+            section = getattr(self.config, name)
+            if name == "fault_tolerance":
+                yield from ((f"{name}.{key}", repr(value)) for key, value in vars(section).items())
+            else:
+                keys = list(_flattened(name, section, _full_text))
+                yield from keys if len(keys) <= _MOST_KEYS else [(name, repr(keys))]
 
     def what_is_trained(self) -> str:
         sections = "model", "training", "optim"
@@ -256,15 +276,12 @@ def _check_model(model: Any) -> None:
             )
 
 
-def _check_checkpointer(section: Any, dump_folder: str) -> None:
+def _check_checkpointer(section: Any) -> None:
     if not isinstance(section, CheckpointManager.Config):
         raise ConfigError(
             f"checkpointer: {type(section).__qualname__} is not supported. "
             "Use CheckpointManager.Config"
         )
-    for path in dump_folder, section.folder, section.initial_load_path:
-        if path and filesystem.is_remote(path):
-            raise ConfigError(f"{path} is not supported. Checkpoints need a mounted file system")
 
 
 def _trained_settings(config: Any) -> Iterator[tuple[str, str]]:

@@ -17,6 +17,7 @@ from titan_elastic.adapters.titan.own_code.step import CommitAttempt, OwnStep, T
 from titan_elastic.adapters.titan.swap import do_nothing, swapped
 from titan_elastic.adapters.titan.train_step import AgreedStep, BackwardDone, SplitTrainStep
 from titan_elastic.compat.dtensor import local
+from titan_elastic.protocol.batches import BatchSchedule
 from titan_elastic.replica.comm.intra_replica import IntraReplicaGroup
 from titan_elastic.replica.engine import Batch, OptimizerFigures
 from titan_elastic.replica.grad_norm import clip_gradients
@@ -56,12 +57,12 @@ class TrainStep(SplitTrainStep):
     def __init__(
         self,
         trainer: Any,
-        accumulation: int,
+        schedule: BatchSchedule,
         own: OwnStep | None,
         intra_replica: IntraReplicaGroup,
         train_step: Callable[[Iterator[Any]], None],
     ) -> None:
-        super().__init__(trainer, accumulation, own, intra_replica)
+        super().__init__(trainer, schedule, own, intra_replica)
         self._engine, self._train_step = trainer.engine, train_step
         self._instances_method = vars(self._engine).get("forward_backward")
         # Returns the whole step's `token_counts`, if the loss needs them.
@@ -173,20 +174,20 @@ class TrainStep(SplitTrainStep):
         ):
             self._train_step(microbatches)
 
-    def _note_learning_rate(self, grad_norm: float | None = None) -> None:
+    def _note_learning_rate(self, norm: float | None = None, is_whole: bool = False) -> None:
         first_group = next(iter(self._engine.optim.optimizers)).param_groups[0]
-        self.figures = OptimizerFigures(float(first_group["lr"]), grad_norm)
+        self.figures = OptimizerFigures(float(first_group["lr"]), norm, norm if is_whole else None)
 
     def _clip(self, parameters: list[torch.Tensor], max_norm: float, **options: Any) -> Any:
         """Stands in for TorchTitan's clipper, whose rounding depends on the topology."""
         with self._unwatched():
-            if self._titans_clip.__func__ is GradientClipper.clip_grad_norm_:
+            if is_usual := self._titans_clip.__func__ is GradientClipper.clip_grad_norm_:
                 dims = self._engine.parallelism_context
                 stage_ranks = dims.world_size // dims.pp
                 norm = clip_gradients(parameters, max_norm, self.intra_replica, stage_ranks)
             else:  # A user's own stays.
                 norm = self._titans_clip(parameters, max_norm, **options)
-            self._note_learning_rate(float(norm))  # The user's code may have set it for this step.
+            self._note_learning_rate(float(norm), is_usual)  # The user's code may have set it.
         return norm.to(self._engine.device)
 
 

@@ -101,7 +101,7 @@ class ElasticTrainer(Trainer):
             scope = Scope(self, self.engine, [optim, optim.lr_schedulers])
         if scope and job.own_step:
             own = own_step(self, job, scope, batches=layout.accumulation, intra_replica=ranks)
-        train_step = TrainStep(self, layout.accumulation, own, ranks, super().train_step)
+        train_step = TrainStep(self, layout.settings.batches, own, ranks, super().train_step)
         return TrainerEngine(self, train_step, self.__loaders, scope)
 
     def __metrics_rank(self) -> int:

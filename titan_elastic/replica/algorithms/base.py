@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch.distributed.checkpoint.stateful import Stateful
 
-from titan_elastic.protocol.audits import Ledger
+from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.plans import Commit
 from titan_elastic.replica.comm.cross_replica import CrossReplicaGroup
 from titan_elastic.replica.comm.reduce import Confirm, TensorsByUnits
@@ -48,9 +48,6 @@ class Algorithm(Protocol):
     merges_passes: bool
     # Whether `exchange` overwrites its input, which is then of no use if the exchange fails.
     sums_in_place: bool
-
-    def batch_count(self, step: int) -> int:
-        """Returns how many batches one slot has in the commit that starts from `step`."""
 
     def compute(
         self, step: int, batches: Sequence[Batch], before_microbatch: Callable[[int], None]

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
 from titan_elastic.compat.dtensor import local
-from titan_elastic.protocol.audits import Ledger
+from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.plans import Commit
 from titan_elastic.replica.algorithms.base import PassResult, step_stats
 from titan_elastic.replica.comm import reduce
@@ -95,7 +95,7 @@ class SemiSynchronous:
         self._engine = engine
         self._options = options.semi_sync
         self._settings = options.settings
-        self._microbatches = options.microbatches
+        self._microbatches = options.settings.batches.microbatches
         self._outer = outer = _OuterState(engine, with_momentum=self._options.is_diloco)
         self._window_start: _WindowStart | None = None
         self.extra_checkpoint_state: Mapping[str, Stateful] = {"outer": outer}
@@ -117,10 +117,6 @@ class SemiSynchronous:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._window_start = state_dict["window_start"]
         self._outer.is_set = state_dict["outer_is_set"]
-
-    def batch_count(self, step: int) -> int:
-        steps = min(self._settings.steps_per_commit, self._settings.steps - step)
-        return steps * self._microbatches
 
     def compute(
         self, step: int, batches: Sequence[Batch], before_microbatch: Callable[[int], None]

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
 from titan_elastic.compat.dtensor import gradient_template, local
-from titan_elastic.protocol.audits import Ledger
+from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.plans import Commit
 from titan_elastic.replica.algorithms.base import PassResult, step_stats
 from titan_elastic.replica.comm import reduce
@@ -53,10 +53,6 @@ class Synchronous:
         self._options = options
         self._generators = generators
         self._gradients = len(engine.parameters) + len(engine.frozen_parameters)
-        self._full_batch_tokens = float(options.global_batch_tokens)
-
-    def batch_count(self, step: int) -> int:
-        return self._options.microbatches
 
     def compute(
         self, step: int, batches: Sequence[Batch], before_microbatch: Callable[[int], None]
@@ -65,9 +61,10 @@ class Synchronous:
             counts = [torch.zeros_like(local(counter)) for counter in self._engine.counters]
             result = BackwardResult([None] * self._gradients, counts, PassTotals(0, 0, 0.0, 0.0))
         else:
-            normaliser = self._full_batch_tokens
+            normaliser = self._full_batch_tokens(step + 1)
             result = self._engine.forward_backward(step + 1, batches, normaliser, before_microbatch)
-        counts = [*result.counts, *([self._generators.table()] if self._generators.kept else [])]
+        tables = [self._generators.table(step + 1)] if self._generators.kept else []
+        counts = [*result.counts, *tables]
         return PassResult([*result.gradients, *counts], result.totals, len(counts))
 
     def exchange(
@@ -127,12 +124,14 @@ class Synchronous:
 
     def apply(self, plan: Commit, sums: OptionalTensors, notes: Sequence[Note] = ()) -> None:
         stats = replace(step_stats(plan), notes=notes)
+        if self._options.skips_spikes:
+            stats = replace(stats, is_left_out=lambda norm: bool(self.ledger.spike(plan, norm)))
         gradients = sums[: self._gradients]
         counts = [count for count in sums[len(gradients) :] if count is not None]
         if self._generators.kept:
             self._generators.commit(counts.pop())
         if self._options.normalises_gradients:
-            correction = self._full_batch_tokens / stats.valid_tokens
+            correction = self._full_batch_tokens(stats.step) / stats.valid_tokens
         else:  # A sum needs one only for slots that `shrink` has left out.
             correction = self._options.settings.group_size / len(plan.slots)
         if correction != 1 and (present := [each for each in gradients if each is not None]):
@@ -142,6 +141,9 @@ class Synchronous:
     def rewind(self) -> bool:
         self._engine.clean_up()
         return False
+
+    def _full_batch_tokens(self, step: int) -> float:
+        return float(self._options.microbatch_tokens * self._options.settings.batches.size(step))
 
 
 def _hand_round(

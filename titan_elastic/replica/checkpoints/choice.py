@@ -26,12 +26,13 @@ import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Set
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from titan_elastic.config import ConfigError
 from titan_elastic.job import checkpoint_index as index
 from titan_elastic.job.checkpoint_index import CheckpointManifest, Damaged, Entry
+from titan_elastic.job.places import Place
+from titan_elastic.protocol.batches import Pairs
 from titan_elastic.replica.checkpoints.integrity import saved_keys
 from titan_elastic.replica.checkpoints.options import (
     DATALOADER,
@@ -83,7 +84,7 @@ class Turnover:
         return self.resumed if self.resumed and self.resumed.kind == index.PREVIOUS else None
 
 
-def choose(options: CheckpointOptions, known_damaged: Set[Path] = frozenset()) -> Choice | None:
+def choose(options: CheckpointOptions, known_damaged: Set[Place] = frozenset()) -> Choice | None:
     """Returns the checkpoint to resume from, or None if the job has not saved yet.
 
     Those in `known_damaged` are skipped. Raises `ConfigError` if the folder has checkpoints but
@@ -95,7 +96,7 @@ def choose(options: CheckpointOptions, known_damaged: Set[Path] = frozenset()) -
     return choose(options.fallback, known_damaged)
 
 
-def due_turnover(options: CheckpointOptions, known_damaged: Set[Path]) -> Turnover | None:
+def due_turnover(options: CheckpointOptions, known_damaged: Set[Place]) -> Turnover | None:
     """Returns the next turnover that must come before training. Raises as `choose` does."""
     turnover = _turnover(options, known_damaged)
     if turnover.others or turnover.returning:
@@ -105,7 +106,7 @@ def due_turnover(options: CheckpointOptions, known_damaged: Set[Path]) -> Turnov
     return None
 
 
-def in_use_in(options: CheckpointOptions, known_damaged: Set[Path]) -> list[Entry]:
+def in_use_in(options: CheckpointOptions, known_damaged: Set[Place]) -> list[Entry]:
     """Returns the checkpoints that this job may load, from old to new. Raises OSError."""
     listed = index.entries(options.path) if options.enabled else []
     in_use = [each for each in listed if each.is_in_use() and each.path not in known_damaged]
@@ -117,7 +118,7 @@ def is_foreign(entry: Entry, options: CheckpointOptions) -> bool:
     return options.is_safety_only and bool(_other_command(entry, options))
 
 
-def resumable_previous(options: CheckpointOptions, known_damaged: Set[Path]) -> list[Entry]:
+def resumable_previous(options: CheckpointOptions, known_damaged: Set[Place]) -> list[Entry]:
     """Returns the previous-N that this job could go on from. Raises OSError."""
     return [
         each
@@ -145,7 +146,7 @@ def _other_command(entry: Entry, options: CheckpointOptions) -> frozenset[tuple[
     return frozenset()
 
 
-def _turnover(options: CheckpointOptions, known_damaged: Set[Path]) -> Turnover:
+def _turnover(options: CheckpointOptions, known_damaged: Set[Place]) -> Turnover:
     if not (options.enabled and _has_safety_rule(options, known_damaged)):
         return Turnover(options, None, [])
     histories = defaultdict(list)
@@ -161,7 +162,7 @@ def _turnover(options: CheckpointOptions, known_damaged: Set[Path]) -> Turnover:
     return Turnover(options, resumed, [each for each in histories.values() if each[-1] != resumed])
 
 
-def _has_safety_rule(options: CheckpointOptions, known_damaged: Set[Path]) -> bool:
+def _has_safety_rule(options: CheckpointOptions, known_damaged: Set[Place]) -> bool:
     """TorchTitan's folder has that rule too, for as long as nobody has asked for what is in it."""
     if options.is_safety_only:
         return True
@@ -180,7 +181,9 @@ def _has_safety_rule(options: CheckpointOptions, known_damaged: Set[Path]) -> bo
     return causes <= {index.FOR_SAFETY} or bool(resumable_previous(options, known_damaged))
 
 
-def _choose_without_fallback(options: CheckpointOptions, known_damaged: Set[Path]) -> Choice | None:
+def _choose_without_fallback(
+    options: CheckpointOptions, known_damaged: Set[Place]
+) -> Choice | None:
     """Chooses as if any turnover had been done."""
     turnover = _turnover(options, known_damaged)
     if entry := turnover.resumed if options.is_safety_only else turnover.returning:
@@ -193,7 +196,7 @@ def _choose_without_fallback(options: CheckpointOptions, known_damaged: Set[Path
 
 
 def _choose_configured(
-    options: CheckpointOptions, known_damaged: Set[Path], others: Set[Entry]
+    options: CheckpointOptions, known_damaged: Set[Place], others: Set[Entry]
 ) -> Choice | None:
     listed = [
         e for e in index.entries(options.path) if e.kind != index.PREVIOUS and e not in others
@@ -231,6 +234,24 @@ def check_fits(choice: Choice, options: CheckpointOptions) -> None:
         _check_is_this_jobs_result(choice, options)
     if not choice.finishes_job and choice.entry.step and DATALOADER not in choice.excluded:
         _check_cursors(choice.entry.path, options)  # For promise 3.
+        if choice.step:
+            _check_skips_lie_ahead(choice, options)
+
+
+def _check_skips_lie_ahead(choice: Choice, options: CheckpointOptions) -> None:
+    saved, wanted = _gaps_so_far(choice.manifest, options)
+    added = [each for each in options.batches.skipped if each not in choice.manifest.skip_batches]
+    if saved != wanted and (first := min(added, default=(0, 0))[0]) and first <= choice.step:
+        raise ConfigError(
+            f"fault_tolerance.skip_batches begins at step {first}, and {choice.entry.path} has "
+            f"trained on that batch. Go back with a checkpoint.load_step below {first}"
+        )
+
+
+def _gaps_so_far(manifest: CheckpointManifest, options: CheckpointOptions) -> tuple[Pairs, Pairs]:
+    """Returns the gaps in the data that a checkpoint has, and those that it would have now."""
+    saved = replace(options.batches, skipped=tuple(manifest.skip_batches))
+    return saved.gaps_up_to(manifest.step), options.batches.gaps_up_to(manifest.step)
 
 
 def _check_is_this_jobs_result(choice: Choice, options: CheckpointOptions) -> None:
@@ -257,7 +278,7 @@ def check_initial_stream_count(options: CheckpointOptions) -> None:
         _check_cursors(path, options)
 
 
-def _check_cursors(checkpoint: Path, options: CheckpointOptions) -> None:
+def _check_cursors(checkpoint: Place, options: CheckpointOptions) -> None:
     matches = map(_CURSOR_KEY.match, saved_keys(checkpoint))
     saved = len({match[1] for match in matches if match})
     if saved != options.streams:
@@ -295,7 +316,13 @@ def changed_settings(manifest: CheckpointManifest, options: CheckpointOptions) -
 
     Only those that both know count, so that an upgrade which adds a key throws no run away.
     """
-    return [key for key, now in options.command.items() if manifest.command.get(key, now) != now]
+    changed = [key for key, now in options.command.items() if manifest.command.get(key, now) != now]
+    ramps = manifest.batch_ramp, options.batch_ramp
+    so_far = {
+        "batch_ramp": [[each for each in ramp if each[0] <= manifest.step] for ramp in ramps],
+        "skip_batches": _gaps_so_far(manifest, options),
+    }
+    return changed + [f"fault_tolerance.{key}" for key, (was, now) in so_far.items() if was != now]
 
 
 def _how_it_differs(entry: Entry, manifest: CheckpointManifest, options: CheckpointOptions) -> str:
@@ -308,7 +335,7 @@ def _how_it_differs(entry: Entry, manifest: CheckpointManifest, options: Checkpo
 
 
 def _candidates(
-    options: CheckpointOptions, listed: list[Entry], in_use: list[Entry], known_damaged: Set[Path]
+    options: CheckpointOptions, listed: list[Entry], in_use: list[Entry], known_damaged: Set[Place]
 ) -> list[Entry]:
     """Returns the checkpoints that the first-load options allow, the best one last."""
     if is_from_this_command(_newest_manifest(in_use), options):

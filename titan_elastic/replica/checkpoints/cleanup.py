@@ -1,14 +1,13 @@
 """Removes the checkpoints that a job no longer needs, and what interrupted saves have left."""
 
 import contextlib
-import os
 import re
-import shutil
 import threading
 from collections import defaultdict
 
 from titan_elastic.config import ConfigError
 from titan_elastic.job import checkpoint_index as index
+from titan_elastic.job import holds, places
 from titan_elastic.job.checkpoint_index import Entry
 from titan_elastic.replica.checkpoints.choice import (
     is_foreign,
@@ -26,18 +25,21 @@ def remove_obsolete(
 ) -> None:
     """Removes obsolete checkpoints and all workspaces, up to `step`, which was just published.
 
-    Exports and damaged checkpoints are never removed, nor are the two around `trusted_step`.
+    It never removes exports, damaged or held checkpoints, or the two around `trusted_step`.
     """
+    held = holds.held_steps(folder.options.run_dir)
     for number, entry in enumerate(_obsolete(folder, step, trusted_step)):
+        if entry.step in held:
+            continue
         manifest = readable_manifest(entry)
         if entry.path in folder.known_damaged or (manifest and manifest.weights_only):
             continue
         # It becomes a workspace first, so that a crash leaves no half of it under a usable name.
         with contextlib.suppress(OSError):  # An evicted replica may be cleaning up too.
-            entry.path.rename(folder.workspace(entry.step, f"{incarnation_id}-old{number}"))
-    for name in os.listdir(folder.path):
-        if (match := _WORKSPACE_NAME.match(name)) and int(match[1]) <= step:
-            shutil.rmtree(folder.path / name, ignore_errors=True)
+            places.rename(entry.path, folder.workspace(entry.step, f"{incarnation_id}-old{number}"))
+    for path in places.inside(folder.path):
+        if (match := _WORKSPACE_NAME.match(path.name)) and int(match[1]) <= step:
+            places.remove(path)
 
 
 def _obsolete(folder: CheckpointFolder, step: int, trusted_step: int | None) -> list[Entry]:

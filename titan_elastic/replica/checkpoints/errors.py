@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch.distributed.checkpoint.api import CheckpointException
 
+from titan_elastic.job.places import Place
 from titan_elastic.replica.storage import SaveFailure
 
 # What torch's serializer and safetensors say when a write fails.
@@ -40,13 +41,15 @@ def describe_error(error: BaseException) -> str:
 
 
 def explain_failed_save(
-    error: BaseException, unrelated: BaseException | None, workspace: Path, is_unasked: bool
+    error: BaseException, unrelated: BaseException | None, workspace: Place, is_unasked: bool
 ) -> SaveFailure:
     """Returns why a save failed. Call it while the half-written files are still in `workspace`.
 
     A job whose checkpoints are all unasked for has no operator who would move them elsewhere.
     """
     cause = root_cause(error, unrelated)
+    if not isinstance(workspace, Path):
+        return SaveFailure(describe_error(cause), is_disk_error=may_be_the_stores(cause))
     if isinstance(cause, OSError) and is_unasked and not _can_be_mended(cause, workspace):
         return SaveFailure(describe_error(cause), is_disk_error=False)
     if not isinstance(cause, OSError) and _FAILED_WRITE.search(str(cause)):
@@ -54,6 +57,12 @@ def explain_failed_save(
             f"a write in {workspace.parent} failed, as on a full disk ({describe_error(cause)})"
         )
     return SaveFailure(describe_error(cause), is_disk_error=isinstance(cause, OSError))
+
+
+def may_be_the_stores(cause: BaseException) -> bool:
+    """Returns whether an object store may have failed. Each library has exceptions of its own."""
+    is_librarys = type(cause).__module__.partition(".")[0] not in ("builtins", "_pickle", "torch")
+    return is_librarys or isinstance(cause, OSError) or bool(_FAILED_WRITE.search(str(cause)))
 
 
 def _can_be_mended(error: OSError, workspace: Path) -> bool:

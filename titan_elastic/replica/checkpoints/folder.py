@@ -1,9 +1,10 @@
 """Changes the checkpoint folder by renames, so that no checkpoint is ever half there."""
 
 import contextlib
+import dataclasses
 import itertools
-import os
-import shutil
+import pickle
+import re
 import uuid
 from pathlib import Path
 
@@ -11,7 +12,12 @@ import msgspec
 
 from titan_elastic.config import ConfigError
 from titan_elastic.job import checkpoint_index as index
+from titan_elastic.job import places
 from titan_elastic.job.checkpoint_index import CheckpointManifest, Entry
+from titan_elastic.job.object_store.client import Outage
+from titan_elastic.job.object_store.names import OUTER_METADATA
+from titan_elastic.job.object_store.path import StorePath
+from titan_elastic.job.places import Place
 from titan_elastic.protocol.messages import Rollback
 from titan_elastic.replica.checkpoints.choice import (
     Choice,
@@ -26,6 +32,7 @@ from titan_elastic.replica.checkpoints.choice import (
     resumable_previous,
     why_another_job,
 )
+from titan_elastic.replica.checkpoints.integrity import read_metadata
 from titan_elastic.replica.checkpoints.options import CheckpointOptions
 
 # Begins the name of a workspace: a folder whose contents are being written or deleted.
@@ -49,21 +56,25 @@ class CheckpointFolder:
         self.options = options
         self.path = options.path
         # Checkpoints that failed their verification, and could not be renamed.
-        self.known_damaged: set[Path] = set()
+        self.known_damaged: set[Place] = set()
         self._can_make_room = True
-        self._past_rollbacks = self._rollback_files()
+        self._past_rollbacks: set[str] | None = None
 
-    def published_path(self, step: int) -> Path:
+    def published_path(self, step: int) -> Place:
         """Returns the path of `step-N`."""
         return self.path / f"{index.PUBLISHED}-{step}"
 
-    def workspace(self, step: int, owner: str) -> Path:
+    def workspace(self, step: int, owner: str) -> Place:
         """Returns the path of a workspace. `owner` keeps two replicas out of each other's."""
         return self.path / f"{WORKSPACE_PREFIX}-{step}-{owner}"
 
-    def unpublished_path(self, workspace: Path, step: int) -> Path:
-        """Returns where in its workspace a checkpoint is written."""
-        return workspace / self.published_path(step).name
+    def unpublished_path(self, workspace: Place, step: int, owner: str) -> Place:
+        """Returns where in its workspace a checkpoint is written. No `owner` may be used twice."""
+        name = self.published_path(step).name
+        if isinstance(workspace, StorePath):
+            location = name + "/" + re.sub(r"\W", "_", owner)
+            return StorePath(workspace.root, f"{workspace.below}/{name}", location)
+        return workspace / name
 
     def choose(self) -> Choice | None:
         """Returns the checkpoint to resume from, as `choice.choose` does."""
@@ -96,7 +107,7 @@ class CheckpointFolder:
         elif entry.kind != index.PUBLISHED:
             with contextlib.suppress(OSError):  # It is found under its present name too.
                 if not self.published_path(entry.step).exists():
-                    entry.path.rename(self.published_path(entry.step))
+                    places.rename(entry.path, self.published_path(entry.step))
         return warnings
 
     def in_use(self) -> list[Entry]:
@@ -129,10 +140,8 @@ class CheckpointFolder:
         with contextlib.suppress(OSError, ConfigError):
             manifest = readable_manifest(entry)
             if manifest and manifest.cause == index.FOR_SAFETY != cause:
-                draft = entry.path / f".{index.MANIFEST}-{uuid.uuid4().hex}"
-                draft.write_text(msgspec.structs.replace(manifest, cause=cause).as_json())
-                _flush_to_disk(draft)
-                draft.replace(entry.path / index.MANIFEST)
+                text = msgspec.structs.replace(manifest, cause=cause).as_json()
+                places.write(entry.path / index.MANIFEST, text.encode())
 
     def has_full_checkpoint(self, step: int) -> bool:
         """Returns whether `step` is saved in full, as far as names and sizes tell."""
@@ -140,9 +149,7 @@ class CheckpointFolder:
             for entry in self.in_use():
                 manifest = readable_manifest(entry) if entry.step == step else None
                 if manifest and not manifest.weights_only:
-                    for name, size in manifest.sizes.items():
-                        index.check_size(entry.path / name, size)
-                    return True
+                    return bool(index.checked_manifest(entry.path))
         return False
 
     def needs_room(self) -> bool:
@@ -161,6 +168,8 @@ class CheckpointFolder:
                     warnings[-1] += f". That takes the place of {', '.join(dropped)}"
                 if turnover.returning:
                     _unpack(turnover.returning)
+            except Outage:
+                raise
             except OSError as error:
                 self._can_make_room = False  # A previous-N can be loaded under that name too.
                 others = (entry.path for history in turnover.others for entry in history)
@@ -185,7 +194,9 @@ class CheckpointFolder:
         dropped = [each.path for each in previous if each not in furthest.values()]
         for path in dropped:
             # A crash must leave no half of it under a usable name.
-            shutil.rmtree(path.rename(path.with_name(self.workspace(0, uuid.uuid4().hex).name)))
+            workspace = path.with_name(self.workspace(0, uuid.uuid4().hex).name)
+            places.rename(path, workspace)
+            places.remove(workspace)
         return [path.name for path in dropped]
 
     def _pack(self, history: list[Entry], options: CheckpointOptions) -> str:
@@ -194,24 +205,26 @@ class CheckpointFolder:
         reason = why_another_job(newest, options) or "has trained less than an earlier one"
         kept = self._set_aside(newest, index.PREVIOUS)
         for entry in older:
-            entry.path.rename(kept / entry.path.name)
+            places.rename(entry.path, kept / entry.path.name)
         outcome = f"It is kept as {kept.name}, and is not resumed"
         return f"{newest.path} is of a job that {reason}. {outcome}"
 
     def ignore_past_rollbacks(self) -> None:
         """Call with a new state. Its term proves nothing, since terms repeat after a total loss."""
-        self._past_rollbacks = self._rollback_files()
+        self._past_rollbacks = None
+        with contextlib.suppress(OSError):
+            self._past_rollbacks = self._rollback_files()
 
     def is_spoiled(self, term: int, step: int) -> bool:
         """Returns whether a rollback since `ignore_past_rollbacks` has given up that state."""
-        names = (each.name for each in self._rollback_files() - self._past_rollbacks)
-        found = (map(int, name.split("-")[1:3]) for name in names)
+        names = self._rollback_files()
+        if self._past_rollbacks is None:  # The folder could not be read then.
+            self._past_rollbacks = names
+        found = (map(int, name.split("-")[1:3]) for name in names - self._past_rollbacks)
         return any(term <= last_term and step > sound_step for last_term, sound_step in found)
 
-    def _rollback_files(self) -> set[Path]:
-        with contextlib.suppress(OSError):
-            return set(self.path.glob(f"{_SPOILED_PREFIX}-[0-9]*-[0-9]*-*"))
-        return set()
+    def _rollback_files(self) -> set[str]:
+        return {each.name for each in self.path.glob(f"{_SPOILED_PREFIX}-[0-9]*-[0-9]*-*")}
 
     def abandon(self, rollback: Rollback) -> list[str]:
         """Sets the checkpoints after the rollback's step aside. Returns warnings for the user."""
@@ -238,42 +251,41 @@ class CheckpointFolder:
                 outcome = f"It is kept as {self._set_aside(entry, index.DAMAGED).name}"
                 self.known_damaged.discard(entry.path)
             except OSError as error:
-                outcome += f", and cannot be renamed: {error.strerror}"
+                outcome += f", and cannot be renamed: {error.strerror or error}"
         return [f"{entry.path} is damaged: {damage}. {outcome}"]
 
     def publish(
-        self, workspace: Path, manifest: CheckpointManifest, fenced_by: str | None
-    ) -> list[str]:
+        self, written: Place, manifest: CheckpointManifest, fenced_by: str | None
+    ) -> tuple[str, list[str]]:
         """Adds the manifest to a written checkpoint, and gives it its final name.
 
-        That is `step-N`, or `fenced-N-ID` if `fenced_by` is an incarnation id. Returns warnings
-        for the user.
+        That is `step-N`, or `fenced-N-ID` if `fenced_by` is an incarnation id. Returns where its
+        files are, and warnings for the user.
         """
         step = manifest.step
-        written, target = self.unpublished_path(workspace, step), self.published_path(step)
+        workspace, target = written.parent, self.published_path(step)
         _add_manifest(written, manifest)
         warnings = []
         if fenced_by:
             target = self.path / f"{index.FENCED}-{step}-{fenced_by}"
             if manifest.weights_only:  # It must not replace its own full checkpoint.
-                target = Path(f"{target}.export")
+                target = target.with_name(f"{target.name}.export")
             warnings.append(f"step {step} is saved as {target}, since no quorum confirmed it")
             if target.exists():
-                target.rename(workspace / "replaced")
+                places.rename(target, workspace / "replaced")
         elif not manifest.weights_only and self._own_export(manifest):
             target = self.path / f"{index.FULL}-{step}"
         elif self.has_early_export(manifest):
-            target.rename(workspace / "replaced")
-        elif os.path.lexists(target):
+            places.rename(target, workspace / "replaced")
+        elif places.is_taken(target):
             warnings += self._free_name(Entry(target, index.PUBLISHED, step), manifest, workspace)
-        written.rename(target)
-        _flush_to_disk(self.path)
+        places.rename(written, target)
+        places.flush(self.path)
         self.known_damaged.discard(target)
-        return warnings
+        return places.files_of(written if isinstance(written, StorePath) else target), warnings
 
-    def keep_disputed(self, workspace: Path, manifest: CheckpointManifest, replica: int) -> Path:
+    def keep_disputed(self, written: Place, manifest: CheckpointManifest, replica: int) -> Place:
         """Like `publish`, but under a name that is never loaded. Returns the path."""
-        written = self.unpublished_path(workspace, manifest.step)
         _add_manifest(written, manifest)
         return _rename(written, self.path / f"{index.DISPUTED}-{manifest.step}-replica{replica}")
 
@@ -299,12 +311,13 @@ class CheckpointFolder:
         history = in_use_in(self.options.fallback, self.known_damaged)
         # On another disk they cannot be moved, and serve until the job has saved.
         with contextlib.suppress(OSError):
-            self.path.mkdir(parents=True, exist_ok=True)
+            if isinstance(self.path, Path):
+                self.path.mkdir(parents=True, exist_ok=True)
             for entry in reversed(history if loaded in history else [loaded]):
-                entry.path.rename(self.published_path(entry.step))
+                places.rename(entry.path, self.published_path(entry.step))
         return [f"training goes on from {loaded.path}, saved while checkpoints were off"]
 
-    def _free_name(self, old: Entry, new: CheckpointManifest, workspace: Path) -> list[str]:
+    def _free_name(self, old: Entry, new: CheckpointManifest, workspace: Place) -> list[str]:
         """Moves away what has the name that a new checkpoint needs. Returns warnings for the user.
 
         It is deleted, with the workspace, only if the new checkpoint can stand in for it.
@@ -320,7 +333,7 @@ class CheckpointFolder:
         if new.weights_only:
             self._set_aside(old, index.FULL)
         else:
-            old.path.rename(workspace / "replaced")
+            places.rename(old.path, workspace / "replaced")
         return []
 
     def _set_aside_and_explain(self, entry: Entry, kind: str) -> str:
@@ -328,7 +341,7 @@ class CheckpointFolder:
         new_path = self._set_aside(entry, kind)
         return f"{entry.path} {_REASONS[kind]}, and is kept as {new_path.name}"
 
-    def _set_aside(self, entry: Entry, kind: str) -> Path:
+    def _set_aside(self, entry: Entry, kind: str) -> Place:
         """Renames a checkpoint to the first free of KIND-N, KIND-N-2 and so on. Returns that."""
         return _rename(entry.path, entry.path.with_name(f"{kind}-{entry.step}"))
 
@@ -336,29 +349,24 @@ class CheckpointFolder:
 def _unpack(previous: Entry) -> None:
     """Puts a previous-N back in use, with the older checkpoints inside it."""
     for entry in index.entries(previous.path):
-        entry.path.rename(previous.path.with_name(entry.path.name))
-    previous.path.rename(previous.path.with_name(f"{index.PUBLISHED}-{previous.step}"))
+        places.rename(entry.path, previous.path.with_name(entry.path.name))
+    places.rename(previous.path, previous.path.with_name(f"{index.PUBLISHED}-{previous.step}"))
 
 
-def _rename(checkpoint: Path, name: Path) -> Path:
+def _rename(checkpoint: Place, name: Place) -> Place:
     """Renames a checkpoint to the first free of NAME, NAME-2 and so on. Returns that."""
-    numbered = (Path(f"{name}-{number}") for number in itertools.count(2))
-    target = next(each for each in itertools.chain([name], numbered) if not os.path.lexists(each))
-    checkpoint.rename(target)
-    _flush_to_disk(target.parent)
+    numbered = (name.with_name(f"{name.name}-{number}") for number in itertools.count(2))
+    target = next(each for each in itertools.chain([name], numbered) if not places.is_taken(each))
+    places.rename(checkpoint, target)
+    places.flush(target.parent)
     return target
 
 
-def _add_manifest(checkpoint: Path, manifest: CheckpointManifest) -> None:
-    (checkpoint / index.MANIFEST).write_text(manifest.as_json())
-    _flush_to_disk(checkpoint / index.MANIFEST)
-    _flush_to_disk(checkpoint)
-
-
-def _flush_to_disk(path: Path) -> None:
-    """Makes a file's contents, or the names in a folder, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _add_manifest(checkpoint: Place, manifest: CheckpointManifest) -> None:
+    if isinstance(checkpoint, StorePath):
+        metadata = read_metadata(checkpoint)
+        for key, item in metadata.storage_data.items():
+            path = f"{checkpoint.location.partition('/')[2]}/{item.relative_path}"
+            metadata.storage_data[key] = dataclasses.replace(item, relative_path=path)
+        places.write(checkpoint / OUTER_METADATA, pickle.dumps(metadata))
+    places.write(checkpoint / index.MANIFEST, manifest.as_json().encode())

@@ -4,15 +4,14 @@ The ranks of a replica divide the files among themselves. Each takes those that 
 """
 
 import io
+import pickle
 import re
 import zipfile
 from collections import defaultdict
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
-from torch.distributed.checkpoint import FileSystemReader
 
 from titan_elastic.job.checkpoint_index import (
     MANIFEST,
@@ -21,6 +20,7 @@ from titan_elastic.job.checkpoint_index import (
     check_size,
     read_manifest,
 )
+from titan_elastic.job.places import Place
 
 _CHUNK_BYTES = 8 << 20
 
@@ -36,7 +36,7 @@ class FileDigest(NamedTuple):
     digest: str
 
 
-def digest_files(checkpoint: Path, rank: int, ranks: int) -> list[FileDigest]:
+def digest_files(checkpoint: Place, rank: int, ranks: int) -> list[FileDigest]:
     """Returns the sizes and digests of this rank's files."""
     return [
         FileDigest(file.name, file.stat().st_size, _digest(file))
@@ -45,7 +45,7 @@ def digest_files(checkpoint: Path, rank: int, ranks: int) -> list[FileDigest]:
     ]
 
 
-def verify(checkpoint: Path, rank: int, ranks: int) -> None:
+def verify(checkpoint: Place, rank: int, ranks: int) -> None:
     """Raises `Damaged` if one of this rank's files is not as it was written.
 
     A checkpoint with no digests in its manifest is checked as far as its own format allows.
@@ -57,7 +57,7 @@ def verify(checkpoint: Path, rank: int, ranks: int) -> None:
                 _check_digest(checkpoint / name, manifest.sizes[name], digest)
     elif (checkpoint / METADATA).exists() or not any(checkpoint.glob("*.safetensors")):
         items_by_file = defaultdict(list)
-        for item in _read_metadata(checkpoint).storage_data.values():
+        for item in read_metadata(checkpoint).storage_data.values():
             items_by_file[item.relative_path].append(item)
         for name in sorted(items_by_file):
             if _responsible_rank(name, ranks) == rank:
@@ -67,7 +67,7 @@ def verify(checkpoint: Path, rank: int, ranks: int) -> None:
             _check_safetensors(file)
 
 
-def saved_keys(checkpoint: Path) -> frozenset[str]:
+def saved_keys(checkpoint: Place) -> frozenset[str]:
     """Returns the names of all that a distributed checkpoint holds, or raises `Damaged`."""
     if not (checkpoint / METADATA).is_file():
         raise Damaged(f"{METADATA} is missing")
@@ -76,12 +76,12 @@ def saved_keys(checkpoint: Path) -> frozenset[str]:
 
 
 @lru_cache(maxsize=2)  # A replica that waits asks in every round.
-def _cached_keys(checkpoint: Path, file_version: object) -> frozenset[str]:
+def _cached_keys(checkpoint: Place, file_version: object) -> frozenset[str]:
     """Reads the keys. `file_version` only makes the cache miss once the file has changed."""
     manifest = read_manifest(checkpoint)
     if manifest and METADATA in manifest.digests:
         _check_digest(checkpoint / METADATA, manifest.sizes[METADATA], manifest.digests[METADATA])
-    return frozenset(_read_metadata(checkpoint).state_dict_metadata)
+    return frozenset(read_metadata(checkpoint).state_dict_metadata)
 
 
 def _responsible_rank(name: str, ranks: int) -> int:
@@ -93,7 +93,7 @@ def _responsible_rank(name: str, ranks: int) -> int:
     return int(match[1]) % ranks if match else 0
 
 
-def _digest(file: Path) -> str:
+def _digest(file: Place) -> str:
     hashed = xxhash.xxh3_128()
     with file.open("rb") as stream:
         while chunk := stream.read(_CHUNK_BYTES):
@@ -101,24 +101,25 @@ def _digest(file: Path) -> str:
     return hashed.hexdigest()
 
 
-def _check_digest(file: Path, size: int, digest: str) -> None:
+def _check_digest(file: Place, size: int, digest: str) -> None:
     check_size(file, size)
     if _digest(file) != digest:
         raise Damaged(f"{file.name} does not match its digest in {MANIFEST}")
 
 
-def _read_metadata(checkpoint: Path) -> Any:
+def read_metadata(checkpoint: Place) -> Any:
     if not (checkpoint / METADATA).is_file():
         raise Damaged(f"{METADATA} is missing")
     try:
-        return FileSystemReader(checkpoint).read_metadata()
+        with (checkpoint / METADATA).open("rb") as file:
+            return pickle.load(file)
     except OSError:  # That may be this host's fault, and not the checkpoint's.
         raise
     except Exception as error:
         raise Damaged(f"{METADATA} cannot be read") from error
 
 
-def _check_crcs(file: Path, items: list[Any]) -> None:
+def _check_crcs(file: Place, items: list[Any]) -> None:
     """Checks a file that has no digest. Its items are zip archives, which carry CRCs."""
     check_size(file, max(item.offset + item.length for item in items))
     with file.open("rb") as stream:
@@ -142,11 +143,11 @@ def _is_intact_archive(data: bytes) -> bool:
         return False
 
 
-def _check_safetensors(file: Path) -> None:
+def _check_safetensors(file: Place) -> None:
     """Checks the header, and the size against it. The format has no checksums."""
     from safetensors import SafetensorError, safe_open  # Only exports need it.
 
     try:
-        safe_open(file, "pt")
+        safe_open(str(file), "pt")
     except SafetensorError as error:
         raise Damaged(f"{file.name} cannot be read") from error

@@ -1,14 +1,17 @@
 """Loads the checkpoint that rank 0 chooses, once the ranks have verified its files."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from torch.distributed.checkpoint.api import CheckpointException
 
 from titan_elastic.config import ConfigError
+from titan_elastic.ipc.trainer_messages import Waiting
 from titan_elastic.job.checkpoint_index import MANIFEST, METADATA, SAFETY_FOLDER, Damaged
 from titan_elastic.job.code.digests import changed_modules
+from titan_elastic.job.object_store.client import Outage
+from titan_elastic.job.places import Place
 from titan_elastic.replica.agent_link import AgentLink
 from titan_elastic.replica.checkpoints.choice import (
     Choice,
@@ -21,6 +24,8 @@ from titan_elastic.replica.checkpoints.folder import CheckpointFolder
 from titan_elastic.replica.checkpoints.group import CheckpointGroup
 from titan_elastic.replica.checkpoints.integrity import saved_keys, verify
 from titan_elastic.replica.storage import LoadedCheckpoint, Serializer
+
+_OUTAGE_INTERVAL = 1.0
 
 
 @dataclass(eq=False)
@@ -50,20 +55,26 @@ class CheckpointLoader:
     def load(self, step: int) -> LoadedCheckpoint | None:
         """Loads the chosen checkpoint. Call it on all ranks, which return or raise alike.
 
-        Returns None, with the state untouched, if that is damaged or is no longer of `step`.
-        Raises `ConfigError` for what the user must mend.
+        Returns None, with the state untouched, if that is damaged, is no longer of `step`, or is
+        in a store that is out. Raises `ConfigError` for what the user must mend.
         """
         group = self.group
-        if step != group.run_on_rank_0(self.loadable_step):
-            return None
-        group.run_on_rank_0(lambda: self._warn(self.folder.make_room()))
-        choice: Choice | None = group.run_on_rank_0(self.folder.choose)
-        if step != self._step_of(choice):
+        try:
+            if step != group.run_on_rank_0(self.loadable_step):
+                return None
+            group.run_on_rank_0(lambda: self._warn(self.folder.make_room()))
+            choice: Choice | None = group.run_on_rank_0(self.folder.choose)
+            if step != self._step_of(choice) or (choice and not self._verify_or_set_aside(choice)):
+                return None
+            if choice is None:
+                self._verify_initial()
+        except Outage as outage:
+            if group.rank == 0:
+                self.agent.send(Waiting(f"waiting for the checkpoints: {outage}"))
+            time.sleep(_OUTAGE_INTERVAL)
             return None
         if choice is None:
             return self._load_initial()
-        if not self._verify_or_set_aside(choice):
-            return None
         if not choice.finishes_job:
             path, is_seed = choice.entry.path, choice.entry.step == 0
             changed = changed_settings(choice.manifest, self.folder.options)
@@ -101,11 +112,10 @@ class CheckpointLoader:
             return False
         return True
 
-    def _verify(self, checkpoint: Path) -> None:
+    def _verify(self, checkpoint: Place) -> None:
         self.group.run_on_all(lambda: verify(checkpoint, self.group.rank, self.group.size))
 
-    def _load_initial(self) -> LoadedCheckpoint:
-        """Loads `initial_path`, for a job whose own folder has no checkpoint."""
+    def _verify_initial(self) -> None:
         options = self.folder.options
         path = options.initial_path
         assert path
@@ -119,12 +129,18 @@ class CheckpointLoader:
             except Damaged as damage:
                 reason = f"checkpoint.initial_load_path: {path} is damaged: {damage}"
                 raise ConfigError(reason) from None
+
+    def _load_initial(self) -> LoadedCheckpoint:
+        """Loads `initial_path`, for a job whose own folder has no checkpoint."""
+        options = self.folder.options
+        path = options.initial_path
+        assert path
         step = self._read(path, options.excluded, options.initial_weights_only, is_initial=True)
         return LoadedCheckpoint(step, (0,) * self.slots, is_final=False)
 
     def _read(
         self,
-        path: Path,
+        path: Place,
         excluded: Sequence[str],
         weights_only: bool,
         is_initial: bool = False,
@@ -151,6 +167,8 @@ class CheckpointLoader:
     def _make_newest(self, choice: Choice) -> None:
         try:
             self._warn(self.folder.make_newest(choice))
+        except Outage:  # The replica is replaced, and the next one waits.
+            raise
         except OSError as error:
             reason = f"cannot set aside the checkpoints after step {choice.step}: {error}"
             raise ConfigError(reason) from error
@@ -161,7 +179,7 @@ class CheckpointLoader:
                 self.agent.warn(warning)
 
 
-def _confirm_damage(checkpoint: Path, damage: str) -> None:
+def _confirm_damage(checkpoint: Place, damage: str) -> None:
     """Verifies all files on this rank, and raises OSError if they are intact.
 
     The fault then lies with the host of the rank that found damage, and not with the checkpoint.

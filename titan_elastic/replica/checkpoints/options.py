@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from titan_elastic.job.places import Place
+from titan_elastic.protocol.batches import BatchSchedule, Pairs
+
 # The parts of a checkpoint besides the weights. Each key in the checkpoint begins with the name of
 # its part, and a user leaves a part out of the first load by that name.
 DATALOADER = "dataloader"
@@ -17,7 +20,9 @@ class CheckpointOptions:
     """Where a job's checkpoints are, which of them to keep, and where training begins."""
 
     # The folder that holds the checkpoints.
-    path: Path
+    path: Place
+    # The folder that has the holds on checkpoints.
+    run_dir: Path
     # The job's last step.
     steps: int
     # The number of data streams: the slots times the data ranks of a replica.
@@ -43,15 +48,21 @@ class CheckpointOptions:
     ends_with_export: bool = False
     # Whether a full checkpoint is written before that export, which may lack what was trained.
     backs_up_export: bool = False
+    # Whether the controller runs a command on each checkpoint, and so will hold it.
+    has_hook: bool = False
     # Names this launch of the job. It is None under torchrun, and empty before the launch.
     launch_id: str | None = None
     # A digest of each setting that decides what the job trains, by its name.
     command: Mapping[str, str] = field(default_factory=dict)
     # A digest of each of the user's modules. A resume says which have changed.
     code: Mapping[str, str] = field(default_factory=dict)
+    # These two are no part of `command`, since they may be changed for the steps to come.
+    batches: BatchSchedule = field(default_factory=BatchSchedule)
+    # The ramp as the user gave it, which does not depend on the size of a microbatch.
+    batch_ramp: Pairs = ()
 
     # The checkpoint whose weights a job starts from if its own folder has none.
-    initial_path: Path | None = None
+    initial_path: Place | None = None
     # Whether to load only the weights from `initial_path`.
     initial_weights_only: bool = True
 

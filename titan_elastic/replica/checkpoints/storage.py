@@ -1,8 +1,9 @@
 """The `Storage` that keeps checkpoints in a folder which all hosts can reach."""
 
 import contextlib
+import itertools
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import replace
 
 import msgspec
@@ -15,8 +16,9 @@ from titan_elastic.job.checkpoint_index import (
     PUBLISHED,
     CheckpointManifest,
     Damaged,
-    check_size,
+    checked_manifest,
 )
+from titan_elastic.job.object_store.path import StorePath
 from titan_elastic.protocol.messages import Ending, Rollback
 from titan_elastic.replica.checkpoints.cleanup import BackgroundCleanup
 from titan_elastic.replica.checkpoints.errors import describe_error
@@ -33,6 +35,8 @@ from titan_elastic.replica.storage import (
     SaveResult,
     Serializer,
 )
+
+_PING_INTERVAL = 2.0
 
 
 class FolderStorage:
@@ -52,6 +56,21 @@ class FolderStorage:
         self._cleanup = BackgroundCleanup(self._folder, context.identity.incarnation_id)
         self._loader = CheckpointLoader(context.agent, self._group, self._folder, serializer, slots)
         self._background_save: SaveResult | None = None
+        self._attempts = itertools.count()
+        self.ignore_past_rollbacks()
+
+    def wait_unless_down(self, step: int) -> SaveFailure | None:
+        folder, save, failure = self._options.path, self._background_save, None
+        if not (save and isinstance(folder, StorePath)):
+            return None
+        try:
+            while self._context.rank == 0 and not save.done():
+                folder.client.ping()
+                wait([save], _PING_INTERVAL)
+        except OSError as error:
+            failure = SaveFailure(describe_error(error), is_disk_error=True)
+            self._report(step, failure, is_final=False)
+        return self._context.intra_replica.broadcast(failure)
 
     def wait_for_staging(self) -> None:
         try:
@@ -149,6 +168,8 @@ class FolderStorage:
             request=options.request,
             command=dict(options.command),
             code=dict(options.code),
+            batch_ramp=list(options.batch_ramp),
+            skip_batches=list(options.batches.skipped),
         )
 
     def _can_skip(self, manifest: CheckpointManifest, fenced: bool) -> bool:
@@ -168,8 +189,7 @@ class FolderStorage:
                 return False
             if newest.entry.path.parent != self._folder.path:
                 return False
-            for name, size in newest.manifest.sizes.items():
-                check_size(newest.entry.path / name, size)
+            checked_manifest(newest.entry.path)
         except (OSError, ConfigError, Damaged):
             return False
         is_published = newest.entry.kind == PUBLISHED
@@ -193,6 +213,7 @@ class FolderStorage:
             self._serializer,
             manifest,
             request,
+            next(self._attempts),
             is_disputed,
         )
         attempt.start()
@@ -246,10 +267,10 @@ class FolderStorage:
     ) -> None:
         """Tells the user of a failure, or else removes the checkpoints that are now obsolete."""
         if failure:
-            is_final = manifest.finished_steps is not None
-            with contextlib.suppress(OSError):  # The agent may be gone.
-                self._context.send_from_rank_0(
-                    CheckpointFailed(manifest.step, failure.reason, is_final)
-                )
+            self._report(manifest.step, failure, is_final=manifest.finished_steps is not None)
         elif self._group.rank == 0 and not request.fenced:
             self._cleanup.start(manifest.step, request.trusted_step)
+
+    def _report(self, step: int, failure: SaveFailure, is_final: bool) -> None:
+        with contextlib.suppress(OSError):  # The agent may be gone.
+            self._context.send_from_rank_0(CheckpointFailed(step, failure.reason, is_final))

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import msgspec
 import xxhash
 
+from titan_elastic.protocol.batches import Portion
 from titan_elastic.replica.data.batch_digest import batch_digest
 from titan_elastic.replica.data.cursor import (
     CHECKED_BATCHES,
@@ -124,13 +125,18 @@ class OpenLoader:
         self._batches = source.iterate(chain(list(self._held), rows))
         self._held.clear()
 
-    def read(self, position: int, count: int) -> tuple[list[Any], bytes]:
-        """Returns the next `count` batches, or fewer at the data's end, and the cursor's move."""
+    def read(self, position: int, portion: Portion) -> tuple[list[Any], bytes]:
+        """Returns the portion's batches, or fewer at the data's end, and the cursor's move."""
         rows, cursor, built = self._rows, self.cursor, self._rows.built
         first, before = rows.batches, cursor.now.state or rows.first_state
         self._source.reseed(self._slot, position)
-        batches = list(islice(self._batches, count))
-        if not (rows.batches or cursor.now.state) and count:
+        batches: list[Any] = []
+        passed_over = 0
+        for index, length in portion.gaps:
+            batches += islice(self._batches, index - len(batches))
+            passed_over += sum(1 for _ in islice(self._batches, length))
+        batches += islice(self._batches, portion.microbatches - len(batches))
+        if not (rows.batches or cursor.now.state) and portion.microbatches:
             raise DataError(
                 f"the data set has no batch for slot {self._slot}. It needs enough rows or files "
                 "to give some to each data rank of each replica"
@@ -142,7 +148,7 @@ class OpenLoader:
                 f"the state_dict of {type(built.loader).__name__} does not change as it is read, "
                 "so no replica could take its stream over. It must record the position"
             )
-        self._surplus += rows.batches - first - len(batches)
+        self._surplus += rows.batches - first - passed_over - len(batches)
         known = (self._new_origin or cursor.now).generators
         states = built.generators.get() if built.generators else {}
         drawn = {name: each for name, each in states.items() if each != known.get(name)}

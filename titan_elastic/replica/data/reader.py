@@ -23,6 +23,7 @@ from typing import Any, NamedTuple, Self
 import psutil
 import torch
 
+from titan_elastic.protocol.batches import BatchSchedule, Portion
 from titan_elastic.replica.data.cursor import Cursor, DataError
 from titan_elastic.replica.data.loading import OpenLoader
 from titan_elastic.replica.data.reader_server import ReaderServer
@@ -43,15 +44,17 @@ class StepBatches:
     after: bytes
     move: bytes
     pickled_batches: bytes
+    portion: Portion
     # Whether the data ran out in this step.
     is_last: bool
 
     @classmethod
     def of(
-        cls, position: int, before: Cursor, batches: list[Any], move: bytes, is_last: bool
+        cls, position: int, before: Cursor, batches: list[Any], move: bytes, portion: Portion
     ) -> Self:
         _CompactPickler(pickled := io.BytesIO()).dump(batches)
-        return cls(position, before.key, before.key_after(move), move, pickled.getvalue(), is_last)
+        after, is_last = before.key_after(move), len(batches) < portion.microbatches
+        return cls(position, before.key, after, move, pickled.getvalue(), portion, is_last)
 
     @property
     def size(self) -> int:
@@ -106,8 +109,10 @@ class Reader:
         slot: int,
         position: int,
         cursor: Cursor,
-        batch_count: int,
+        schedule: BatchSchedule,
+        lag: int,
     ) -> None:
+        """The batches at position p are for step p + `lag`."""
         # The position and the cursor's key at which the next step from `take` begins.
         self.place = position, cursor.key
         # Whether `take` has returned a step, and whether it has found the process gone.
@@ -120,7 +125,7 @@ class Reader:
         self._is_closed = False
         self._socket = server.fork_reader()
         setup = source.steering.setup if source.steering else {}
-        request = pickle.dumps((setup, slot, position, cursor, batch_count))
+        request = pickle.dumps((setup, slot, position, cursor, schedule, lag))
         threading.Thread(target=self._receive, args=[request], name="reader", daemon=True).start()
 
     def allow(self, window: Window) -> None:
@@ -205,7 +210,7 @@ def _serve(source: DataSource, trainer: socket.socket) -> None:
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     faulthandler.enable(file=2)
     with trainer.makefile("rb") as incoming:
-        setup, slot, start, cursor, batch_count = pickle.load(incoming)
+        setup, slot, start, cursor, schedule, lag = pickle.load(incoming)
     send(_Started(os.getpid()))
     source.become_reader(setup, warn=send)
     failure = Failure()
@@ -217,11 +222,10 @@ def _serve(source: DataSource, trainer: socket.socket) -> None:
                 if not (record := trainer.recv(_WINDOW.size, socket.MSG_WAITALL)):
                     return
                 window = Window(*_WINDOW.unpack(record))
-            before = opened.cursor
-            batches, move = opened.read(position, batch_count)
-            is_last = len(batches) < batch_count
-            send(step := StepBatches.of(position, before, batches, move, is_last))
-            if is_last:
+            before, portion = opened.cursor, schedule.portion(position + lag)
+            batches, move = opened.read(position, portion)
+            send(step := StepBatches.of(position, before, batches, move, portion))
+            if step.is_last:
                 break
             size = step.size
     except BaseException as error:

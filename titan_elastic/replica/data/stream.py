@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from titan_elastic.policy.hangs import Phase
+from titan_elastic.protocol.batches import BatchSchedule, Portion
 from titan_elastic.protocol.messages import ReaderState, StreamStatus
 from titan_elastic.protocol.supply import LAST_STEPS
 from titan_elastic.replica.data.cursor import Cursor, DataError
@@ -41,8 +42,6 @@ class ReadAhead:
 
     # The most steps to hold of one stream.
     steps: int
-    # The batches in one step of one slot.
-    batch_count: int
     server: ReaderServer
 
 
@@ -53,6 +52,7 @@ class Stream:
         self,
         slot: int,
         source: DataSource,
+        schedule: BatchSchedule,
         read_ahead: ReadAhead | None,
         heartbeat: HeartbeatSender,
         ships_own_reads: bool = False,
@@ -62,7 +62,9 @@ class Stream:
         # Whether the batches can be pickled, once that has been tried.
         self._can_pack: bool | None = None
         self._slot, self._source, self._heartbeat = slot, source, heartbeat
-        self._read_ahead = read_ahead
+        self._schedule, self._read_ahead = schedule, read_ahead
+        # The batches at position p are for step p + this.
+        self._lag = 1
         # Where the stream stands after the last commit.
         self._position = 0
         self._cursor = Cursor()
@@ -86,7 +88,7 @@ class Stream:
         # The loader in the trainer's process, and its last read with the cursor before that. The
         # read is kept so that a slot can be computed again without a seek (promise 2).
         self._loader: OpenLoader | None = None
-        self._last_read: tuple[Cursor, list[Any], bytes] | None = None
+        self._last_read: tuple[Cursor, list[Any], bytes, Portion] | None = None
 
     @property
     def reads_ahead(self) -> bool:
@@ -96,6 +98,11 @@ class Stream:
         """Takes the committed cursor, and drops the steps that do not follow from it."""
         self._position, self._cursor, self._known_chain = position, cursor, None
         self._steps = {step.position: step for step in self._chain()}
+
+    def serve(self, step: int) -> None:
+        """Takes the step that the batches at the committed cursor are for."""
+        if self._lag != (lag := step - self._position):
+            self._lag, self._known_chain = lag, None
 
     def status(self) -> StreamStatus:
         """Returns this rank's part of the report."""
@@ -149,11 +156,11 @@ class Stream:
         """Has the next `read` read anew."""
         self._steps, self._known_chain, self._last_read = {}, None, None
 
-    def read(self, count: int) -> tuple[list[Any], bytes] | None:
-        """Returns the batches at the committed cursor, and the cursor's move.
+    def read(self, steps: int) -> tuple[list[Any], bytes] | None:
+        """Returns the batches of that many steps at the committed cursor, and the cursor's move.
 
-        There are fewer than `count` if the data runs out. Returns None if they have not been
-        shipped here, and another replica is the reader.
+        There are fewer if the data runs out. Returns None if they have not been shipped here, and
+        another replica is the reader.
         """
         if not (self._chain() or self._is_reading):
             return None
@@ -162,7 +169,8 @@ class Stream:
         if self._read_ahead and (cause := self._hopeless([])):
             raise DataError(cause)
         # The reader cannot read them. Either this raises the cause, or the cause was the fork.
-        batches = self._read_here(count)
+        portion = self._portion(self._position)
+        batches = self._read_here(portion._replace(microbatches=steps * portion.microbatches))
         if self._read_ahead:
             self._source.warn(
                 f"the data of slot {self._slot} cannot be read in a process of its own, so a "
@@ -187,10 +195,16 @@ class Stream:
             return self._known_chain
         self._known_chain = chain = []
         position, before = self._position, self._cursor.key
+        is_even = not (self._schedule.ramp or self._schedule.skipped)
         while (step := self._steps.get(position)) and step.before == before:
+            if not is_even and step.portion != self._portion(position):  # It was for another step.
+                break
             chain.append(step)
             position, before = position + 1, step.after
         return chain
+
+    def _portion(self, position: int) -> Portion:
+        return self._schedule.portion(position + self._lag)
 
     def _place_after(self, chain: list[StepBatches]) -> tuple[int, bytes]:
         return self._position + len(chain), chain[-1].after if chain else self._cursor.key
@@ -212,8 +226,10 @@ class Stream:
             position, cursor = self._position + len(chain), self._cursor
             for step in chain:
                 cursor = cursor.after(step.move)
-            server, count = self._read_ahead.server, self._read_ahead.batch_count
-            self._reader = Reader(server, self._source, self._slot, position, cursor, count)
+            server, source = self._read_ahead.server, self._source
+            self._reader = Reader(
+                server, source, self._slot, position, cursor, self._schedule, self._lag
+            )
         if self._reader:
             self._reader.allow(self._window)
 
@@ -266,8 +282,10 @@ class Stream:
             if (reader := self._reader) is None:
                 break
             # One phase for the whole wait, or the hang detector would see progress.
-            with self._heartbeat(Phase.LOAD if reader.has_delivered else Phase.SEEK):
-                while self._reader and not self._chain():
+            is_near = reader.has_delivered and not self._portion(self._position).gaps
+            with self._heartbeat(Phase.LOAD if is_near else Phase.SEEK):
+                # It may deliver batches for another step, and is then replaced.
+                while self._reader and reader.place == self._place_after([]):
                     reader.allow(self._window)
                     self._collect(_WAIT_INTERVAL)
                     if self._reader and not has_logged and time.monotonic() > started + _LONG_WAIT:
@@ -287,8 +305,11 @@ class Stream:
     def _has_last_read(self) -> bool:
         return self._last_read is not None and self._last_read[0].key == self._cursor.key
 
+    def _has_read(self, portion: Portion) -> bool:
+        return bool(self._last_read and self._has_last_read() and self._last_read[3] == portion)
+
     def _can_ship_last_read(self) -> bool:
-        if not (self._ships_own_reads and self._has_last_read()):
+        if not (self._ships_own_reads and self._has_read(self._portion(self._position))):
             return False
         if self._can_pack is None:
             self._can_pack = False
@@ -298,17 +319,17 @@ class Stream:
 
     def _packed_last_read(self) -> StepBatches:
         assert self._last_read
-        return StepBatches.of(self._position, *self._last_read, is_last=False)
+        return StepBatches.of(self._position, *self._last_read)
 
-    def _read_here(self, count: int) -> tuple[list[Any], bytes]:
+    def _read_here(self, portion: Portion) -> tuple[list[Any], bytes]:
         cursor, opened = self._cursor, self._loader
-        if self._last_read and self._has_last_read() and len(self._last_read[1]) == count:
-            return self._last_read[1:]
+        if self._last_read and self._has_read(portion):
+            return self._last_read[1:3]
         self._loader = None  # If the read raises, nobody knows where the loader stands.
         is_in_place = opened is not None and opened.cursor.key == cursor.key
-        with self._heartbeat(Phase.LOAD if is_in_place else Phase.SEEK):
+        with self._heartbeat(Phase.LOAD if is_in_place and not portion.gaps else Phase.SEEK):
             if not (opened and is_in_place):
                 opened = OpenLoader(self._source, self._slot, cursor)
-            batches, move = opened.read(self._position, count)
-        self._loader, self._last_read = opened, (cursor, batches, move)
+            batches, move = opened.read(self._position, portion)
+        self._loader, self._last_read = opened, (cursor, batches, move, portion)
         return batches, move

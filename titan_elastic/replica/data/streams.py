@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
+from titan_elastic.protocol.batches import BatchSchedule
 from titan_elastic.protocol.messages import ReaderState, StreamStatus
 from titan_elastic.protocol.plans import Shipment, Supply
 from titan_elastic.replica.data import steering
@@ -31,11 +32,15 @@ class SlotStreams:
         self,
         group_size: int,
         source: DataSource,
+        schedule: BatchSchedule,
         heartbeat: HeartbeatSender,
         read_ahead: ReadAhead | None = None,
         has_audits: bool = False,
     ) -> None:
-        self._has_audits = has_audits
+        self._schedule, self._has_audits = schedule, has_audits
+        # The step in hand, as far as it is known. A position is not a step: a slot may have been
+        # left out, or the data may have started over.
+        self._step = 1
         # By slot, its cursor after the last commit, and how many commits have trained on it.
         self.cursors = [Cursor()] * group_size
         self.positions = [0] * group_size
@@ -52,30 +57,31 @@ class SlotStreams:
         if source.steering and None in source.steering.setup.values():
             self._read_ahead = None  # A reader could not be given that.
 
-    def read_first(self, slot: int, count: int) -> list[Any]:
+    def read_first(self, slot: int, steps: int) -> list[Any]:
         """Returns the batches with which a stream begins, and leaves its reader paused."""
         stream = self._stream(slot)
         stream.read_on(steps_left=1, size=0)
-        batches = self.read(slot, count)
+        batches = self.read(slot, 1, steps)
         stream.pause()
         self._warmed_up_on = stream
         if not stream.reads_ahead:  # No other slot's loader would work in a reader either.
             self._read_ahead = None
         return batches or []
 
-    def read(self, slot: int, count: int) -> list[Any] | None:
-        """Returns `count` batches from the slot's cursor on, or fewer if the data runs out.
+    def read(self, slot: int, step: int, steps: int = 1) -> list[Any] | None:
+        """Returns the slot's batches for `steps` steps from `step`, or fewer if the data runs out.
 
         Returns None if another replica reads the stream and has not shipped them. The cursor does
         not move until `advance`, so a second call returns the same batches.
         """
+        self._serve(step)
         self._heed_steering()
         if (stream := self._warmed_up_on) and (watched := self._source.steering):
             watched.look()
             if watched.wanted:
                 stream.forget_read()
         self._warmed_up_on = None
-        if (found := self._stream(slot).read(count)) is None:
+        if (found := self._stream(slot).read(steps)) is None:
             return None
         batches, self._moves[slot] = found
         self._changes_at_read = self._source.steering.changes if self._source.steering else 0
@@ -113,13 +119,15 @@ class SlotStreams:
             self.positions[slot] += 1
             if stream := self._streams.get(slot):
                 stream.move_to(self.positions[slot], cursor)
+        self._serve(self._step + 1)
         self._moves.clear()
         self._read_again.clear()
         if self._source.steering:
             self._source.steering.end_step()
 
-    def follow(self, supply: Supply, replica: int, steps_left: int) -> None:
-        """Starts, pauses and stops this replica's readers as a plan says. It does not wait."""
+    def follow(self, supply: Supply, replica: int, step: int, last_step: int) -> None:
+        """Starts, pauses and stops this replica's readers as a plan for `step` says, at once."""
+        self._serve(step)
         own = [slot for slot, reader in supply.readers.items() if reader == replica]
         for slot, stream in self._streams.items():
             if supply.paused.get(slot) == replica:
@@ -127,7 +135,7 @@ class SlotStreams:
             elif supply.readers.get(slot) != replica:
                 stream.stop_reading()
         for slot in own:
-            self._stream(slot).read_on(steps_left, READ_AHEAD_BYTES // len(own))
+            self._stream(slot).read_on(last_step + 1 - step, READ_AHEAD_BYTES // len(own))
 
     def expect(self, shipments: Iterable[Shipment], replica: int) -> None:
         """Call before a transfer of shipments, which may fail on only some of the ranks."""
@@ -186,6 +194,11 @@ class SlotStreams:
             stream.pause()
             stream.move_to(self.positions[slot], self.cursors[slot])
 
+    def _serve(self, step: int) -> None:
+        self._step = step
+        for stream in self._streams.values():
+            stream.serve(step)
+
     def _heed_steering(self) -> None:
         """Stops reading ahead once the trainer steers its loader, which a reader cannot see."""
         if not (self._read_ahead and (watched := self._source.steering)):
@@ -203,8 +216,10 @@ class SlotStreams:
 
     def _stream(self, slot: int) -> Stream:
         if slot not in self._streams:
-            self._streams[slot] = Stream(
-                slot, self._source, self._read_ahead, self._heartbeat, self._has_audits
+            source, schedule = self._source, self._schedule
+            self._streams[slot] = stream = Stream(
+                slot, source, schedule, self._read_ahead, self._heartbeat, self._has_audits
             )
-            self._streams[slot].move_to(self.positions[slot], self.cursors[slot])
+            stream.move_to(self.positions[slot], self.cursors[slot])
+            stream.serve(self._step)
         return self._streams[slot]

@@ -5,8 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from titan_elastic.adapters.titan.job import TitanJob
+from titan_elastic.job import places
 from titan_elastic.job.checkpoint_index import SAFETY_FOLDER
 from titan_elastic.job.code.digests import module_digests
+from titan_elastic.job.places import Place
+from titan_elastic.protocol.batches import BatchSchedule
 from titan_elastic.protocol.digest import digest
 from titan_elastic.replica.checkpoints.options import CheckpointOptions
 
@@ -14,23 +17,31 @@ from titan_elastic.replica.checkpoints.options import CheckpointOptions
 NEWEST = -1
 
 
-def checkpoint_path(job: TitanJob) -> Path:
+def checkpoint_path(job: TitanJob) -> Place:
     """Returns the folder to which the job writes its checkpoints."""
-    return Path(job.dump_folder, job.checkpoint.folder if job.writes_checkpoints else SAFETY_FOLDER)
+    return places.at(
+        job.checkpoint.folder if job.writes_checkpoints else SAFETY_FOLDER, job.dump_folder
+    )
 
 
-def checkpoint_options(job: TitanJob, streams: int, launch_id: str | None) -> CheckpointOptions:
+def checkpoint_options(
+    job: TitanJob, streams: int, batches: BatchSchedule, launch_id: str | None
+) -> CheckpointOptions:
     """Returns the options of a job that has that many data streams."""
     section, is_safe = job.checkpoint, job.fault_tolerance.max_unsaved_minutes > 0
     first_load = section.load_step, sorted(section.exclude_from_loading)
     has_request = first_load != (NEWEST, [])
     common = CheckpointOptions(
-        path=Path(job.dump_folder, section.folder),
+        path=places.at(section.folder, job.dump_folder),
+        run_dir=Path(job.dump_folder),
+        has_hook=bool(job.fault_tolerance.on_event.strip()),
         steps=job.config.training.steps,
         streams=streams,
         launch_id=launch_id,
         command=_command(job, streams),
         code=module_digests(),
+        batches=batches,
+        batch_ramp=tuple(job.fault_tolerance.batch_ramp),
         initial_path=_initial_path(job),
         initial_weights_only=section.initial_load_model_only,
         load_step=None if section.load_step == NEWEST else section.load_step,
@@ -72,7 +83,7 @@ def _command(job: TitanJob, streams: int) -> dict[str, str]:
         "the launch script": _script_name(job.script),
         "the number of data streams": streams,
         "fault_tolerance.semi_sync_method": keys.semi_sync_method,
-        "the initial weights": (path := _initial_path(job)) and os.path.abspath(path),
+        "the initial weights": (path := _initial_path(job)) and places.absolute(path),
         "what it only loads": only_read if section.load_only else None,
     }
     return {key: digest(value) for key, value in settings.items()}
@@ -85,11 +96,11 @@ def _script_name(script: str) -> str:
     return Path(script).stem if os.path.isabs(script) else script.rpartition(".")[2]
 
 
-def _initial_path(job: TitanJob) -> Path | None:
+def _initial_path(job: TitanJob) -> Place | None:
     section = job.checkpoint
     if not (job.has_checkpoints and (section.initial_load_path or section.initial_load_in_hf)):
         return None
-    return Path(section.initial_load_path or job.hf_assets_path)
+    return places.checkpoint_at(section.initial_load_path or job.hf_assets_path)
 
 
 def _older_request(job: TitanJob, streams: int) -> str:

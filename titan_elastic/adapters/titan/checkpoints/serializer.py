@@ -1,10 +1,10 @@
 """Writes and reads the training state through TorchTitan's own checkpoint manager."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch.distributed.checkpoint.stateful import Stateful
@@ -15,6 +15,8 @@ from titan_elastic.adapters.titan.checkpoints.supplement import Supplements
 from titan_elastic.adapters.titan.other_state import SCHEDULE, TRAINER, has_titans_load
 from titan_elastic.compat.dtensor import is_partial
 from titan_elastic.config import ConfigError
+from titan_elastic.job import places
+from titan_elastic.job.places import Place
 from titan_elastic.replica.checkpoints.options import (
     DATALOADER,
     LR_SCHEDULER,
@@ -99,10 +101,11 @@ class TitanSerializer(ABC):
                 if isinstance(state, Stateful) and name != OPTIMIZER:
                     state.state_dict()
 
-    def write(self, workspace: Path, step: int, is_export: bool) -> None:
+    def write(self, checkpoint: Place, step: int, is_export: bool) -> None:
         manager = self._manager
         manager.states.update(self._extra_states)
-        manager.folder, manager.save_future = str(workspace), None
+        manager.folder, manager.save_future = str(checkpoint.parent), None
+        manager._create_checkpoint_id = lambda *_: places.files_of(checkpoint)
         if is_export:
             manager.save(step, last_step=True)
             return
@@ -115,7 +118,9 @@ class TitanSerializer(ABC):
             manager.states[OPTIMIZER] = self._optimizers
         # Not sooner: a rank whose disk is full would leave the others in TorchTitan's collectives.
         titans = {**entry, TRAIN_STATE: manager.states[TRAIN_STATE].state_dict()}
-        self._supplements.write(workspace / f"step-{step}", titans, self._configured.groups)
+        self._supplements.write(checkpoint, titans, self._configured.groups)
+        if not self.is_writing_in_background():
+            self._supplements.upload()
 
     def is_writing_in_background(self) -> bool:
         return self._manager.save_future is not None
@@ -126,12 +131,14 @@ class TitanSerializer(ABC):
     def wait_for_write(self) -> None:
         try:
             self._manager.save_future.result()
+            self._supplements.upload()
         finally:
+            self._supplements.staged = None
             self._forget_staging()  # Or a failed staging would raise in the next step.
 
     def read(
         self,
-        checkpoint: Path,
+        checkpoint: Place,
         keys: Set[str],
         excluded: Sequence[str],
         weights_only: bool,
@@ -163,13 +170,14 @@ class TitanSerializer(ABC):
                 manager.states[name] = extra
         manager.exclude_from_loading = list(dict.fromkeys(left_out))
         # TorchTitan loads from a path of any name only if its own folder does not exist.
-        manager.folder = str(checkpoint / "no-such-folder")
-        manager.initial_load_path, manager.initial_load_model_only = str(checkpoint), weights_only
+        manager.folder = f"{os.devnull}/no-such-folder"
+        manager.initial_load_path = places.files_of(checkpoint)
+        manager.initial_load_model_only = weights_only
         manager.initial_load_in_hf = is_initial and section.initial_load_in_hf
         manager.initial_load_in_hf_quantized = is_initial and section.initial_load_in_hf_quantized
         has_moments = not (weights_only or OPTIMIZER in left_out)
         with self._loading(keys, has_moments), self._cursors.loading(keys):
-            manager.load()
+            self._load()
         if header:
             objects = {TRAIN_STATE: TRAINER, LR_SCHEDULER: SCHEDULE}
             self._supplements.read(checkpoint, [objects.get(name, "") for name in excluded])
@@ -230,6 +238,9 @@ class TitanSerializer(ABC):
                 registry.update(registered)
             for optimizer, parameter in unused:
                 optimizer.state.pop(parameter, None)
+
+    def _load(self) -> None:
+        self._manager.load()
 
     @abstractmethod
     def _forget_staging(self) -> None: ...

@@ -6,12 +6,12 @@ description, as a heal sends it, and the bytes of each tensor that TorchTitan's 
 exactly. It fits only the rank that wrote it, in a job of the same form.
 """
 
-import os
+import io
 import pickle
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,8 @@ from torch.distributed.tensor import DTensor
 
 from titan_elastic.adapters.titan.other_state import MODULES, SCHEDULE, TRAINER
 from titan_elastic.compat.dtensor import plain_parts
+from titan_elastic.job import places
+from titan_elastic.job.places import Place
 from titan_elastic.protocol.digest import digest
 from titan_elastic.replica.checkpoints.options import OPTIMIZER
 from titan_elastic.replica.optimizers import parameters_of
@@ -34,7 +36,7 @@ _SMALL_BYTES = 4096
 Header = dict[str, Any]
 
 
-def _path(checkpoint: Path, rank: int) -> Path:
+def _path(checkpoint: Place, rank: int) -> Place:
     return checkpoint / f"__{rank}_state.titan_elastic"
 
 
@@ -43,6 +45,8 @@ class Supplements:
 
     def __init__(self, state: TrainingState) -> None:
         self._state = state
+        # A file for an object store, which training must not wait for.
+        self.staged: tuple[Place, bytes] | None = None
         self._first_groups = self._groups()
         weights = [
             (w.shape, w.dtype, w.device.type, getattr(w, "placements", None), self._shapes(w))
@@ -54,7 +58,7 @@ class Supplements:
         )
         self._has_shards = any(isinstance(weight, DTensor) for weight in state.weights)
 
-    def write(self, checkpoint: Path, titans: Mapping[str, Any], notes: Any) -> None:
+    def write(self, checkpoint: Place, titans: Mapping[str, Any], notes: Any) -> None:
         """`titans` is what TorchTitan writes of the same state. `notes` go into the header."""
         state = self._state
         description, moments = state.take_apart([n for n in _OBJECTS if n in state.objects])
@@ -87,16 +91,29 @@ class Supplements:
             "held": (outline, [numbers[id(part)] for part in held_parts]),
             "added": added,
         }
-        checkpoint.mkdir(parents=True, exist_ok=True)
-        with _path(checkpoint, dist.get_rank()).open("wb") as file:
+
+        def dump(file: IO[bytes]) -> None:
             pickle.dump(header, file)
             pickle.dump(body, file)
             for number in added:
                 file.write(_bytes_of(parts[number].detach().cpu().contiguous()))
-            file.flush()
-            os.fsync(file.fileno())
 
-    def find(self, checkpoint: Path) -> tuple[Header | None, str]:
+        if isinstance(path := _path(checkpoint, dist.get_rank()), Path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                dump(file)
+            places.flush(path)
+        else:
+            dump(buffer := io.BytesIO())
+            self.staged = path, buffer.getvalue()
+
+    def upload(self) -> None:
+        """Sends what `write` has left in memory. Any thread may call this."""
+        if staged := self.staged:
+            self.staged = None
+            places.write(*staged)
+
+    def find(self, checkpoint: Place) -> tuple[Header | None, str]:
         """Returns this rank's header if all supplements fit, or else why they are needed."""
         header: Header = {"form": None, "needed_for": ""}
         if (path := _path(checkpoint, dist.get_rank())).exists():
@@ -110,7 +127,7 @@ class Supplements:
             return header, ""
         return None, max(reason for _, reason in by_rank)
 
-    def read(self, checkpoint: Path, except_for: Collection[str]) -> None:
+    def read(self, checkpoint: Place, except_for: Collection[str]) -> None:
         """Replaces the optimizers' state, and that of the objects. Call it if `find` has."""
         state = self._state
         with _path(checkpoint, dist.get_rank()).open("rb") as file:
@@ -132,7 +149,7 @@ class Supplements:
                 part.copy_(arrived)
         outline, numbers = body["held"]
         if held := state.outliner.put_together(outline, [parts[number] for number in numbers]):
-            dcp.load(held, checkpoint_id=checkpoint, no_dist=True)
+            dcp.load(held, checkpoint_id=places.files_of(checkpoint), no_dist=True)
         state.put_together(replace(described, values=values), moments, except_for)
 
     def _is_held_exactly(self, key: str, tensor: torch.Tensor) -> bool:

@@ -43,14 +43,15 @@ def carrying_changes(
     batches: Iterator[Batch],
     scope: Scope,
     device: torch.device,
-    in_a_step: int,
+    in_this_step: Callable[[], int],
     as_in_step: Callable[[list[Batch]], AbstractContextManager[None]],
 ) -> Iterator[Batch]:
     """`as_in_step` makes the trainer's counts those of a step that has drawn the given batches."""
     drawn: list[Batch] = []
+    count = 0
     while True:
-        if len(drawn) == in_a_step:
-            drawn.clear()
+        if len(drawn) == count:
+            drawn, count = [], in_this_step()
         before = TrainerSnapshot(scope)
         make_changes(drawn[-1] if drawn else None, before, device)
         with as_in_step(drawn):

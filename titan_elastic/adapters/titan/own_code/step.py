@@ -39,7 +39,7 @@ from titan_elastic.replica.engine import Batch, CannotTrain, Note, StepStats
 _MOST_BYTES = 1 << 20
 FIXED_ACCUMULATION = (
     "The replicas share a step out beforehand, so gradient_accumulation_steps cannot change. To "
-    "change the batch size, stop the job and resume it with another in the config"
+    "change the batch size, set fault_tolerance.batch_ramp"
 )
 
 
@@ -47,7 +47,7 @@ class _Refused(BaseException):
     """Leaves the user's `train_step`, past its `except Exception`."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class OwnStep:
     """The user's step, and the trainer that it works on."""
 
@@ -62,7 +62,7 @@ class OwnStep:
     # Takes the method's result apart into the loss and the rest, and puts one together.
     split: Callable[[Any], tuple[torch.Tensor, Any]]
     join: Callable[[torch.Tensor, Any], Any]
-    # The batches that a data rank has in a step.
+    # The batches that a data rank has in the step in hand.
     batches: int
     model_parts: Sequence[torch.nn.Module]
     optimizers: Any

@@ -1,0 +1,88 @@
+"""`titan-elastic export`, judged by what the transformers library makes of its folders."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from differential import VALIDATES
+from harness import COMMAND, DETERMINISTIC, HAS_RECIPES, job_environment
+
+pytestmark = pytest.mark.all_versions
+
+# It waits at the first checkpoint until the job has saved so many more that none would be left.
+HOOK = """
+step=$(sed -n 's/.*"type": "checkpoint".*"step": \\([0-9]*\\).*/\\1/p')
+[ -z "$step" ] && exit
+until grep -q job_ended run/events.jsonl; do sleep 0.2; done
+$PYTHON -m titan_elastic export run --step $step --output hf/$step
+"""
+JOB = DETERMINISTIC | VALIDATES | {"validation.steps": 1, "probe.records_validation": True}
+if HAS_RECIPES:
+    LORA = {"recipe.lora": ["wqkv", "w13", "wo"], "recipe.lr": 3e-2}
+else:
+    LORA = {"experimental.custom_import": "own_lora", "model.name": "lora_llama"}
+    LORA |= {"model.converters": ["own_lora"], "optimizer.lr": 3e-2}
+
+
+def export(*arguments, code=0):
+    command = [*COMMAND, "export", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=job_environment(), cwd="/")
+    assert done.returncode == code, done.stderr
+    return done.stderr
+
+
+def load(folder):
+    from transformers import AutoModelForCausalLM
+
+    model, problems = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(problems.values())
+    return model.eval()
+
+
+@torch.no_grad()
+def validation_loss(model, folder, step):
+    """The loss on the rows that the job has validated that step with. Each ends in a zero."""
+    files = (folder / "validated").glob(f"{step}-*")
+    tokens = torch.cat([torch.load(file).view(-1, 32) for file in files])
+    labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1))
+    if HAS_RECIPES:  # There the probe validates with its training loader.
+        labels[labels == ord(" ")] = -100
+    return float(torch.nn.functional.cross_entropy(model(tokens).logits.mT, labels))
+
+
+@pytest.mark.long
+def test_a_hook_exports_each_checkpoint_of_a_lora_job_with_its_validation_loss(start, tmp_path):
+    settings = JOB | LORA | {"training.steps": 12}
+    settings |= {"checkpoint.enable": True, "checkpoint.interval": 4, "checkpoint.keep_latest_k": 2}
+    job = start(
+        settings | {"on_event": HOOK, "ranks_per_replica": 2, "group_size": 1},
+        env={"PYTHON": sys.executable},
+    ).wait()
+
+    assert "WARNING" not in job.console.partition("finished at")[2]
+    assert sorted(int(each.name) for each in (tmp_path / "hf").iterdir()) == [1, 4, 8, 12]
+    validated = {each["step"]: each["loss"] for each in job.events("validation")}
+    for step in 1, 4, 8, 12:
+        loss = validation_loss(load(tmp_path / "hf" / str(step)), job.folder, step)
+        assert loss == pytest.approx(validated[step], abs=1e-4)
+    assert list((job.folder / "holds").iterdir()) == []
+    assert json.loads((tmp_path / "hf/12/titan_elastic_export.json").read_text())[
+        "checkpoint"
+    ].endswith("full-12")
+
+
+@pytest.mark.long
+def test_a_tied_qwen_is_exported_from_a_safety_checkpoint_after_its_folder_has_moved(
+    start, tmp_path
+):
+    model = {"experimental.custom_import": "own_lora", "model.name": "tied_qwen"}
+    if HAS_RECIPES:
+        model = {"model.name": "qwen3:qwen3_debugmodel"}
+    job = start(JOB | model | {"training.steps": 4}).wait()
+    [*_, validated] = job.events("validation")
+    moved, output = job.folder.rename(tmp_path / "moved"), tmp_path / "hf"
+    output.mkdir()
+    export(moved, "--output", output)
+    assert validation_loss(load(output), moved, 4) == pytest.approx(validated["loss"], abs=1e-4)

@@ -1,0 +1,1 @@
+"""`titan-elastic export`: turns a checkpoint into a folder that `transformers` loads."""
