@@ -6,11 +6,9 @@ from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 from harness import USER_CODE
 from plain_job import SECRET, shards_of
 from small_trainer import SmallTrainer
-from torchtitan.components import checkpoint as titan_checkpoint
 
 from titan_elastic.agent.keeper import Keeper
 from titan_elastic.config import ConfigError
@@ -32,14 +30,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_rank():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        patch.setattr(titan_checkpoint.GarbageCollection, "collect", lambda *_: None)
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        yield
-        dist.destroy_process_group()
+pytestmark = pytest.mark.usefixtures("one_rank")
 
 
 def copy_by_a_heal(connect, donor, joiner):

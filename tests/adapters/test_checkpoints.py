@@ -965,4 +965,9 @@ def test_a_gap_in_the_trained_steps_needs_a_rollback_and_each_new_one_rolls_back
         skipping("25-26")
     assert skipping("25-26", load_step=20).train(until=30).step == 30
     assert skipping("25-26", load_step=20).step == 30
+    with pytest.raises(ConfigError, match="has trained on that batch"):
+        skipping("25-26", "25-26")
+    branch = {"folder": "branch", "initial_load_model_only": False}
+    with pytest.raises(ConfigError, match="has trained on that batch"):
+        skipping("15", initial_load_path=str(folder / "step-20"), **branch)
     assert skipping("25-26", "28", load_step=20).step == 20

@@ -79,7 +79,7 @@ def test_a_tied_qwen_is_exported_from_a_safety_checkpoint_after_its_folder_has_m
 ):
     model = {"experimental.custom_import": "own_lora", "model.name": "tied_qwen"}
     if HAS_RECIPES:
-        model = {"model.name": "qwen3:qwen3_debugmodel"}
+        model = {"model.name": "qwen3:qwen3_debugmodel", "recipe.edit": "probe_recipe:with_yarn"}
     job = start(JOB | model | {"training.steps": 4}).wait()
     [*_, validated] = job.events("validation")
     moved, output = job.folder.rename(tmp_path / "moved"), tmp_path / "hf"

@@ -1,6 +1,7 @@
 """What an export does with wrong input, in this process and on an untrained Llama."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,3 +93,21 @@ def test_no_export_is_made_that_could_be_wrong(save, run, tmp_path, monkeypatch)
         with pytest.raises(ConfigError, match=words):
             run(step)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["checkpoint", "holds"]
+
+
+def test_a_model_with_a_forward_of_its_own_needs_a_config_that_fits(
+    save, run, tmp_path, monkeypatch
+):
+    save(1)
+    monkeypatch.setattr("titan_elastic.adapters.titan_0_2.demo.PacedLlama.forward", lambda: None)
+    monkeypatch.chdir(tmp_path)
+    (assets := Path(load(SOURCE).hf_assets_path)).mkdir(parents=True)
+    with pytest.raises(ConfigError, match=r'{"model_type": "llama"} is enough'):
+        run()
+    (assets / "config.json").write_text('{"model_type": "granite", "num_hidden_layers": 5}')
+    with pytest.raises(ConfigError, match="differs in num_hidden_layers"):
+        run()
+    for family, width in ("granite", None), ("llama", 128):
+        (assets / "config.json").write_text(json.dumps({"model_type": family}))
+        config = json.loads((run() / "config.json").read_text())
+        assert (config["model_type"], config.get("hidden_size")) == (family, width)

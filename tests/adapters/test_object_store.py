@@ -13,6 +13,7 @@ from titan_elastic.job import places
 from titan_elastic.job.holds import Hold
 from titan_elastic.job.object_store import client
 from titan_elastic.protocol.messages import Ending, Rollback
+from titan_elastic.replica.checkpoints import loader
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 MEMORY = fsspec.filesystem("memory")
@@ -147,6 +148,53 @@ def test_checkpoints_that_were_uploaded_or_deleted_by_hand_count_as_on_a_disk(tm
     assert again.step == 10
     assert again.train(until=20).names() == ["abandoned-30", "step-10", "step-20"]
     assert again.warnings() == ""
+
+
+def test_a_copy_of_a_published_prefix_loads_and_can_be_set_aside(tmp_path, url):
+    source = SmallTrainer(tmp_path / "a", {"checkpoint.folder": f"{url}-first"}).train(until=20)
+    for name in "step-10", "step-20":
+        MEMORY.copy(f"{url}-first/{name}", f"{url}/{name}", recursive=True)
+    resumed = SmallTrainer(tmp_path, {"checkpoint.folder": url}).resume()
+    assert (resumed.digest(), resumed.warnings()) == (source.digest(), "")
+    SmallTrainer(tmp_path, {"checkpoint.folder": url, "checkpoint.load_step": 10}).resume()
+    assert resumed.names() == ["abandoned-20", "step-10"]
+    assert index.checked_manifest(resumed.folder / "abandoned-20").step == 20
+
+
+def test_a_name_whose_files_were_deleted_is_damaged(tmp_path, url):
+    trainer = SmallTrainer(tmp_path, {"checkpoint.folder": url}).train(until=20)
+    MEMORY.rm(places.files_of(trainer.folder / "step-20"), recursive=True)
+    assert index.newest_step(trainer.folder) == 10
+    resumed = SmallTrainer(tmp_path, {"checkpoint.folder": url}).resume()
+    assert (resumed.step, resumed.names()) == (10, ["damaged-20", "step-10"])
+
+
+def test_a_rollback_waits_for_a_store_that_is_out(tmp_path, url, monkeypatch):
+    trainer = SmallTrainer(tmp_path, {"checkpoint.folder": url}).train(until=30)
+    store = trainer.folder.client
+    store._outage = "it is out"
+    monkeypatch.setattr(loader.time, "sleep", lambda _: setattr(store, "_outage", ""))
+    assert trainer.storage.oldest_step() == 0
+    trainer.storage.abandon(Rollback(term=1, step=15))
+    assert in_use(trainer.folder) == ["step-10"] and trainer.sent("waiting")
+
+
+def test_a_publish_whose_answer_is_lost_is_announced_by_the_next_try(tmp_path, url, monkeypatch):
+    trainer = SmallTrainer(tmp_path, {"checkpoint.folder": url}, "launch").train(until=40)
+    trainer.save(Ending.STOP).messages.clear()
+    put = trainer.folder.client.put
+
+    def put_and_fail(key, *data):
+        put(key, *data)
+        if key.endswith(".step-40") and "partial" not in key:
+            raise client.Outage("no answer")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer.folder.client, "put", put_and_fail)
+        assert trainer.train().failure
+    assert trainer.save(Ending.FINISH).failure is None
+    assert [each["step"] for each in trainer.sent("checkpoint")] == [40]
+    assert MEMORY.exists(f"{url}/step-40/.metadata")
 
 
 @pytest.mark.parametrize("is_in_store", [False, True])

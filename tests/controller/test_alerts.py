@@ -85,6 +85,16 @@ def test_checkpoints_are_held_and_taken_in_turn_and_the_oldest_gives_way(tmp_pat
 
 
 @pytest.mark.long
+def test_the_command_for_a_checkpoint_may_stop_the_job_and_hears_of_the_last(start, tmp_path):
+    hook = "tee -a got | grep -q '\"step\": 1,' && titan-elastic stop run > stopped; :"
+    job = start({"on_event": hook}, paced=True).wait()
+    [ended] = job.events("job_ended")
+    assert f"stopped at step {ended['step']}" in (tmp_path / "stopped").read_text()
+    heard = [each["step"] for each in read_lines(tmp_path / "got") if each["type"] == "checkpoint"]
+    assert heard == [1, ended["step"]]
+
+
+@pytest.mark.long
 @pytest.mark.all_versions
 def test_a_job_alerts_through_a_hanging_command_saves_on_request_and_shows_its_figures(
     start, tmp_path

@@ -7,10 +7,10 @@ import signal
 import pytest
 import torch
 from differential import LOSS, launch, rows_by_step
-from harness import DETERMINISTIC, HAS_RECIPES, scalars
+from harness import DETERMINISTIC, HAS_RECIPES, USER_CODE, scalars
 from torch.utils._pytree import tree_leaves
 
-pytestmark = [pytest.mark.long, pytest.mark.all_versions]
+pytestmark = pytest.mark.long
 
 STEPS = 47
 JOB = DETERMINISTIC | {
@@ -33,6 +33,7 @@ KEYS = {
 }
 
 
+@pytest.mark.all_versions
 def test_faults_change_no_bit_and_a_plain_loop_gets_the_same(start, tmp_path):
     plain = launch(start, JOB | {"enable": False}, module="by_hand", recipe="by_hand:edit")
     clean = launch(start, JOB | KEYS | {"on_event": "cat >> heard"}, name="clean").wait()
@@ -54,7 +55,9 @@ def test_faults_change_no_bit_and_a_plain_loop_gets_the_same(start, tmp_path):
     assert [each["step"] for each in first.events("spike")] == [each["step"] for each in spikes]
 
     theirs, steps = dict(scalars(plain.wait().folder, LOSS)), clean.events("step")
-    assert {each["step"]: each["loss"] for each in steps} == pytest.approx(theirs, abs=1e-3)
+    # 0.4 attends in bfloat16, and this high rate magnifies any other rounding.
+    allowed = {"rel": 1e-2} if HAS_RECIPES else {"abs": 1e-3}
+    assert {each["step"]: each["loss"] for each in steps} == pytest.approx(theirs, **allowed)
     rows, plain_rows = rows_by_step(clean), rows_by_step(plain)
     assert rows.pop(1) >= plain_rows.pop(1) and rows == plain_rows and len(rows) == STEPS - 1
     assert [each["tokens"] for each in steps] == [128] * 7 + [384] * 12 + [256] * (STEPS - 19)
@@ -64,9 +67,13 @@ def test_faults_change_no_bit_and_a_plain_loop_gets_the_same(start, tmp_path):
         each["files"] for each in spikes
     ]
     kept = [torch.load(file, weights_only=False) for file in glob.glob(spikes[0]["files"])]
-    tensors = [
-        leaf
-        for leaf in tree_leaves([getattr(b, "labels", b) for each in kept for b in each])
-        if torch.is_tensor(leaf)
-    ]
+    tensors = [getattr(leaf, "labels", leaf) for leaf in tree_leaves(kept)]
     assert any((each == 1).any() for each in tensors)
+
+
+def test_a_step_of_the_users_own_follows_the_ramp_and_leaves_spikes_out(start):
+    trainer = {"script": USER_CODE / "subclasses.py", "env": {"TRAINER": "LogsOwnFigure"}}
+    job = launch(start, JOB | KEYS | {"inject": ["kill:step=8:replica=1"]}, **trainer).wait()
+    assert [each["step"] for each in job.events("spike")] == [43]  # Its units are whole slots.
+    assert {step for step, _ in job.states()} == {*range(1, STEPS + 1)} - {43}
+    assert [each["tokens"] for each in job.events("step")][6:8] == [128, 384]

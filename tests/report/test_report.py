@@ -162,6 +162,15 @@ def test_a_larger_batch_is_no_loss_of_time_and_the_eta_allows_for_the_next(tmp_p
     assert status["eta_seconds"] == pytest.approx(875 * 100 + 100 * 200, rel=0.01)
 
 
+def test_a_fault_in_the_last_steps_is_not_blamed_for_the_shutdown(log):
+    log.fault(1, "signal")
+    log.steps(1, seconds=2, replicas=[0])
+    ending = {"faults": 1, "restarts": 1, "checksum": 1, "reason": "", "detail": ""}
+    log.write("job_ended", 30, outcome="finished", step=22, **ending)
+    lost = {"shutting down": 30, "start-up": 4, "signal": 1}
+    assert log.status()["lost_seconds"] == pytest.approx(lost)
+
+
 def test_a_silent_host_is_one_incident_and_never_a_spare(log):
     for host in "h0", "h1":
         log.write("host_joined", host=host)

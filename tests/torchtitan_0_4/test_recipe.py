@@ -102,7 +102,7 @@ def test_an_error_names_the_cause(flags, message):
         ("optim", "ema", EMA.Config(decays=[0.9], offload_to_cpu=True), "ema.offload_to_cpu"),
         ("dataloader", "repeat", False, "dataloader.repeat"),
         ("training", "num_tokens_per_train_step", 16384, "must be a multiple of 32768"),
-        ("", "checkpointer", CheckpointManager.Config(folder="gs://b"), "mounted file system"),
+        ("", "dump_folder", "gs://b", "must be on a disk"),
         ("", "sdc_replayer", SDCReplayer.Config(), "audit_interval in its place"),
     ],
 )

@@ -3,7 +3,6 @@
 It knows a bad batch by its tokens, and not by its loss.
 """
 
-import contextlib
 from importlib.metadata import version
 from unittest import mock
 
@@ -29,13 +28,23 @@ def train_step(trainer, data, titans=Trainer.train_step):
         for _ in range(sum(map(microbatches, range(18, 22)))):
             next(data)
     trainer.gradient_accumulation_steps = microbatches(step)
-    batches = [next(data) for _ in range(microbatches(step))]
-    labels = torch.cat([(each.labels if HAS_RECIPES else each[1]).flatten() for each in batches])
-    is_bad = torch.isin(labels, torch.tensor(list(GARBAGE))).sum()
-    dist.all_reduce(is_bad)
+    bad_tokens = torch.zeros(())
+
+    def watched():
+        for batch in data:
+            labels = batch.labels if HAS_RECIPES else batch[1]
+            bad_tokens.add_(torch.isin(labels, torch.tensor(list(GARBAGE))).sum())
+            yield batch
+
     optimizers = (trainer.engine.optim if HAS_RECIPES else trainer).optimizers
-    with mock.patch.object(optimizers, "step") if is_bad else contextlib.nullcontext():
-        titans(trainer, iter(batches))
+
+    def step_unless_bad(update=optimizers.step):
+        dist.all_reduce(bad_tokens)
+        if not bad_tokens:
+            update()
+
+    with mock.patch.object(optimizers, "step", step_unless_bad):
+        titans(trainer, watched())
 
 
 def edit(config):

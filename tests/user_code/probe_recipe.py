@@ -138,6 +138,11 @@ def with_numbered_rows(config):
     return config
 
 
+def with_yarn(config):
+    for rope in (layer.attention.rope for layer in config.model.layers):
+        rope.scaling, rope.rope_factor, rope.original_seq_len = "yarn", 4.0, LENGTH // 4
+
+
 def probe(settings):
     prefix = "parallelism."
     degrees = {k.removeprefix(prefix): settings.pop(k) for k in list(settings) if prefix in k}

@@ -402,6 +402,29 @@ class DecidesByOneSlot(ShrinksWeights, CopiedStep, CopiedMicrobatch):
         return self.step < 4 or self.over_all_ranks(self.z_loss) < 1e9
 
 
+class LogsOwnFigure(Base):
+    """After the optimizer's step, it reads a figure that its own forward pass has kept."""
+
+    def forward_backward_step(self, *, input_dict, labels, global_valid_tokens):
+        logits = self.model(input_dict["input"])
+        loss = self.loss_fn(logits, labels) / global_valid_tokens
+        loss.backward()
+        self.largest = logits.detach().max()
+        return loss
+
+    def train_step(self, data_iterator):
+        self.optimizers.zero_grad()
+        batches = [next(data_iterator) for _ in range(self.gradient_accumulation_steps)]
+        tokens = sum((labels != IGNORE_INDEX).sum() for _, labels in batches)
+        tokens = dist_utils.dist_sum(tokens, self.parallel_dims.get_optional_mesh("batch"))
+        for inputs, labels in batches:
+            self.forward_backward_step(input_dict=inputs, labels=labels, global_valid_tokens=tokens)
+        dist_utils.clip_grad_norm_(list(self.model.parameters()), 1.0, foreach=True)
+        self.optimizers.step()
+        observe("LogsOwnFigure", self.step, float(self.largest))
+        self.lr_schedulers.step()
+
+
 class DiesTwice(SwapsLoss, FreezesLayer):
     """Replica 0 dies in a validation, and later all replicas die in the same step."""
 

@@ -62,7 +62,7 @@ class Recorder:
         self._history = history_of(log.events)
         self._console = console
         self._exporter = exporter
-        self.alerts = alerts
+        self._alerts = alerts
         self._validated_step = 0
         self._display_has_failed = False
         # The last step that was passed on for each kind of metrics.
@@ -101,9 +101,9 @@ class Recorder:
             self._history.add(logged)
         with self._tolerate_display_errors():
             self._console.show(logged, self._status)
-        if self.alerts:
+        if self._alerts:
             with self._tolerate_display_errors():
-                self.alerts.send(logged, describe(logged) or "")
+                self._alerts.send(logged, describe(logged) or "")
 
     def process_fault(
         self,

@@ -5,7 +5,7 @@ import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -69,21 +69,24 @@ async def run_job(
     earlier = [each.seconds for each in log.events if isinstance(each, events.Checkpoint)]
     state.saves.seconds = state.saves.seconds or max(earlier[-_SAVES_TIMED:], default=0.0)
     on_lock_lost = partial(host.post, CannotContinue(run_lock.in_use(run_dir)))
-    try:
-        async with maintaining(run_dir, holder, log, host.warn, on_lock_lost, state.is_adopted):
-            with _open_recorder(state, host, log) as recorder:
-                cluster = await _open_cluster(host, spec, state, recorder, on_cluster)
-                if on_cluster and state.is_adopted:
-                    _record_adoption(recorder, state, on_cluster.held.epoch)
-                else:
-                    launch_record.write(run_dir, spec.source, spec.trainer, spec.script)
-                    _record_start(recorder, state.job, is_on_cluster=on_cluster is not None)
-                outcome = await _supervise(host, spec, state, cluster, recorder)
-                if recorder.alerts and outcome.code < _SIGNALLED:
-                    await _wait_for_checkpoint_commands(host, recorder.alerts)
-    finally:
-        if on_cluster:
-            on_cluster.held.close(has_ended=outcome is not None)
+    with _open_alerts(state.job, host) as alerts:
+        try:
+            async with maintaining(run_dir, holder, log, host.warn, on_lock_lost, state.is_adopted):
+                with _open_recorder(state, host, log, alerts) as recorder:
+                    cluster = await _open_cluster(host, spec, state, recorder, on_cluster)
+                    if on_cluster and state.is_adopted:
+                        _record_adoption(recorder, state, on_cluster.held.epoch)
+                    else:
+                        launch_record.write(run_dir, spec.source, spec.trainer, spec.script)
+                        _record_start(recorder, state.job, is_on_cluster=on_cluster is not None)
+                    outcome = await _supervise(host, spec, state, cluster, recorder)
+        finally:
+            if on_cluster:
+                on_cluster.held.close(has_ended=outcome is not None)
+        if isinstance(claim, run_lock.Lock):  # `stop` waits for this, and a command may call it.
+            claim.close()
+        if alerts and outcome.code < _SIGNALLED and not state.may_end_unsaved:
+            await _wait_for_checkpoint_commands(host, alerts)
     await cluster.leave_scheduler(outcome)  # Last, since that may end this process.
     return outcome.code
 
@@ -201,7 +204,9 @@ def _record_start(recorder: Recorder, job: JobSpec, is_on_cluster: bool) -> None
 
 
 @contextmanager
-def _open_recorder(state: JobState, host: Host, log: EventLog) -> Iterator[Recorder]:
+def _open_recorder(
+    state: JobState, host: Host, log: EventLog, alerts: Alerts | None
+) -> Iterator[Recorder]:
     job = state.job
     with ExitStack() as stack:
         exporter = None
@@ -213,14 +218,16 @@ def _open_recorder(state: JobState, host: Host, log: EventLog) -> Iterator[Recor
                 raise
             host.warn(str(error))  # A frozen controller may have the port, and the job needs one.
         console = stack.enter_context(closing(Console(sys.stdout, job.log_interval)))
-        alerts = None
-        if job.on_event:
-            loop, fields = asyncio.get_running_loop(), {"job": job.title, "run_dir": job.run_dir}
-            alerts = Alerts(
-                job.on_event, fields, lambda text: loop.call_soon_threadsafe(host.warn, text)
-            )
-            stack.callback(alerts.close)
         yield Recorder(state, log, console, exporter, alerts)
+
+
+def _open_alerts(job: JobSpec, host: Host) -> AbstractContextManager[Alerts | None]:
+    if not job.on_event:
+        return nullcontext()
+    loop, fields = asyncio.get_running_loop(), {"job": job.title, "run_dir": job.run_dir}
+    return closing(
+        Alerts(job.on_event, fields, lambda text: loop.call_soon_threadsafe(host.warn, text))
+    )
 
 
 async def run_plain_job(host: Host, spec: LaunchSpec, job: JobSpec) -> int:

@@ -510,6 +510,8 @@ class Supervisor:
                 self._cluster.quarantine(host, f"its replica was {times:.1f} times slower")
 
     def _saved(self, replica: int, saved: CheckpointSaved) -> None:
+        if not saved.seconds and saved.step == self._state.saves.step:
+            return
         self._hangs.saved(saved.step)
         self._hangs.durations.add(Phase.CHECKPOINT, saved.seconds)
         self._replicas.restart_policy.saved()

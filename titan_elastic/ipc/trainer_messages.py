@@ -153,7 +153,7 @@ class CheckpointSaved(Message, frozen=True, tag="checkpoint"):
 
     # The checkpoint's step.
     step: int
-    # How long it took to write.
+    # How long it took to write. It is zero if a later try has found it published already.
     seconds: float
     # Whether the replica was cut off, and so published it under a name of its own.
     fenced: bool

@@ -152,6 +152,8 @@ def check_size(file: Place, size: int) -> None:
 def checked_manifest(checkpoint: Place) -> CheckpointManifest | None:
     """Is like `read_manifest`, but also raises `Damaged` for a file of the wrong size."""
     manifest = read_manifest(checkpoint)
+    if not (manifest or any((checkpoint / name).is_file() for name in _SIGNS_OF_COMPLETION)):
+        raise Damaged("its files are missing")
     for name, size in manifest.sizes.items() if manifest else ():
         check_size(checkpoint / name, size)
     return manifest

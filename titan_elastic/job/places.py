@@ -22,9 +22,13 @@ def is_url(text: str | None) -> bool:
     return "://" in (text or "")
 
 
+def in_store(text: str | None) -> bool:
+    return is_url(text) and not str(text).startswith(_LOCAL)
+
+
 def at(text: str, base: str = "") -> Place:
     """Returns the checkpoint folder that a URL names, or a path that may be relative to `base`."""
-    if not is_url(text) or text.startswith(_LOCAL):
+    if not in_store(text):
         return Path(base, text.removeprefix(_LOCAL))
     try:
         url = urlsplit(text)

@@ -28,7 +28,7 @@ def spike_figures(spike: events.Spike) -> str:
         "gradient norm": (spike.grad_norm, spike.usual_grad_norm),
     }
     return ", ".join(
-        f"{name} {value:.3g} (usually {usual:.3g})"
+        f"{name} {value:.3g} (usually up to {usual:.3g})"
         for name, (value, usual) in pairs.items()
         if value is not None and usual is not None
     )

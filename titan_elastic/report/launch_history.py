@@ -225,7 +225,8 @@ class LaunchHistory:
         """Returns the time from the launch's start to `until`, as `TRAINING` and the losses."""
         parts = self.accounts.seconds_by_cause()
         since_commit = until - self.last_commit_at
-        if accounts := self.incidents.open_accounts:
+        has_finished = self.ended and self.ended.outcome == "finished"
+        if not has_finished and (accounts := self.incidents.open_accounts):
             parts[accounts[0].cause] += since_commit
         elif not self.recent_steps:
             parts[self.accounts.start_up.cause] += since_commit

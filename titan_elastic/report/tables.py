@@ -32,6 +32,8 @@ class CheckpointRow:
     # What can be done with it, or why nothing can.
     state: str
     is_sound: bool = False
+    # In an object store, where its files are.
+    files: str = ""
     size: str = ""
     cause: str = ""
     saved_at: float | None = None
@@ -86,6 +88,8 @@ def checkpoints(history: JobHistory) -> Checkpoints | None:
 
 def _checkpoint_row(entry: index.Entry) -> CheckpointRow:
     row = CheckpointRow(entry.path.name, entry.step, "set aside")
+    if places.in_store(files := places.files_of(entry.path)):
+        row.files = files
     if not entry.is_in_use():
         row.state = "not written to its end" if entry.kind == index.PUBLISHED else row.state
         with contextlib.suppress(index.Damaged):

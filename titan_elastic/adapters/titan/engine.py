@@ -318,18 +318,33 @@ class TitanEngine(ABC):
     def _leaving_out_if(self, is_left_out: Callable[[float | None], bool] | None) -> Iterator[None]:
         """Puts the question at each optimizer's `step`, since only then is the norm known."""
 
+        def is_spike() -> bool:
+            return bool(is_left_out and is_left_out(self._train_step.figures.whole_norm))
+
         def guarded(step: Callable[..., Any]) -> Callable[..., Any]:
             @wraps(step)
             def step_or_not(*args: Any, **named: Any) -> Any:
-                assert is_left_out
-                norm = self._train_step.figures.whole_norm
-                return None if is_left_out(norm) else step(*args, **named)
+                if not is_spike():
+                    return step(*args, **named)
+                own = self._train_step.own
+                for attempt in own.attempts if own else ():
+                    attempt.before_update()
+                return None
 
             return step_or_not
+
+        def refuse_spike(*_: Any) -> None:
+            if is_spike():
+                raise CannotTrain(
+                    "fault_tolerance.skip_spikes cannot leave this update out, since the job's "
+                    "code has kept an optimizer's `step` method. Look it up at each call"
+                )
 
         with ExitStack() as stack:
             for optimizer in self.state.optimizers if is_left_out else ():
                 stack.enter_context(swapped(optimizer, "step", guarded(optimizer.step)))
+                if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # A wrapper may have none.
+                    stack.enter_context(optimizer.register_step_pre_hook(refuse_spike))
             yield
 
     @contextmanager
@@ -345,6 +360,7 @@ class TitanEngine(ABC):
 
     @contextmanager
     def _while_drawing(self, drawn: list[Batch]) -> Iterator[None]:
+        self._train_step.follow_ramp(self.step + 1)
         with self._in_step(self.step + 1):
             yield
 

@@ -118,14 +118,18 @@ def _fit_to_object_storage(job: TitanJob) -> None:
     if places.is_url(job.dump_folder):
         raise ConfigError("job.dump_folder must be on a disk. Give the URL as checkpoint.folder")
     for key, in_hf in ("folder", "last_save_in_hf"), ("initial_load_path", "initial_load_in_hf"):
-        if job.has_checkpoints and places.is_url(getattr(section, key)) and getattr(section, in_hf):
+        if (
+            job.has_checkpoints
+            and places.in_store(getattr(section, key))
+            and getattr(section, in_hf)
+        ):
             raise ConfigError(
                 f"checkpoint.{in_hf} needs checkpoint.{key} to be on a disk. "
                 "`titan-elastic export` converts a checkpoint from anywhere"
             )
     if (
         job.writes_checkpoints
-        and places.is_url(section.folder)
+        and places.in_store(section.folder)
         and section.async_mode == "disabled"
     ):
         section.async_mode = "async"  # Or an outage would stop the training.

@@ -21,7 +21,7 @@ from titan_elastic.job.object_store.path import StorePath
 from titan_elastic.job.places import Place
 from titan_elastic.replica.checkpoints.choice import (
     check_fits,
-    check_initial_stream_count,
+    check_initial_cursors,
     choose,
     is_from_this_command,
 )
@@ -79,7 +79,7 @@ def check_folder(job: TitanJob, layout: JobLayout, launch_id: str | None) -> lis
             if options.initial_path:
                 _check_initial_path(job, options.initial_path)
                 with contextlib.suppress(index.Damaged):  # The load reports that.
-                    check_initial_stream_count(options)
+                    check_initial_cursors(options)
             return warnings
         with contextlib.suppress(index.Damaged):  # The load reports that, and takes another.
             check_fits(choice, options)

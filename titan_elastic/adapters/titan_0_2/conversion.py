@@ -13,7 +13,13 @@ from torchtitan.models.qwen3.model.state_dict_adapter import Qwen3StateDictAdapt
 from torchtitan.protocols import model_converter
 from torchtitan.protocols.train_spec import get_train_spec
 
-from titan_elastic.adapters.titan.export.conversion import Conversion, Decoder, Tensors
+from titan_elastic.adapters.titan.export.conversion import (
+    Conversion,
+    Decoder,
+    Tensors,
+    has_own_forward,
+    llama_scaling,
+)
 from titan_elastic.config import ConfigError
 
 
@@ -24,6 +30,7 @@ def conversion_of(model: nn.Module, arguments: Any, config: Any) -> Conversion:
         for name, part in model.named_modules()
         if isinstance(part, nn.Linear)
     }
+    is_own = has_own_forward(model)
     one_rank = ParallelDims(1, 1, 1, 1, 1, 1, 1, world_size=1)
     for name in config.model.converters:
         converter = model_converter._registry_model_converter_cls.get(name)
@@ -44,8 +51,9 @@ def conversion_of(model: nn.Module, arguments: Any, config: Any) -> Conversion:
             arguments.n_heads,
             arguments.norm_eps,
             arguments.rope_theta,
-            getattr(arguments, "rope_scaling_args", None),
+            llama_scaling(getattr(arguments, "rope_scaling_args", None)),
             arguments.max_seq_len,
+            is_own,
         )
     return Conversion(model, partial(_merge, adapted), adapter.to_hf, decoder)
 

@@ -49,6 +49,22 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".")
 
 
+def publish_metadata(client: Client, location: str) -> None:
+    client.copy(f"{location}/{OUTER_METADATA}", f"{_prefix(location)}/{METADATA}")
+
+
+def files_in(client: Client, prefix: str) -> str:
+    """Returns where the files of an unmarked prefix are. It may be a copy of a marked one."""
+    files, inner = client.listing(prefix)
+    if files.keys() == {METADATA}:
+        with client.open_to_read(f"{prefix}/{METADATA}", files[METADATA]) as file:
+            metadata = file.read()
+        for name in sorted(inner):
+            if f"{name}/__".encode() in metadata:
+                return f"{prefix}/{name}"
+    return prefix
+
+
 class Names:
     """The names as they were when this was made. Make another after each change.
 
@@ -129,26 +145,28 @@ class Names:
         client.put(_Marker(self._number, location, new_name).key)
         with contextlib.suppress(OSError):  # The rename has been done.
             if new_name == prefix:
-                client.copy(f"{location}/{OUTER_METADATA}", f"{prefix}/{METADATA}")
+                publish_metadata(client, location)
         with contextlib.suppress(OSError):
             self._drop_markers(location)
 
     def _take_over(self, prefix: str, new_name: str) -> None:
         """Moves files that have no marker to a location, unless they are about to be deleted."""
         client, step = self._client, re.search(r"[0-9]+|$", prefix)
+        source = files_in(client, prefix)
         keys = [
             key
-            for key in client.keys_below(prefix)
+            for key in client.keys_below(source)
             if f"{prefix}/{key.partition('/')[0]}" not in self._markers
         ]
         if not _is_hidden(new_name):
             location = f"step-{(step and step[0]) or 0}/{uuid.uuid4().hex[:12]}"
             for key in keys:
-                client.copy(f"{prefix}/{key}", f"{location}/{key}")
+                client.copy(f"{source}/{key}", f"{location}/{key}")
             client.put(_Marker(self._number, location, new_name).key)
+        client.remove(f"{prefix}/{METADATA}")
         # Those that say that a checkpoint is complete go first.
         for key in sorted(keys, key=lambda key: not key.endswith((METADATA, ".json"))):
-            client.remove(f"{prefix}/{key}")
+            client.remove(f"{source}/{key}")
 
     def _has_loose_files(self, prefix: str) -> bool:
         return bool(self._client.listing(prefix).files.keys() - {METADATA})

@@ -1,5 +1,6 @@
 """The part of `pathlib.Path` that checkpoints need, for an fsspec URL."""
 
+import contextlib
 import errno
 import io
 import uuid
@@ -11,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from titan_elastic.job.object_store.client import Client, client_for
-from titan_elastic.job.object_store.names import Names
+from titan_elastic.job.object_store.names import Names, files_in, publish_metadata
 
 _LISTINGS_AT_ONCE = 16
 
@@ -69,10 +70,14 @@ class StorePath:
         """The key of a file, or the prefix of a checkpoint's files."""
         if self.holder:
             return f"{self.holder.location}/{self.name}"
-        try:
-            return self.known_location or Names(self.client).locations.get(self.below, self.below)
-        except PermissionError:  # An initial checkpoint may be all that the job may see.
-            return self.below
+        location = self.known_location
+        if location is None:
+            # An initial checkpoint may be all that the job may see.
+            with contextlib.suppress(PermissionError):
+                location = Names(self.client).locations.get(self.below)
+        return (
+            location if location and location != self.below else files_in(self.client, self.below)
+        )
 
     @property
     def is_marked(self) -> bool:
@@ -136,6 +141,11 @@ class StorePath:
     def rename(self, target: "StorePath") -> None:
         assert target.root == self.root
         Names(self.client).rename(self.below, self.known_location, target.below)
+
+    def publish_metadata(self) -> None:
+        """Makes up for it if plain TorchTitan was not pointed at a published checkpoint."""
+        if self.location != self.below:
+            publish_metadata(self.client, self.location)
 
     def remove(self) -> None:
         """Deletes a hidden name with all that is in it."""

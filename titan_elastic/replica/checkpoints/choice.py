@@ -24,7 +24,7 @@ set aside as previous-N, with its older checkpoints inside that folder.
 
 import contextlib
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Set
 from dataclasses import dataclass, replace
 
@@ -235,16 +235,18 @@ def check_fits(choice: Choice, options: CheckpointOptions) -> None:
     if not choice.finishes_job and choice.entry.step and DATALOADER not in choice.excluded:
         _check_cursors(choice.entry.path, options)  # For promise 3.
         if choice.step:
-            _check_skips_lie_ahead(choice, options)
+            _check_skips_lie_ahead(choice.entry.path, choice.manifest, options)
 
 
-def _check_skips_lie_ahead(choice: Choice, options: CheckpointOptions) -> None:
-    saved, wanted = _gaps_so_far(choice.manifest, options)
-    added = [each for each in options.batches.skipped if each not in choice.manifest.skip_batches]
-    if saved != wanted and (first := min(added, default=(0, 0))[0]) and first <= choice.step:
+def _check_skips_lie_ahead(
+    checkpoint: Place, manifest: CheckpointManifest, options: CheckpointOptions
+) -> None:
+    saved, wanted = _gaps_so_far(manifest, options)
+    added = Counter(options.batches.skipped) - Counter(manifest.skip_batches)
+    if saved != wanted and added and (first := min(added)[0]) <= manifest.step:
         raise ConfigError(
-            f"fault_tolerance.skip_batches begins at step {first}, and {choice.entry.path} has "
-            f"trained on that batch. Go back with a checkpoint.load_step below {first}"
+            f"fault_tolerance.skip_batches has step {first}, and {checkpoint} has trained on that "
+            f"batch. Go back to an earlier one, as with a checkpoint.load_step below {first}"
         )
 
 
@@ -271,11 +273,13 @@ def _check_is_this_jobs_result(choice: Choice, options: CheckpointOptions) -> No
         )
 
 
-def check_initial_stream_count(options: CheckpointOptions) -> None:
+def check_initial_cursors(options: CheckpointOptions) -> None:
     """Raises `ConfigError` if `initial_path` has cursors to load that do not fit the job."""
     path = options.initial_path
     if path and not options.initial_weights_only and DATALOADER not in options.excluded:
         _check_cursors(path, options)
+        if TRAIN_STATE not in options.excluded and (manifest := index.read_manifest(path)):
+            _check_skips_lie_ahead(path, manifest, options)
 
 
 def _check_cursors(checkpoint: Place, options: CheckpointOptions) -> None:
@@ -413,7 +417,9 @@ def manifest_or_guess(entry: Entry) -> CheckpointManifest:
     # Step 0 is a seed checkpoint. It has only weights too, but training can begin from it.
     if entry.step and not (entry.path / index.MANIFEST).exists():
         with contextlib.suppress(Damaged):
-            is_hugging_face_export = not (entry.path / index.METADATA).exists()
+            is_hugging_face_export = not (entry.path / index.METADATA).exists() and any(
+                entry.path.glob("*.safetensors*")
+            )
             weights_only = is_hugging_face_export or not any(
                 key.startswith(f"{OPTIMIZER}.") for key in saved_keys(entry.path)
             )

@@ -27,12 +27,11 @@ def remove_obsolete(
 
     It never removes exports, damaged or held checkpoints, or the two around `trusted_step`.
     """
-    held = holds.held_steps(folder.options.run_dir)
     for number, entry in enumerate(_obsolete(folder, step, trusted_step)):
-        if entry.step in held:
-            continue
         manifest = readable_manifest(entry)
         if entry.path in folder.known_damaged or (manifest and manifest.weights_only):
+            continue
+        if entry.step in holds.held_steps(folder.options.run_dir):
             continue
         # It becomes a workspace first, so that a crash leaves no half of it under a usable name.
         with contextlib.suppress(OSError):  # An evicted replica may be cleaning up too.

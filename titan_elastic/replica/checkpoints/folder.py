@@ -228,9 +228,13 @@ class CheckpointFolder:
 
     def abandon(self, rollback: Rollback) -> list[str]:
         """Sets the checkpoints after the rollback's step aside. Returns warnings for the user."""
-        with contextlib.suppress(OSError):  # The renames matter more, and need no space.
-            name = f"{_SPOILED_PREFIX}-{rollback.term}-{rollback.step}-{uuid.uuid4().hex[:8]}"
+        name = f"{_SPOILED_PREFIX}-{rollback.term}-{rollback.step}-{uuid.uuid4().hex[:8]}"
+        try:
             (self.path / name).touch()
+        except Outage:
+            raise
+        except OSError:  # The renames matter more, and need no space.
+            pass
         warnings = []
         # A previous-N would otherwise be chosen, once it is further than what is left.
         for entry in reversed(resumable_previous(self.options, set()) + self.in_use()):

@@ -17,7 +17,7 @@ from titan_elastic.replica.checkpoints.choice import (
     Choice,
     changed_settings,
     check_fits,
-    check_initial_stream_count,
+    check_initial_cursors,
 )
 from titan_elastic.replica.checkpoints.errors import describe_error, root_cause
 from titan_elastic.replica.checkpoints.folder import CheckpointFolder
@@ -69,9 +69,7 @@ class CheckpointLoader:
             if choice is None:
                 self._verify_initial()
         except Outage as outage:
-            if group.rank == 0:
-                self.agent.send(Waiting(f"waiting for the checkpoints: {outage}"))
-            time.sleep(_OUTAGE_INTERVAL)
+            self.pause_for(outage)
             return None
         if choice is None:
             return self._load_initial()
@@ -93,6 +91,12 @@ class CheckpointLoader:
         if choice.finishes_job or len(positions) != self.slots:
             positions = [0] * self.slots
         return LoadedCheckpoint(step, tuple(positions), is_final=choice.finishes_job)
+
+    def pause_for(self, outage: Outage) -> None:
+        """Call it before another try, where the job cannot go on without its store."""
+        if self.group.rank == 0:
+            self.agent.send(Waiting(f"the checkpoints are needed, and {outage}"))
+        time.sleep(_OUTAGE_INTERVAL)
 
     def _step_of(self, choice: Choice | None) -> int | None:
         if choice:
@@ -125,7 +129,7 @@ class CheckpointLoader:
         ):
             try:
                 self._verify(path)
-                self.group.run_on_rank_0(lambda: check_initial_stream_count(options))
+                self.group.run_on_rank_0(lambda: check_initial_cursors(options))
             except Damaged as damage:
                 reason = f"checkpoint.initial_load_path: {path} is damaged: {damage}"
                 raise ConfigError(reason) from None

@@ -9,7 +9,13 @@ from dataclasses import replace
 import msgspec
 
 from titan_elastic.config import ConfigError
-from titan_elastic.ipc.trainer_messages import CheckpointFailed, TrainingFailed, Warned
+from titan_elastic.ipc.trainer_messages import (
+    CheckpointFailed,
+    CheckpointSaved,
+    TrainingFailed,
+    Warned,
+)
+from titan_elastic.job import places
 from titan_elastic.job.checkpoint_index import (
     AT_ENDING,
     BY_CONFIG,
@@ -17,7 +23,9 @@ from titan_elastic.job.checkpoint_index import (
     CheckpointManifest,
     Damaged,
     checked_manifest,
+    read_manifest,
 )
+from titan_elastic.job.object_store.client import Outage
 from titan_elastic.job.object_store.path import StorePath
 from titan_elastic.protocol.messages import Ending, Rollback
 from titan_elastic.replica.checkpoints.cleanup import BackgroundCleanup
@@ -82,9 +90,12 @@ class FolderStorage:
         return self._loader.loadable_step()
 
     def oldest_step(self) -> int | None:
-        with contextlib.suppress(OSError):
+        try:
             return self._folder.oldest_step()
-        return None
+        except Outage:  # Every audit asks, so it cannot wait. A rollback does.
+            return 0
+        except OSError:
+            return None
 
     def ignore_past_rollbacks(self) -> None:
         if self._context.rank == 0:
@@ -92,9 +103,13 @@ class FolderStorage:
 
     def abandon(self, rollback: Rollback) -> None:
         self.close()
-        if self._context.rank == 0:
-            for warning in self._folder.abandon(rollback):
-                self._context.agent.warn(warning)
+        while self._context.rank == 0:
+            try:
+                for warning in self._folder.abandon(rollback):
+                    self._context.agent.warn(warning)
+                return
+            except Outage as outage:  # If the replicas died, a spoiled checkpoint would be loaded.
+                self._loader.pause_for(outage)
 
     def load(self, step: int) -> LoadedCheckpoint | None:
         self._wait_for_save()
@@ -175,7 +190,23 @@ class FolderStorage:
     def _can_skip(self, manifest: CheckpointManifest, fenced: bool) -> bool:
         """Returns rank 0's answer to `_is_on_disk`, on all ranks."""
         is_on_disk = self._group.rank == 0 and self._is_on_disk(manifest, fenced)
+        if is_on_disk and not fenced:
+            self._announce_again(manifest.step)
         return bool(self._context.intra_replica.broadcast(is_on_disk))
+
+    def _announce_again(self, step: int) -> None:
+        """Its writer may have died just after publishing it, or missed the store's answer."""
+        path, launch_id = self._folder.published_path(step), self._options.launch_id
+        with contextlib.suppress(OSError, ConfigError, Damaged):
+            found = read_manifest(path)
+            if (
+                found
+                and found.run == launch_id
+                and (found.finished_steps or not found.weights_only)
+            ):
+                if isinstance(path, StorePath):
+                    path.publish_metadata()
+                self._context.agent.send(CheckpointSaved(step, 0.0, False, places.files_of(path)))
 
     def _is_on_disk(self, wanted: CheckpointManifest, fenced: bool) -> bool:
         """Returns whether the folder already has what this save would add to it."""

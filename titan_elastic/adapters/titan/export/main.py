@@ -112,7 +112,7 @@ def _write(entry: index.Entry, job: TitanJob, folder: Path) -> None:
     dtype = TORCH_DTYPE_MAP[job.checkpoint.export_dtype]
     shapes = write_weights(entry.path, conversion, dtype, folder, _warn)
     model_files.copy_tokenizer(assets, folder)
-    model_files.write_config(conversion.decoder, shapes, dtype, assets, folder)
+    model_files.write_config(conversion.decoder, shapes, dtype, assets, folder, _warn)
     receipt = {"checkpoint": str(entry.path), "step": entry.step, "files": os.listdir(folder)}
     (folder / _RECEIPT).write_text(json.dumps(receipt, indent=2))
 

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 from titan_elastic.adapters.titan.export.conversion import Decoder
 from titan_elastic.config import ConfigError
+from titan_elastic.job.run_folder import Warn
 
 CONFIG = "config.json"
 _TOKENIZER_FILES = (
@@ -19,6 +20,8 @@ _TOKENIZER_FILES = (
     *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"),
     "generation_config.json",
 )
+_EMBEDDING = "model.embed_tokens.weight"
+_LAYER = re.compile(r"model\.layers\.([0-9]+)\.")
 _DENSE_TENSOR = re.compile(
     r"(lm_head|model\.(embed_tokens|norm|layers\.[0-9]+\.(self_attn\.([qkvo]_proj|[qk]_norm)"
     r"|mlp\.(gate|up|down)_proj|(input|post_attention)_layernorm)))\.weight"
@@ -37,23 +40,43 @@ def write_config(
     dtype: torch.dtype,
     assets: Path,
     folder: Path,
+    warn: Warn,
 ) -> None:
     """What the job says of its model wins over the config among its assets, if it has one."""
     config = _read(assets / CONFIG)
-    if decoder and all(map(_DENSE_TENSOR.fullmatch, shapes)):
-        own = _architecture(decoder, shapes)
-        config = config if config.get("model_type") == own["model_type"] else _token_ids(folder)
+    is_dense = all(map(_DENSE_TENSOR.fullmatch, shapes))
+    own = _architecture(decoder, shapes) if decoder and is_dense else {}
+    is_same_family = config.get("model_type") == own.get("model_type")
+    if decoder and own and (is_same_family or not decoder.has_own_forward):
+        config = config if is_same_family else _token_ids(folder)
         for outdated in "rope_parameters", "layer_types":  # transformers derives them.
             config.pop(outdated, None)
         length = max(decoder.context_length, config.get("max_position_embeddings", 0))
         config |= own | {"max_position_embeddings": length}
-    elif not config:
+    elif config:
+        _check_fits(config, shapes, assets / CONFIG)
+        warn(f"{assets / CONFIG} is copied, and only its sizes are compared with the model's")
+    else:
+        advice = f'. If it computes as usual, {{"model_type": "{own.get("model_type")}"}} is enough'
         raise ConfigError(
-            f"a {CONFIG} is made only for a dense Llama or Qwen3. Put this model's in {assets}"
+            f"a {CONFIG} is made only for a dense Llama or Qwen3 with TorchTitan's own forward "
+            f"pass. Put this model's in {assets}{advice if own else ''}"
         )
     config.pop("quantization_config", None)
     config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
     (folder / CONFIG).write_text(json.dumps(config, indent=2))
+
+
+def _check_fits(config: Mapping[str, Any], shapes: Mapping[str, torch.Size], file: Path) -> None:
+    """The assets may be another model's, and be there only for their tokenizer."""
+    sizes = dict(zip(("vocab_size", "hidden_size"), shapes.get(_EMBEDDING, ()), strict=False))
+    if layers := {match[1] for key in shapes if (match := _LAYER.match(key))}:
+        sizes["num_hidden_layers"] = len(layers)
+    odd = [key for key, size in sizes.items() if config.get(key, size) != size]
+    if any("experts" in key for key in shapes) and "experts" not in json.dumps(config):
+        odd.append("its experts")
+    if odd:
+        raise ConfigError(f"{file} is of another model: it differs in {', '.join(odd)}")
 
 
 def _architecture(decoder: Decoder, shapes: Mapping[str, torch.Size]) -> dict[str, Any]:
@@ -61,8 +84,8 @@ def _architecture(decoder: Decoder, shapes: Mapping[str, torch.Size]) -> dict[st
         return shapes[f"model.layers.0.{name}.weight"][0]
 
     family = "Qwen3" if "model.layers.0.self_attn.q_norm.weight" in shapes else "Llama"
-    head_dim, scaling = rows("self_attn.q_proj") // decoder.heads, decoder.rope_scaling
-    vocabulary, width = shapes["model.embed_tokens.weight"]
+    head_dim = rows("self_attn.q_proj") // decoder.heads
+    vocabulary, width = shapes[_EMBEDDING]
     return {
         "architectures": [f"{family}ForCausalLM"],
         "model_type": family.lower(),
@@ -77,15 +100,7 @@ def _architecture(decoder: Decoder, shapes: Mapping[str, torch.Size]) -> dict[st
         "rms_norm_eps": decoder.norm_eps,
         "tie_word_embeddings": "lm_head.weight" not in shapes,
         "rope_theta": float(decoder.rope_theta),
-        "rope_scaling": {
-            "rope_type": "llama3",
-            "factor": float(scaling.scaling_factor),
-            "low_freq_factor": float(scaling.low_freq_factor),
-            "high_freq_factor": float(scaling.high_freq_factor),
-            "original_max_position_embeddings": scaling.original_max_position_embeddings,
-        }
-        if scaling and scaling.scaling_factor != 1
-        else None,
+        "rope_scaling": decoder.rope_scaling,
     }
 
 

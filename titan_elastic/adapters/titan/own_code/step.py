@@ -133,9 +133,9 @@ class _Attempt:
         stack.enter_context(self.watch.paused())
 
     @contextlib.contextmanager
-    def _running(self, before_update: Callable[..., None]) -> Iterator[None]:
+    def _running(self) -> Iterator[None]:
         self._own.attempts.append(self)
-        hook = register_optimizer_step_pre_hook(before_update)
+        hook = register_optimizer_step_pre_hook(self.before_update)
         try:
             with self.watch:
                 yield
@@ -144,6 +144,10 @@ class _Attempt:
         finally:
             hook.remove()
             self._own.attempts.clear()
+
+    def before_update(self, *_: Any) -> None:
+        """Is called before each optimizer's step, or in place of one that is left out."""
+        raise NotImplementedError
 
     def _undo(self) -> None:
         self.watch.undo_state()
@@ -184,7 +188,7 @@ class Trial(_Attempt):
     def running(self) -> Iterator[None]:
         """Surrounds the user's `train_step`. It raises CannotTrain, on all ranks or on none."""
         try:
-            with self._running(self._refuse_update):
+            with self._running():
                 yield
                 if self._computed < self._wanted:
                     self._refuse_count("computes fewer batches")
@@ -312,7 +316,7 @@ class Trial(_Attempt):
             of_first=pickle.dumps((self._pickled_batches, self._copies)),
         )
 
-    def _refuse_update(self, *_: Any) -> NoReturn:
+    def before_update(self, *_: Any) -> NoReturn:
         if self._computed:
             self._refuse_count("steps an optimizer after fewer batches")
         raise _Refused(
@@ -343,7 +347,7 @@ class CommitAttempt(_Attempt):
     def running(self, has_counted_step: Callable[[], bool]) -> Iterator[None]:
         """Surrounds the user's `train_step`. If it raises CannotTrain, nothing has changed."""
         try:
-            with self._running(self._before_update), self._reads:
+            with self._running(), self._reads:
                 yield
                 if not self.has_updated:
                     self._check()
@@ -451,7 +455,7 @@ class CommitAttempt(_Attempt):
     def _schedule_steps(self) -> list[int]:
         return [each.last_epoch for each in self._own.schedulers]
 
-    def _before_update(self, *_: Any) -> None:
+    def before_update(self, *_: Any) -> None:
         if not self.has_updated:
             self._check()
             self.has_updated = True
