@@ -7,9 +7,9 @@ import sys
 import pytest
 import torch
 from differential import VALIDATES
-from harness import COMMAND, DETERMINISTIC, HAS_RECIPES, job_environment
+from harness import COMMAND, DETERMINISTIC, HAS_RECIPES, ROOT, job_environment
 
-pytestmark = pytest.mark.all_versions
+pytestmark = pytest.mark.long
 
 # It waits at the first checkpoint until the job has saved so many more that none would be left.
 HOOK = """
@@ -52,7 +52,7 @@ def validation_loss(model, folder, step):
     return float(torch.nn.functional.cross_entropy(model(tokens).logits.mT, labels))
 
 
-@pytest.mark.long
+@pytest.mark.all_versions
 def test_a_hook_exports_each_checkpoint_of_a_lora_job_with_its_validation_loss(start, tmp_path):
     settings = JOB | LORA | {"training.steps": 12}
     settings |= {"checkpoint.enable": True, "checkpoint.interval": 4, "checkpoint.keep_latest_k": 2}
@@ -73,7 +73,7 @@ def test_a_hook_exports_each_checkpoint_of_a_lora_job_with_its_validation_loss(s
     ].endswith("full-12")
 
 
-@pytest.mark.long
+@pytest.mark.all_versions
 def test_a_tied_qwen_is_exported_from_a_safety_checkpoint_after_its_folder_has_moved(
     start, tmp_path
 ):
@@ -86,3 +86,27 @@ def test_a_tied_qwen_is_exported_from_a_safety_checkpoint_after_its_folder_has_m
     output.mkdir()
     export(moved, "--output", output)
     assert validation_loss(load(output), moved, 4) == pytest.approx(validated["loss"], abs=1e-4)
+
+
+def test_weights_that_are_gathered_in_fp8_are_exported_as_they_were_saved(start, tmp_path):
+    fp8 = {
+        f"quantize.linear.float8.{key}": True
+        for key in ("emulate", "enable_fsdp_float8_all_gather")
+    }
+    settings = fp8 | {"model.converters": ["quantize.linear.float8"], "inject": [""]}
+    settings |= {
+        "training.steps": 1,
+        "training.seq_len": 16,
+        "group_size": 1,
+        "ranks_per_replica": 2,
+    }
+    job = start(settings, toml=ROOT / "configs" / "demo.toml").wait()
+    export(job.folder, "--output", tmp_path / "hf")
+
+    import torch.distributed.checkpoint as dcp
+    import torchao.float8  # noqa: F401
+
+    exported = load(tmp_path / "hf").model.layers[0].mlp.down_proj.weight
+    saved = {"layers.0.feed_forward.w2.weight": (weight := torch.zeros_like(exported))}
+    dcp.load(saved, checkpoint_id=job.checkpoints / "step-1", no_dist=True)
+    assert weight.std() > 1e-3 and exported.equal(weight)

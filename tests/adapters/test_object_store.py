@@ -75,6 +75,7 @@ def test_launches_see_the_same_in_a_store_as_on_a_disk(tmp_path, url, seed):
     assert live_through(seed, tmp_path / "a", url) == live_through(seed, tmp_path / "b", "saved")
 
 
+@pytest.mark.long
 def test_wherever_a_writer_stops_only_whole_checkpoints_load_and_nothing_leaks(
     tmp_path, url, monkeypatch
 ):

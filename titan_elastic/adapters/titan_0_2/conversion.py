@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torchao.float8  # noqa: F401  It lets torch load weights that are gathered in FP8.
 from torch import nn
 from torchtitan.distributed import ParallelDims
 from torchtitan.models.llama3.model.state_dict_adapter import Llama3StateDictAdapter
