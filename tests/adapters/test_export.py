@@ -7,15 +7,15 @@ import sys
 import pytest
 import torch
 from differential import VALIDATES
-from harness import COMMAND, DETERMINISTIC, HAS_RECIPES, ROOT, job_environment
+from harness import COMMAND, DETERMINISTIC, HAS_RECIPES, ROOT, job_environment, wait_until
 
 pytestmark = pytest.mark.long
 
-# It waits at the first checkpoint until the job has saved so many more that none would be left.
+# It exports step 1 at once. At the next it waits until the job has ended, which tests the holds.
 HOOK = """
 step=$(sed -n 's/.*"type": "checkpoint".*"step": \\([0-9]*\\).*/\\1/p')
 [ -z "$step" ] && exit
-until grep -q job_ended run/events.jsonl; do sleep 0.2; done
+[ $step = 1 ] || until grep -q job_ended run/events.jsonl; do sleep 0.2; done
 $PYTHON -m titan_elastic export run --step $step --output hf/$step
 """
 JOB = DETERMINISTIC | VALIDATES | {"validation.steps": 1, "probe.records_validation": True}
@@ -59,7 +59,11 @@ def test_a_hook_exports_each_checkpoint_of_a_lora_job_with_its_validation_loss(s
     job = start(
         settings | {"on_event": HOOK, "ranks_per_replica": 2, "group_size": 1},
         env={"PYTHON": sys.executable},
-    ).wait()
+        hold_after=2,
+    )
+    wait_until((tmp_path / "hf" / "1").exists, "the first export")
+    assert job.events("job_ended") == []
+    job.release().wait()
 
     assert "WARNING" not in job.console.partition("finished at")[2]
     assert sorted(int(each.name) for each in (tmp_path / "hf").iterdir()) == [1, 4, 8, 12]

@@ -143,9 +143,8 @@ class Alerts:
                 if not self._wait_or_kill(process, timeout):
                     self._warn_once(f"{which}did not end in time, and was killed")
                 elif process.returncode:
-                    out.seek(
-                        max(0, out.seek(0, os.SEEK_END) - 500)
-                    )  # A traceback ends in its cause.
+                    # A traceback ends in its cause.
+                    out.seek(max(0, out.seek(0, os.SEEK_END) - 500))
                     said = out.read(500).decode(errors="replace").strip()
                     self._warn_once(f"{which}exited with code {process.returncode}", said)
         except (OSError, ValueError) as error:

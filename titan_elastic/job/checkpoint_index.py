@@ -98,10 +98,12 @@ class Entry:
 
     def is_in_use(self) -> bool:
         """Returns whether it was written to its end, and has not been set aside."""
-        if isinstance(self.path, StorePath) and self.path.is_marked:  # That saves a request.
-            return self.kind in _IN_USE
-        signs = (self.path / name for name in _SIGNS_OF_COMPLETION)
-        return self.kind in _IN_USE and any(sign.is_file() for sign in signs)
+        is_marked = isinstance(self.path, StorePath) and self.path.is_marked  # It saves a request.
+        return self.kind in _IN_USE and (is_marked or _is_complete(self.path))
+
+
+def _is_complete(checkpoint: Place) -> bool:
+    return any((checkpoint / name).is_file() for name in _SIGNS_OF_COMPLETION)
 
 
 def entries(folder: Place) -> list[Entry]:
@@ -149,13 +151,18 @@ def check_size(file: Place, size: int) -> None:
         raise Damaged(f"{file.name} has {found} bytes, not {size}")
 
 
+def check_sizes(checkpoint: Place, manifest: CheckpointManifest) -> None:
+    for name, size in manifest.sizes.items():
+        check_size(checkpoint / name, size)
+
+
 def checked_manifest(checkpoint: Place) -> CheckpointManifest | None:
     """Is like `read_manifest`, but also raises `Damaged` for a file of the wrong size."""
     manifest = read_manifest(checkpoint)
-    if not (manifest or any((checkpoint / name).is_file() for name in _SIGNS_OF_COMPLETION)):
+    if manifest:
+        check_sizes(checkpoint, manifest)
+    elif not _is_complete(checkpoint):
         raise Damaged("its files are missing")
-    for name, size in manifest.sizes.items() if manifest else ():
-        check_size(checkpoint / name, size)
     return manifest
 
 

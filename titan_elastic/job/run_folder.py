@@ -136,7 +136,7 @@ def is_full(folder: Path) -> bool:
     return bool(disk.f_blocks and not disk.f_bavail)
 
 
-def rows_name(step: int, slot: int | str, unit: int | str, rank: int | str) -> str:
+def rows_name(step: int, slot: int, unit: int, rank: int | str) -> str:
     """Returns the name of the file that keeps one rank's part of a unit."""
     return f"step{step}_slot{slot}_unit{unit}_rank{rank}.pt"
 

@@ -80,9 +80,12 @@ class Ledger:
         self, plan: Commit, norm: float | None, settings: SharedSettings, roster: Roster
     ) -> None:
         self.skipped_batches += len(plan.skipped)
-        if self.spike(plan, norm):
+        if not self._out_of_line(plan, norm):
+            self._add_to_the_usual(plan, norm)
+        elif self.spikes_in_a_row < MOST_SPIKES_IN_A_ROW:
             self.spikes_in_a_row += 1
         else:
+            self.recent, self.norms = [], []
             self._add_to_the_usual(plan, norm)
         sizes = [settings.batches.size(plan.outcome.step + ahead) for ahead in (0, 1)]
         if (times := max(sizes) / min(sizes)) > 1:  # The norms may change by as much, either way.
@@ -113,8 +116,6 @@ class Ledger:
         return None
 
     def _add_to_the_usual(self, plan: Commit, norm: float | None) -> None:
-        if self._out_of_line(plan, norm):
-            self.recent, self.norms = [], []
         self.spikes_in_a_row = 0
         if any(size := largest_size(each.size for each in plan.in_unit_order)):
             self.recent = [*self.recent, size][-_STEPS_KEPT:]

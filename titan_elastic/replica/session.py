@@ -214,10 +214,8 @@ class Session:
                 self._give_up_commit(error)
                 return False
             self._warn_of_noise(plan)
-            norm, has_audits = (
-                self.engine.optimizer_figures().whole_norm,
-                self.options.settings.has_audits,
-            )
+            norm = self.engine.optimizer_figures().whole_norm
+            has_audits = self.options.settings.has_audits
             spike = self._member.ledger.spike(plan, norm) if has_audits else None
             self._member.commit(plan, norm)
             self.streams.advance(exchanged.cursors)

@@ -22,7 +22,7 @@ def _where_to_look(fault: events.Fault) -> str:
     return f" ({'; '.join(filter(None, places))})" if any(places) else ""
 
 
-def spike_figures(spike: events.Spike) -> str:
+def _spike_figures(spike: events.Spike) -> str:
     pairs = {
         "highest loss": (spike.loss, spike.usual_loss),
         "gradient norm": (spike.grad_norm, spike.usual_grad_norm),
@@ -77,7 +77,7 @@ def describe(event: events.Event) -> str | None:
             return f"WARNING step {event.step} leaves out {unit}. Its rows are in {event.files}"
         case events.Spike():
             outcome = "Its update is left out" if event.skipped else "It was trained on"
-            spike = f"step {event.step} has a spike from the data: {spike_figures(event)}"
+            spike = f"step {event.step} has a spike from the data: {_spike_figures(event)}"
             return f"WARNING {spike}. {outcome}. Its rows are in {event.files}"
         case events.Validation():
             return f"validation at step {event.step}: loss {figure(event.loss, '.4f')}"

@@ -192,9 +192,8 @@ def _newest_checkpoints(launch: LaunchHistory, is_live: bool) -> list[int | None
     if os.path.isdir(os.path.dirname(folder)):
         with suppress(OSError):
             steps.append(checkpoint_index.newest_step(Path(folder)))
-    elif places.is_url(folder) and not (
-        is_live or launch.ended
-    ):  # Others ask several times a second.
+    # A store is asked only if the log cannot tell, since `stop` and others poll a live job.
+    elif places.is_url(folder) and not (is_live or launch.ended):
         with suppress(ConfigError):
             steps += filter(None, [checkpoint_index.newest_step(places.at(folder))])
     if launch.ended and launch.ended.saved_step is not UNSET:  # A network disk may lag.

@@ -34,10 +34,10 @@ _SECRET = re.compile(
 def describe(job: TitanJob, layout: JobLayout) -> list[str]:
     """Returns the lines that the console shows at launch, and that `--dry-run` prints."""
     settings, degrees = layout.settings, job.config.parallelism
-    microbatches = settings.group_size * layout.data_ranks * layout.accumulation
     replicate = degrees.data_parallel_replicate_degree
     policy = job.fault_tolerance.semi_sync_method or job.fault_tolerance.batch_policy
     streams, batches = settings.group_size * layout.data_ranks, settings.batches
+    microbatches = streams * layout.accumulation
     later = [
         f"from step {step}: {size} microbatches x {job.describe_microbatches(streams * size)}"
         for step, size in batches.ramp

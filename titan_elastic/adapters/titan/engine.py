@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
@@ -242,7 +242,8 @@ class TitanEngine(ABC):
         self.set_step(stats.previous_step, is_under_way=True)
         self._train_step.follow_ramp(stats.step)
         try:
-            with OnShards(), self._leaving_out_if(stats.is_left_out):
+            guard = self._leaving_out_if(stats.is_left_out) if stats.is_left_out else nullcontext()
+            with OnShards(), guard:
                 self._train_step.optimizer_only(
                     AgreedStep(stats, tokens, set_gradients, self.any_batch)
                 )
@@ -315,11 +316,11 @@ class TitanEngine(ABC):
         )
 
     @contextmanager
-    def _leaving_out_if(self, is_left_out: Callable[[float | None], bool] | None) -> Iterator[None]:
+    def _leaving_out_if(self, is_left_out: Callable[[float | None], bool]) -> Iterator[None]:
         """Puts the question at each optimizer's `step`, since only then is the norm known."""
 
         def is_spike() -> bool:
-            return bool(is_left_out and is_left_out(self._train_step.figures.whole_norm))
+            return is_left_out(self._train_step.figures.whole_norm)
 
         def guarded(step: Callable[..., Any]) -> Callable[..., Any]:
             @wraps(step)
@@ -341,7 +342,7 @@ class TitanEngine(ABC):
                 )
 
         with ExitStack() as stack:
-            for optimizer in self.state.optimizers if is_left_out else ():
+            for optimizer in self.state.optimizers:
                 stack.enter_context(swapped(optimizer, "step", guarded(optimizer.step)))
                 if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # A wrapper may have none.
                     stack.enter_context(optimizer.register_step_pre_hook(refuse_spike))

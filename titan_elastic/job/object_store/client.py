@@ -9,8 +9,6 @@ from concurrent.futures import Future, wait
 from functools import cache
 from typing import Any, NamedTuple
 
-from fsspec.core import url_to_fs
-
 from titan_elastic.config import ConfigError
 
 # The seconds for which a small request may hold its caller up. The libraries try for minutes.
@@ -33,6 +31,8 @@ class Client:
     """Keys are relative to its URL. In an outage requests fail at once, until a ping succeeds."""
 
     def __init__(self, url: str) -> None:
+        from fsspec.core import url_to_fs  # Or every command would wait for it.
+
         try:
             # Other hosts write there too.
             self._fs, root = url_to_fs(url, use_listings_cache=False)

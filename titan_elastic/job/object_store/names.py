@@ -151,7 +151,7 @@ class Names:
 
     def _take_over(self, prefix: str, new_name: str) -> None:
         """Moves files that have no marker to a location, unless they are about to be deleted."""
-        client, step = self._client, re.search(r"[0-9]+|$", prefix)
+        client, step = self._client, re.search(r"[0-9]+", prefix)
         source = files_in(client, prefix)
         keys = [
             key
@@ -159,7 +159,7 @@ class Names:
             if f"{prefix}/{key.partition('/')[0]}" not in self._markers
         ]
         if not _is_hidden(new_name):
-            location = f"step-{(step and step[0]) or 0}/{uuid.uuid4().hex[:12]}"
+            location = f"step-{step[0] if step else 0}/{uuid.uuid4().hex[:12]}"
             for key in keys:
                 client.copy(f"{source}/{key}", f"{location}/{key}")
             client.put(_Marker(self._number, location, new_name).key)

@@ -49,7 +49,7 @@ def explain_failed_save(
     """
     cause = root_cause(error, unrelated)
     if not isinstance(workspace, Path):
-        return SaveFailure(describe_error(cause), is_disk_error=may_be_the_stores(cause))
+        return SaveFailure(describe_error(cause), is_disk_error=_may_be_the_stores(cause))
     if isinstance(cause, OSError) and is_unasked and not _can_be_mended(cause, workspace):
         return SaveFailure(describe_error(cause), is_disk_error=False)
     if not isinstance(cause, OSError) and _FAILED_WRITE.search(str(cause)):
@@ -59,7 +59,7 @@ def explain_failed_save(
     return SaveFailure(describe_error(cause), is_disk_error=isinstance(cause, OSError))
 
 
-def may_be_the_stores(cause: BaseException) -> bool:
+def _may_be_the_stores(cause: BaseException) -> bool:
     """Returns whether an object store may have failed. Each library has exceptions of its own."""
     is_librarys = type(cause).__module__.partition(".")[0] not in ("builtins", "_pickle", "torch")
     return is_librarys or isinstance(cause, OSError) or bool(_FAILED_WRITE.search(str(cause)))

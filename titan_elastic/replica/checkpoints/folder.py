@@ -149,7 +149,8 @@ class CheckpointFolder:
             for entry in self.in_use():
                 manifest = readable_manifest(entry) if entry.step == step else None
                 if manifest and not manifest.weights_only:
-                    return bool(index.checked_manifest(entry.path))
+                    index.check_sizes(entry.path, manifest)
+                    return True
         return False
 
     def needs_room(self) -> bool:

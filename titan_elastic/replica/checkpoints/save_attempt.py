@@ -91,9 +91,8 @@ class SaveAttempt:
             places.remove(self._written)  # In a store, a clean-up may have taken its name away.
             places.remove(self._workspace)
         elif rank == 0 and isinstance(self._workspace, Path):
-            with contextlib.suppress(
-                OSError
-            ):  # The clean-up removes a checkpoint that was replaced.
+            # If it holds a checkpoint that was replaced, the clean-up removes it.
+            with contextlib.suppress(OSError):
                 self._workspace.rmdir()
         return self._failure
 

@@ -22,7 +22,7 @@ from titan_elastic.job.checkpoint_index import (
     PUBLISHED,
     CheckpointManifest,
     Damaged,
-    checked_manifest,
+    check_sizes,
     read_manifest,
 )
 from titan_elastic.job.object_store.client import Outage
@@ -220,7 +220,7 @@ class FolderStorage:
                 return False
             if newest.entry.path.parent != self._folder.path:
                 return False
-            checked_manifest(newest.entry.path)
+            check_sizes(newest.entry.path, newest.manifest)
         except (OSError, ConfigError, Damaged):
             return False
         is_published = newest.entry.kind == PUBLISHED

@@ -43,13 +43,10 @@ def write_weights(
             own = dtype if tensor.is_floating_point() else tensor.dtype
             converted[key] = tensor.to(own, copy=True, memory_format=torch.contiguous_format)
         name = f"model-{number:05}-of-{len(groups):05}" if len(groups) > 1 else "model"
-        save_file(converted, folder / f"{name}.safetensors", {"format": "pt"})
+        save_file(converted, folder / (file := f"{name}.safetensors"), {"format": "pt"})
         for key, tensor in converted.items():
-            shapes[key], files[key], size = (
-                tensor.shape,
-                f"{name}.safetensors",
-                size + tensor.nbytes,
-            )
+            shapes[key], files[key] = tensor.shape, file
+            size += tensor.nbytes
     if len(groups) > 1:
         index = {"metadata": {"total_size": size}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
